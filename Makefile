@@ -1,0 +1,28 @@
+PYTHON ?= python3
+PORT ?= 9092
+BIN := .venv/bin
+
+.PHONY: demo test lint broker bench
+
+demo: .venv/installed
+	@$(BIN)/streamjoin demo
+
+test: .venv/installed
+	$(BIN)/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+broker:
+	@exec $(PYTHON) -m tools.broker $(PORT)
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,133 @@
+"""A real, empty, single-node Apache Kafka on loopback: `python -m tools.broker [PORT]`."""
+
+import hashlib
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+POM = Path(__file__).with_name("pom.xml")
+CACHE = Path(__file__).parent.parent / ".cache"
+
+
+class UnavailableError(Exception):
+    """No broker can start on this machine."""
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def jars(pom: Path) -> Path:
+    """The folder of a POM's dependencies, which Maven fetches once."""
+    folder = CACHE / f"jars-{hashlib.sha256(pom.read_bytes()).hexdigest()[:12]}"
+    if not folder.exists():
+        if not shutil.which("mvn"):
+            raise UnavailableError("Kafka's jars are fetched with Maven, and `mvn` is not on PATH")
+        CACHE.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            shutil.copy(pom, Path(scratch, "pom.xml"))
+            command = ["mvn", "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=jars"]
+            done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=False)
+            if done.returncode:
+                raise UnavailableError(f"Maven could not fetch the jars:\n{done.stdout[-2000:]}")
+            Path(scratch, "jars").rename(folder)
+    return folder
+
+
+class Broker:
+    """A context manager. Within it, `stop` and `start` restart the broker on the same data."""
+
+    def __init__(self, port: int | None = None, settings: Mapping[str, object] = {}) -> None:
+        self.port = port or free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        self._settings = settings
+
+    def __enter__(self) -> Self:
+        if not shutil.which("java"):
+            raise UnavailableError("Kafka needs Java 17 or later, and `java` is not on PATH")
+        if self._listening():
+            raise UnavailableError(f"something already listens on {self.address}")
+        self._java = ["java", "-Xmx1g", "-Dlog4j2.level=WARN", "-cp", f"{jars(POM)}/*"]
+        self._folder = Path(tempfile.mkdtemp(prefix="streamjoin-kafka-"))
+        try:
+            self._format()
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if hasattr(self, "process"):
+            self.stop()
+        shutil.rmtree(self._folder)
+
+    def start(self) -> None:
+        log = self._folder / "broker.log"
+        with log.open("ab") as out:
+            command = [*self._java, "kafka.Kafka", str(self._folder / "server.properties")]
+            self.process = subprocess.Popen(command, stdout=out, stderr=out)
+        deadline = time.monotonic() + 120
+        while not self._listening():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise UnavailableError(f"Kafka did not start:\n{log.read_text()[-2000:]}")
+            time.sleep(0.1)
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def _listening(self) -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def _format(self) -> None:
+        controller = f"127.0.0.1:{free_port()}"
+        settings = {
+            "process.roles": "broker,controller",
+            "node.id": 1,
+            "controller.quorum.voters": f"1@{controller}",
+            "controller.listener.names": "CONTROLLER",
+            "listeners": f"PLAINTEXT://{self.address},CONTROLLER://{controller}",
+            "log.dirs": self._folder / "data",
+            "offsets.topic.replication.factor": 1,
+            "offsets.topic.num.partitions": 1,
+            "transaction.state.log.replication.factor": 1,
+            "transaction.state.log.min.isr": 1,
+            "transaction.state.log.num.partitions": 1,
+            "group.initial.rebalance.delay.ms": 0,
+            **self._settings,
+        }
+        config = self._folder / "server.properties"
+        config.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+        command = [*self._java, "kafka.tools.StorageTool", "format", "-c", str(config)]
+        command += ["-t", "c3RyZWFtam9pbi1sb2NhbA"]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise UnavailableError(f"Kafka could not format its storage:\n{done.stderr[-2000:]}")
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with Broker(int(sys.argv[1]) if sys.argv[1:] else 9092) as broker:
+            print(f"Kafka is ready at kafka://{broker.address}; Ctrl-C stops and erases it.")
+            sys.stdout.flush()
+            sys.exit(broker.process.wait())
+    except UnavailableError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        pass
+
+
+if __name__ == "__main__":
+    main()
