@@ -1,0 +1,1 @@
+"""streamjoin against its peers, on the same input: `python -m benchmarks --help`."""

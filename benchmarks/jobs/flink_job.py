@@ -1,0 +1,158 @@
+"""Flink SQL in streaming mode. Python only submits the job: every row stays in the JVM."""
+
+import argparse
+import os
+from pathlib import Path
+
+from pyflink.common import Configuration
+from pyflink.datastream import StreamExecutionEnvironment
+from pyflink.table import Schema, StreamTableEnvironment
+
+SETTINGS = {
+    "execution.runtime-mode": "streaming",
+    "parallelism.default": "2",
+    "pipeline.object-reuse": "true",
+    "pipeline.auto-watermark-interval": "10 ms",
+    "state.backend.type": "hashmap",
+    "table.local-time-zone": "UTC",
+    "restart-strategy.type": "none",
+    "io.tmp.dirs": str(Path.cwd()),
+    "jobmanager.bind-host": "127.0.0.1",
+    "jobmanager.rpc.address": "127.0.0.1",
+    "taskmanager.bind-host": "127.0.0.1",
+    "taskmanager.host": "127.0.0.1",
+    "rest.bind-address": "127.0.0.1",
+    "rest.address": "127.0.0.1",
+}
+EXACTLY_ONCE = {
+    "execution.checkpointing.mode": "EXACTLY_ONCE",
+    "execution.checkpointing.interval": "100 ms",
+    "execution.checkpointing.dir": Path("checkpoints").resolve().as_uri(),
+}
+ENVIRONMENT = {
+    "JVM_ARGS": f"-XX:+UseParallelGC -Xmx{os.environ.get('FLINK_HEAP_MB', '4096')}m",
+    "FLINK_LOG_DIR": str(Path.cwd()),
+    # Otherwise PyFlink starts a server for Python functions, on all interfaces.
+    "_python_worker_execution_mode": "process",
+}
+
+
+def near(time: str, other: str) -> str:
+    half = "INTERVAL '0.5' SECOND"
+    return f"{time} BETWEEN {other} - {half} AND {other} + {half}"
+
+
+def epoch_ms(time: str) -> str:
+    return f"CAST(TIMESTAMPDIFF(SECOND, TIMESTAMP '1970-01-01 00:00:00', {time}) AS BIGINT) * 1000"
+
+
+JOIN = f"""
+    SELECT a.sensor, GREATEST(a.ts, b.ts) AS ts,
+           a.ts AS a_ts, a.`value` AS a_value, b.ts AS b_ts, b.`value` AS b_value
+    FROM a JOIN b ON a.sensor = b.sensor AND {near("b.event_time", "a.event_time")}"""
+
+THREE_WAY_JOIN = f"""
+    SELECT ab.sensor, GREATEST(a_ts, b_ts, c.ts) AS ts,
+           a_ts, a_value, b_ts, b_value, c.ts AS c_ts, c.`value` AS c_value
+    FROM ({JOIN.replace("SELECT", "SELECT a.event_time,")}) ab
+    JOIN c ON ab.sensor = c.sensor AND {near("c.event_time", "ab.event_time")}
+    WHERE ABS(c.ts - b_ts) <= 500"""
+
+
+def windows(table: str, value: str) -> str:
+    return f"""
+    SELECT sensor, {epoch_ms("window_start")} AS window_start,
+           {epoch_ms("window_end")} AS window_end,
+           COUNT(*) AS `count`, AVG({value}) AS value_mean,
+           MIN({value}) AS value_min, MAX({value}) AS value_max
+    FROM TABLE(HOP(TABLE {table}, DESCRIPTOR(event_time),
+                   INTERVAL '10' SECOND, INTERVAL '60' SECOND))
+    GROUP BY sensor, window_start, window_end"""
+
+
+def windows_of_join(tables: StreamTableEnvironment) -> str:
+    # In SQL alone, GREATEST of two event times is no event time. A pass through a DataStream
+    # makes it one again, and keeps the join's watermarks.
+    joined = tables.sql_query(f"SELECT sensor, ts, a_value FROM ({JOIN})")
+    schema = (
+        Schema.new_builder()
+        .column_by_expression("event_time", "TO_TIMESTAMP_LTZ(ts, 3)")
+        .watermark("event_time", "SOURCE_WATERMARK()")
+        .build()
+    )
+    tables.create_temporary_view(
+        "ab", tables.from_data_stream(tables.to_data_stream(joined), schema)
+    )
+    return windows("ab", "a_value")
+
+
+def source_options(name: str, call: argparse.Namespace) -> dict[str, str]:
+    if not call.kafka_jar:
+        return {"connector": "filesystem", "path": f"{call.source}/{name}.jsonl", "format": "json"}
+    return {
+        "connector": "kafka",
+        "topic": name,
+        "format": "json",
+        "properties.bootstrap.servers": call.source,
+        "properties.isolation.level": "read_committed",
+        "properties.enable.metrics.push": "false",
+        "scan.startup.mode": "earliest-offset",
+        "scan.bounded.mode": "unbounded" if call.live else "latest-offset",
+    }
+
+
+def sink_options(call: argparse.Namespace) -> dict[str, str]:
+    if not call.kafka_jar:
+        return {"connector": "filesystem", "path": call.output, "format": "json"}
+    return {
+        "connector": "kafka",
+        "topic": call.output,
+        "key.format": "raw",
+        "key.fields": "sensor",
+        "value.format": "json",
+        "sink.delivery-guarantee": "exactly-once",
+        "sink.transactional-id-prefix": call.output,
+        "sink.transaction-naming-strategy": "POOLING",
+        "properties.bootstrap.servers": call.source,
+        "properties.transaction.timeout.ms": "600000",
+        "properties.batch.size": "262144",
+        "properties.linger.ms": "20",
+        "properties.enable.metrics.push": "false",
+    }
+
+
+def clause(options: dict[str, str]) -> str:
+    return "WITH (" + ", ".join(f"'{name}' = '{value}'" for name, value in options.items()) + ")"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    for name in ("workload", "source", "output"):
+        parser.add_argument(name)
+    parser.add_argument("--kafka-jar", type=Path)
+    parser.add_argument("--live", action="store_true")
+    call = parser.parse_args()
+
+    os.environ.update(ENVIRONMENT)
+    configuration = Configuration()
+    for name, value in (SETTINGS | (EXACTLY_ONCE if call.kafka_jar else {})).items():
+        configuration.set_string(name, value)
+    streams = StreamExecutionEnvironment.get_execution_environment(configuration)
+    if call.kafka_jar:
+        streams.add_jars(call.kafka_jar.as_uri())
+    tables = StreamTableEnvironment.create(streams)
+
+    for name in "abc":
+        tables.execute_sql(f"""
+            CREATE TABLE {name} (
+                sensor STRING, ts BIGINT, `value` DOUBLE,
+                event_time AS TO_TIMESTAMP_LTZ(ts, 3),
+                WATERMARK FOR event_time AS event_time - INTERVAL '0.001' SECOND
+            ) {clause(source_options(name, call))}""")
+    queries = {"join": JOIN, "join3": THREE_WAY_JOIN, "window": windows("a", "`value`")}
+    query = queries.get(call.workload) or windows_of_join(tables)
+    tables.execute_sql(f"CREATE TABLE results {clause(sink_options(call))} AS {query}").wait()
+
+
+if __name__ == "__main__":
+    main()
