@@ -78,7 +78,7 @@ def _flink(task: Task) -> Command:
 
 def _kafka_streams(task: Task) -> Command:
     classpath = classpath_of("kafka-streams", JOBS / "KafkaStreamsJob.java")
-    options = ["-XX:+UseParallelGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
+    options = ["-Xmx4g", "-XX:+UseParallelGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
     return ["java", *options, "-cp", classpath, "KafkaStreamsJob", *task.arguments()]
 
 

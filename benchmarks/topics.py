@@ -12,15 +12,15 @@ from confluent_kafka import KafkaError, KafkaException
 from benchmarks.checking import check, expected
 from benchmarks.cluster import PARTITIONS, Cluster
 from benchmarks.engines import TOPICS, Engine, Task
-from benchmarks.inputs import INPUTS
+from benchmarks.inputs import INPUTS, ROWS_PER_SECOND
 from benchmarks.results import Figures
 from benchmarks.timing import Processes, Usage
 from benchmarks.workloads import Workload
 
 QUIET_SECONDS = 5
 STALLED_SECONDS = 90
-# The share of the results that is left out of the steady rate, for start-up and the JIT.
-WARM_UP = 0.2
+# The part of the input that the steady rate covers: after the JIT, before a partition runs out.
+STEADY_SHARES = (0.2, 0.9)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def run(cluster: Cluster, engine: Engine, workload: Workload, rows: int) -> Figu
         _check_topic(cluster, output, workload, rows)
     finally:
         cluster.delete_all_but(INPUTS)
-    return _figures(history, results, rows * len(workload.inputs))
+    return _figures(history, results, workload, rows)
 
 
 def _watch(cluster: Cluster, output: str, processes: Processes, results: int) -> list[Progress]:
@@ -67,15 +67,21 @@ def _watch(cluster: Cluster, output: str, processes: Processes, results: int) ->
             raise processes.failure(f"stopped at {now.committed:,} of {results:,} results")
 
 
-def _figures(history: list[Progress], results: int, input_rows: int) -> Figures:
+def _figures(history: list[Progress], results: int, workload: Workload, rows: int) -> Figures:
+    """The steady rate is that between two commits, whose offsets tell how much input was read."""
+    input_rows, span = rows * len(workload.inputs), rows / ROWS_PER_SECOND
+    results_before_end = results * span / (span + workload.open_seconds)
+    warm, end = (
+        next(step for step in history if step.committed >= share * results_before_end)
+        for share in STEADY_SHARES
+    )
     last = history[-1]
-    # A last commit of a few rows, or of the closing rows' results, may follow after a pause.
-    warm = next(step for step in history if step.committed >= WARM_UP * results)
-    end = next(step for step in history if step.committed >= 0.95 * results)
-    steady_rows = input_rows * (end.committed - warm.committed) / results
+    steady_rows = input_rows * (end.committed - warm.committed) / results_before_end
 
     def steady(seconds: float) -> float:
-        return steady_rows / seconds if seconds > 0 else math.nan
+        # A short input has too few windows to show its progress.
+        measurable = seconds > 0 and span >= 2 * workload.open_seconds
+        return steady_rows / seconds if measurable else math.nan
 
     return Figures(
         last.usage.wall_seconds,

@@ -12,6 +12,8 @@ class Workload:
     inputs: tuple[str, ...]
     columns: Mapping[str, str]
     query: str
+    # How many seconds' worth of results are still open when the input ends.
+    open_seconds: int = 0
 
     def sql(self, folder: Path) -> str:
         """The query over the input files in `folder`."""
@@ -77,7 +79,12 @@ WORKLOADS = {
         Workload("join", "Two-way join", ("a", "b"), _join_columns("ab"), _JOIN),
         Workload("join3", "Three-way join", ("a", "b", "c"), _join_columns("abc"), _THREE_WAY_JOIN),
         Workload(
-            "window", "60 s windows every 10 s", ("a",), WINDOW_COLUMNS, _windows("a", "value")
+            "window",
+            "60 s windows every 10 s",
+            ("a",),
+            WINDOW_COLUMNS,
+            _windows("a", "value"),
+            open_seconds=50,
         ),
         Workload(
             "join-window",
@@ -85,6 +92,7 @@ WORKLOADS = {
             ("a", "b"),
             WINDOW_COLUMNS,
             _windows(f"({_JOIN})", "a_value"),
+            open_seconds=50,
         ),
     )
 }

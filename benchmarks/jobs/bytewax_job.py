@@ -1,6 +1,7 @@
 """Bytewax: `bytewax_job.py WORKLOAD INPUT_FOLDER OUTPUT_FOLDER`."""
 
 import os
+import socket
 import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -71,6 +72,11 @@ def windows(rows: Stream[tuple[str, Row]], column: str) -> Stream[tuple[str, Row
     return op.map("finish", folded.down, finish)
 
 
+def free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
 match workload:
     case "join":
         results = join("ab")
@@ -86,4 +92,12 @@ lines = op.flat_map_batch(
 )
 op.output("write", lines, FileSink(Path(output, "out.jsonl")))
 os.environ.pop("BYTEWAX_DATAFLOW_API_ENABLED", None)  # Its web server would bind all interfaces.
-cli_main(flow, workers_per_process=1)
+if workload in ("join", "join3"):
+    # A second process gains a join no more than it costs to pickle the rows between them.
+    cli_main(flow)
+else:
+    addresses = [free_address(), free_address()]
+    child = os.fork()
+    cli_main(flow, process_id=0 if child else 1, addresses=addresses)
+    if child:
+        os.waitpid(child, 0)

@@ -21,7 +21,14 @@ app = Application(
     processing_guarantee="exactly-once",
     commit_interval=0.1,
     state_dir=f"quix-{os.getpid()}",
-    consumer_extra_config={"enable.metrics.push": False, "fetch.queue.backoff.ms": 10},
+    # Quix pauses partitions to keep its inputs in step, and the default waits then leave it idle.
+    consumer_poll_timeout=0.05,
+    max_partition_buffer_size=50_000,
+    consumer_extra_config={
+        "enable.metrics.push": False,
+        "fetch.queue.backoff.ms": 10,
+        "fetch.wait.max.ms": 10,
+    },
     producer_extra_config={"enable.metrics.push": False, "linger.ms": 20},
     loglevel="WARNING",
 )
