@@ -123,11 +123,12 @@ def _latency(
     engines: list[Engine], rate: float | None, rows: int, seconds: int, repeats: int
 ) -> str:
     rate = rate or latency.half_of_slower_jvm_peer(rows)
-    latencies = {
-        engine.title: medians([latency.run(engine, rate, seconds) for _ in range(repeats)])
-        for engine in engines
-        if engine.name in ("streamjoin", "flink", "kafka-streams")
-    }
+    latencies = {}
+    for engine in engines:
+        if engine.name in ("streamjoin", "flink", "kafka-streams"):
+            measured = medians([latency.run(engine, rate, seconds) for _ in range(repeats)])
+            print(f"Latency, {engine.title}: p99 {measured.p99_ms:,.0f} ms", file=sys.stderr)
+            latencies[engine.title] = measured
     return report.latencies(rate, seconds, latencies)
 
 

@@ -1,5 +1,6 @@
 """Flink's peak memory at the smallest heap that keeps its speed. A JVM fills what it is given."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -24,11 +25,13 @@ def heaps_that_keep_speed(
         timeout = 2 * roomy.wall_seconds if roomy else 3600
         try:
             usage = files.median_run(flink, workload, rows, repeats, timeout)
-        except RunError:
+        except RunError as error:
             if roomy is None:
                 raise
+            print(f"Flink with {heap} MiB of heap: {error}", file=sys.stderr)
             return
         roomy = roomy or usage
         if usage.wall_seconds > TOLERANCE * roomy.wall_seconds:
+            print(f"Flink with {heap} MiB of heap: {usage.wall_seconds:.1f} s", file=sys.stderr)
             return
         yield heap, usage

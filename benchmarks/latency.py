@@ -14,7 +14,7 @@ from benchmarks.checking import check, expected
 from benchmarks.cluster import cluster_for, messages
 from benchmarks.engines import ENGINES, TOPICS, Engine, Task
 from benchmarks.inputs import ROWS_PER_SECOND, START_MS
-from benchmarks.timing import Processes
+from benchmarks.timing import Processes, RunError
 from benchmarks.workloads import WORKLOADS
 
 JOIN = WORKLOADS["join"]
@@ -40,7 +40,9 @@ def half_of_slower_jvm_peer(rows: int) -> float:
             for name in JOIN.inputs:
                 cluster.load(name, rows)
             rates.append(topics.run(cluster, engine, JOIN, rows).steady_rate)
-    return float(np.min(rates)) / 2
+    if np.isnan(rates).any():
+        raise RunError("too few rows for a steady rate: give more --rows, or a --rate")
+    return min(rates) / 2
 
 
 def run(engine: Engine, rate: float, seconds: float) -> Latency:

@@ -37,7 +37,9 @@ public final class KafkaStreamsJob {
       Serdes.serdeFrom((topic, numbers) -> pack(numbers), (topic, bytes) -> unpack(bytes));
   static final String[] TIMES = {"a_ts", "b_ts", "c_ts"};
   static final String[] VALUES = {"a_value", "b_value", "c_value"};
-  static final Duration GRACE = Duration.ofSeconds(1);
+  // One live topic may run ahead of the other. An inner join's results do not wait for its grace.
+  static final Duration JOIN_GRACE = Duration.ofMinutes(1);
+  static final Duration WINDOW_GRACE = Duration.ofSeconds(1);
 
   static Properties settings(String broker, String name) {
     var settings = new Properties();
@@ -94,7 +96,7 @@ public final class KafkaStreamsJob {
           System.arraycopy(other, 0, both, row.length, other.length);
           return both;
         },
-        JoinWindows.ofTimeDifferenceAndGrace(Duration.ofMillis(500), GRACE),
+        JoinWindows.ofTimeDifferenceAndGrace(Duration.ofMillis(500), JOIN_GRACE),
         StreamJoined.with(Serdes.String(), NUMBERS, NUMBERS));
   }
 
@@ -102,7 +104,7 @@ public final class KafkaStreamsJob {
   static KStream<String, ObjectNode> windows(KStream<String, double[]> rows) {
     return rows.groupByKey(Grouped.with(Serdes.String(), NUMBERS))
         .windowedBy(
-            TimeWindows.ofSizeAndGrace(Duration.ofSeconds(60), GRACE)
+            TimeWindows.ofSizeAndGrace(Duration.ofSeconds(60), WINDOW_GRACE)
                 .advanceBy(Duration.ofSeconds(10)))
         .aggregate(
             () -> new double[] {0, 0, Double.POSITIVE_INFINITY, Double.NEGATIVE_INFINITY},

@@ -24,9 +24,10 @@ SETTINGS = {
     "rest.bind-address": "127.0.0.1",
     "rest.address": "127.0.0.1",
 }
-EXACTLY_ONCE = {
+ON_TOPICS = {
     "execution.checkpointing.mode": "EXACTLY_ONCE",
     "execution.checkpointing.interval": "100 ms",
+    "execution.buffer-timeout.interval": "10 ms",
     "execution.checkpointing.dir": Path("checkpoints").resolve().as_uri(),
 }
 ENVIRONMENT = {
@@ -135,7 +136,7 @@ def main() -> None:
 
     os.environ.update(ENVIRONMENT)
     configuration = Configuration()
-    for name, value in (SETTINGS | (EXACTLY_ONCE if call.kafka_jar else {})).items():
+    for name, value in (SETTINGS | (ON_TOPICS if call.kafka_jar else {})).items():
         configuration.set_string(name, value)
     streams = StreamExecutionEnvironment.get_execution_environment(configuration)
     if call.kafka_jar:
