@@ -1,0 +1,62 @@
+"""What every compiled kernel needs: its decorator, its array types, and arrays that grow."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numba.core.event
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Bytes = NDArray[np.uint8]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Array = TypeVar("_Array", bound=NDArray[Any])
+
+
+class _Announcer(numba.core.event.Listener):  # type: ignore[misc]
+    _told = False
+
+    def on_start(self, event: Any) -> None:
+        if not self._told and event.data["dispatcher"].__module__.startswith("streamjoin"):
+            self._told = True
+            logging.getLogger("streamjoin").info("Compiling kernels, which happens only once…")
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
+numba.core.event.register("numba:compile", _Announcer())
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile a function that allocates nothing: its caller hands it every array.
+
+    Without Numba's runtime, passing an array to another kernel costs no reference counting.
+    A kernel may call only kernels of its own file, because the cache does not notice edits
+    to other files.
+    """
+    compiler = numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False, forceinline=True)
+    return cast(_Function, compiler(function))
+
+
+def grown(array: _Array, length: int, fill: int = 0) -> _Array:
+    """`array` with room for at least `length` rows, new ones set to `fill`."""
+    if length <= len(array):
+        return array
+    # Zeroed pages cost no memory until they are written.
+    larger = np.zeros((max(length, len(array) * 3 // 2), *array.shape[1:]), array.dtype)
+    larger[: len(array)] = array
+    if fill:
+        larger[len(array) :] = fill
+    return cast(_Array, larger)
+
+
+def ranges(starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+    """Every member of the ranges [start, start + length), and which range each is from."""
+    owner = np.repeat(np.arange(len(starts)), lengths)
+    return np.arange(len(owner)) + (starts - (np.cumsum(lengths) - lengths))[owner], owner

@@ -1,0 +1,269 @@
+"""The two ways to close windows: on a grid of times, or by counting rows taken in order.
+
+Keys are small whole numbers. Saved state is tables whose `key` column holds those numbers.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from streamjoin.windows import kernels as k
+from streamjoin.windows.arrays import Floats, Ints, grown
+from streamjoin.windows.durations import END, START
+from streamjoin.windows.grids import Grid
+from streamjoin.windows.kinds import Window
+from streamjoin.windows.layout import Layout
+
+RESULTS_AT_ONCE = 65_536
+_NOTHING = np.empty(0, np.int64)
+
+
+@dataclass(frozen=True)
+class Closed:
+    """Finished windows. Each covers its key's rows whose position is in [low, high)."""
+
+    key: Ints
+    # On a grid, the window's number. Otherwise the row that completed it, or -1 if silence did.
+    number: Ints
+    start: Ints
+    end: Ints
+    low: Ints
+    high: Ints
+    states: Floats
+
+
+def _ints(table: pl.DataFrame, *columns: str) -> Ints:
+    return np.array([table[column].to_numpy() for column in columns], np.int64)
+
+
+def states_of(table: pl.DataFrame) -> Floats:
+    return np.array(table["state"].to_numpy(), np.float64, order="C")
+
+
+def state_column(states: Floats) -> pl.Series:
+    return pl.Series("state", states.reshape(-1)).reshape((len(states), states.shape[1]))
+
+
+class _Queued:
+    """The arrays behind `kernels.Queues`."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.width = layout.width
+        self.key_count = 0
+        self.queues = k.Queues(
+            layout.ops,
+            np.zeros((0, len(k.KEY_FIELDS)), np.int64),
+            np.zeros((0, layout.width)),
+            np.zeros((1, len(k.ITEM_FIELDS)), np.int64),
+            np.zeros((1, layout.width)),
+            np.zeros(len(k.POOL_FIELDS), np.int64),
+        )
+
+    def reserve(self, keys: Ints) -> None:
+        """Make room to push an item for each of `keys`."""
+        self.key_count = max(self.key_count, int(keys.max(initial=-1)) + 1)
+        ops, by_key, back, items, states, pool = self.queues
+        room = int(pool[k.HELD]) + len(keys) + 1
+        by_key, back = grown(by_key, self.key_count), grown(back, self.key_count)
+        self.queues = k.Queues(ops, by_key, back, grown(items, room), grown(states, room), pool)
+
+    def buffers(self, rows: int) -> tuple[Ints, Floats]:
+        return np.empty((len(k.OUT_FIELDS), rows), np.int64), np.empty((rows, self.width))
+
+    def size(self) -> int:
+        return 8 * (5 + self.width) * (self.key_count + int(self.queues.pool[k.HELD]))
+
+    def save(self) -> pl.DataFrame:
+        listed = np.empty((3, self.queues.pool[k.HELD]), np.int64)
+        k.list_items(self.queues, self.key_count, listed)
+        key, item, front = listed
+        items, keys = self.queues.items, self.queues.keys
+        fields = {"stamp": k.STAMP, "time": k.TIME, "position": k.POSITION}
+        return pl.DataFrame(
+            {"key": key, "front": front.astype(bool)}
+            | {name: items[item, field] for name, field in fields.items()}
+            | {"rows": keys[key, k.ROWS], "seen": keys[key, k.SEEN]}
+        ).with_columns(state_column(self.queues.states[item]))
+
+    def restore(self, saved: pl.DataFrame) -> None:
+        fields = _ints(saved, "key", "front", "stamp", "time", "position")
+        self.reserve(fields[0])
+        k.load_items(self.queues, fields, states_of(saved))
+        self.queues.keys[fields[0], k.ROWS] = saved["rows"].to_numpy()
+        self.queues.keys[fields[0], k.SEEN] = saved["seen"].to_numpy()
+
+
+class GridWindows:
+    """Rows merge into panes as they come, in any order. A pane is sealed when its first window
+    closes, and then waits in its key's queue until its last one has."""
+
+    def __init__(self, grid: Grid, layout: Layout, watermark: int) -> None:
+        self.grid = grid
+        self.first_open = grid.first_open(watermark)
+        self._ops = layout.ops
+        self._queued = _Queued(layout)
+        self._live = _NOTHING
+        self._latest = START
+        self._earliest = END
+        self._count = 0
+        self._table = np.zeros(64, np.int64)
+        self._panes = np.zeros((0, 3), np.int64)
+        self._states = np.zeros((0, layout.width))
+
+    def add(self, keys: Ints, first: Ints, last: Ints, states: Floats) -> None:
+        if not len(keys):
+            return
+        self._latest = max(self._latest, int(last.max()))
+        self._earliest = min(self._earliest, int(first.min()))
+        needed = self._count + len(keys)
+        if needed * 4 > len(self._table) * 3:
+            self._rebuild(self._panes[: self._count], self._states[: self._count], needed)
+        self._panes, self._states = grown(self._panes, needed), grown(self._states, needed)
+        self._count = k.fold(
+            self._ops,
+            self._table,
+            self._panes,
+            self._states,
+            self._count,
+            keys,
+            first,
+            last,
+            states,
+        )
+
+    def _rebuild(self, panes: Ints, states: Floats, room: int) -> None:
+        """Hold just these panes, which may be the present ones in place."""
+        self._table = np.zeros(1 << (room * 3 // 2 + 1).bit_length(), np.int64)
+        keys, first, last = panes.T.copy()
+        self._count = k.fold(
+            self._ops, self._table, self._panes, self._states, 0, keys, first, last, states
+        )
+
+    def _seal(self, until: int) -> tuple[Ints, Floats]:
+        panes, states = self._panes[: self._count], self._states[: self._count]
+        if self._earliest >= until:
+            return panes[:0], states[:0]
+        is_sealed = panes[:, k.FIRST] < until
+        sealed, rest = np.flatnonzero(is_sealed), np.flatnonzero(~is_sealed)
+        sealed = sealed[np.argsort(panes[sealed, k.FIRST] + panes[sealed, k.LAST], kind="stable")]
+        taken = panes.take(sealed, 0), states.take(sealed, 0)
+        self._earliest = int(panes[rest, k.FIRST].min(initial=END))
+        self._rebuild(panes.take(rest, 0), states.take(rest, 0), len(panes))
+        return taken
+
+    def advance(self, watermark: int) -> Iterator[Closed]:
+        until = self.grid.first_open(watermark) if watermark < END else self._latest + 1
+        if until <= self.first_open:
+            return
+        panes, states = self._seal(until)
+        self._queued.reserve(panes[:, k.KEY])
+        lives = len(self._live)
+        live = np.concatenate([self._live, np.empty(len(panes), np.int64)])
+        while self.first_open < until:
+            most = len(live) * (until - self.first_open)
+            out, totals = self._queued.buffers(max(lives, min(most, RESULTS_AT_ONCE)))
+            n, used, lives, self.first_open = k.slide_grid(
+                self._queued.queues, live, lives, panes, states, self.first_open, until, out, totals
+            )
+            panes, states, self._live = panes[used:], states[used:], live[:lives]
+            if n:
+                number = out[k.OUT_WINDOW, :n]
+                start, end = self.grid.bounds(number)
+                yield Closed(out[k.OUT_KEY, :n], number, start, end, start, end, totals[:n])
+
+    def pending(self) -> int:
+        return self.grid.end(self._latest) if self._latest >= self.first_open else START
+
+    def size(self) -> int:
+        return self._queued.size() + self._count * 8 * (5 + self._queued.width)
+
+    def save(self) -> dict[str, pl.DataFrame]:
+        panes = pl.DataFrame(
+            self._panes[: self._count].copy(), ["key", "first", "last"], orient="row"
+        )
+        panes = panes.with_columns(state_column(self._states[: self._count].copy()))
+        return {"panes": panes, "queues": self._queued.save()}
+
+    def restore(self, saved: dict[str, pl.DataFrame]) -> None:
+        keys, first, last = _ints(saved["panes"], "key", "first", "last")
+        self.add(keys, first, last, states_of(saved["panes"]))
+        self._queued.restore(saved["queues"])
+        keys, last = _ints(saved["queues"], "key", "stamp")
+        self._live = np.flatnonzero(np.bincount(keys))
+        self._latest = int(last.max(initial=self._latest))
+
+
+class CountedWindows:
+    """Tuple windows, sessions, a window for each row, and totals since the start."""
+
+    def __init__(self, window: Window, layout: Layout) -> None:
+        self._queued = _Queued(layout)
+        span = size = slide = 0
+        if window.kind == "tuple":
+            size, slide = (extent.length for extent in window.extents())
+        elif window.kind != "session":
+            span, slide = 0 if window.size == "all" else window.extents()[0].length, 1
+        self.rule = k.Counting(span, size, slide, math.gcd(size, slide) or 1, window.silence)
+        if span:
+            self.rule = self.rule._replace(silence=min(span, window.silence))
+        self._oldest = END
+
+    def add(self, keys: Ints, times: Ints, states: Floats) -> tuple[Ints, Closed]:
+        """Take rows in order. Returns the position of each among its key's, and what closed."""
+        self._queued.reserve(keys)
+        self._oldest = int(times.min(initial=self._oldest))
+        return self._slide(keys, times, states, _NOTHING)
+
+    def advance(self, watermark: int) -> Iterator[Closed]:
+        """Close the keys that have been silent for too long; at the end of input, all."""
+        horizon = END if watermark == END else max(watermark - self.rule.silence, START)
+        if self._oldest >= horizon:
+            return
+        held, seen = self._held()
+        self._oldest = int(seen[seen >= horizon].min(initial=END))
+        closing = held[seen < horizon]
+        closing = closing[np.argsort(seen[seen < horizon], kind="stable")]
+        for at in range(0, len(closing), RESULTS_AT_ONCE):
+            some = closing[at : at + RESULTS_AT_ONCE]
+            yield self._slide(_NOTHING, _NOTHING, np.empty((0, self._queued.width)), some)[1]
+
+    def _slide(self, keys: Ints, times: Ints, states: Floats, closing: Ints) -> tuple[Ints, Closed]:
+        positions = np.empty(len(keys), np.int64)
+        out, totals = self._queued.buffers(len(keys) + len(closing))
+        n = k.slide_rows(
+            self._queued.queues, self.rule, keys, times, states, closing, positions, out, totals
+        )
+        key, number, start, end, low, high = out[:, :n]
+        start = end - self.rule.span if self.rule.span else start
+        return positions, Closed(key, number, start, end, low, high, totals[:n])
+
+    def _held(self) -> tuple[Ints, Ints]:
+        keys = self._queued.queues.keys[: self._queued.key_count]
+        held = np.flatnonzero(keys[:, k.HEAD])
+        return held, keys[held, k.SEEN]
+
+    def unfinished(self) -> Ints:
+        """The time of the last row of each key that has rows in no result yet."""
+        if self.rule.slide == 1:
+            return _NOTHING
+        held, seen = self._held()
+        rows = self._queued.queues.keys[held, k.ROWS]
+        return seen[rows % self.rule.slide > 0] if self.rule.slide else seen
+
+    def first_needed(self, keys: Ints) -> Ints:
+        """For each key, the position of the earliest row that a later window may cover."""
+        head = self._queued.queues.keys[keys, k.HEAD]
+        return np.where(head > 0, self._queued.queues.items[head, k.POSITION], END)
+
+    def size(self) -> int:
+        return self._queued.size()
+
+    def save(self) -> dict[str, pl.DataFrame]:
+        return {"counted": self._queued.save()}
+
+    def restore(self, saved: dict[str, pl.DataFrame]) -> None:
+        self._queued.restore(saved["counted"])
+        self._oldest = int(self._held()[1].min(initial=END))

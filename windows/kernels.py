@@ -1,0 +1,296 @@
+"""Merging states, and the two structures that hold them: open panes, and a queue for each key.
+
+A state is a row of floats. `ops` has a row (operation, first slot, width) for each of its parts.
+Merging is commutative and associative, and nothing is ever subtracted, so rounding errors
+do not pile up as a window slides.
+"""
+
+from typing import NamedTuple
+
+from streamjoin.windows.arrays import Floats, Ints, kernel
+
+ADD, LEAST, MOMENTS = range(3)
+
+
+@kernel
+def merge(ops: Ints, into: Floats, i: int, other: Floats, j: int) -> None:
+    for part in range(len(ops)):
+        at, width = ops[part, 1], ops[part, 2]
+        if ops[part, 0] == ADD:
+            into[i, at] += other[j, at]
+        elif ops[part, 0] == LEAST:
+            # The lesser of two tuples: min, max, first and last differ only in how they are lifted.
+            slot = at
+            while slot < at + width - 1 and into[i, slot] == other[j, slot]:
+                slot += 1
+            lesser = other[j, slot] < into[i, slot]
+            for s in range(slot, at + width):
+                into[i, s] = other[j, s] if lesser else into[i, s]
+        elif other[j, at]:
+            # A count, `width` means and their co-moments, by Chan's pairwise update.
+            share = other[j, at] / (into[i, at] + other[j, at])
+            for a in range(width):
+                apart = (other[j, at + 1 + a] - into[i, at + 1 + a]) * into[i, at] * share
+                for b in range(width):
+                    s = at + 1 + width + a * width + b
+                    into[i, s] += other[j, s] + apart * (other[j, at + 1 + b] - into[i, at + 1 + b])
+            for s in range(at + 1, at + 1 + width):
+                into[i, s] += (other[j, s] - into[i, s]) * share
+            into[i, at] += other[j, at]
+
+
+@kernel
+def _copy(into: Floats, i: int, other: Floats, j: int) -> None:
+    for slot in range(into.shape[1]):
+        into[i, slot] = other[j, slot]
+
+
+# A pane is a key's rows that share their first and their last window.
+KEY, FIRST, LAST = range(3)
+
+
+@kernel
+def fold(
+    ops: Ints,
+    table: Ints,
+    panes: Ints,
+    states: Floats,
+    count: int,
+    keys: Ints,
+    first: Ints,
+    last: Ints,
+    lifted: Floats,
+) -> int:
+    """Merge rows into their panes, which `table` finds by open addressing. Returns the count."""
+    mask = len(table) - 1
+    for row in range(len(keys)):
+        mixed = (keys[row] * 0x2545F4914F6CDD1D + first[row] + last[row]) * 0x5851F42D4C957F2D
+        slot = (mixed >> 29) & mask
+        while True:
+            pane = table[slot] - 1
+            if pane < 0:
+                panes[count, KEY] = keys[row]
+                panes[count, FIRST] = first[row]
+                panes[count, LAST] = last[row]
+                _copy(states, count, lifted, row)
+                count += 1
+                table[slot] = count
+                break
+            same_windows = panes[pane, FIRST] == first[row] and panes[pane, LAST] == last[row]
+            if same_windows and panes[pane, KEY] == keys[row]:
+                merge(ops, states, pane, lifted, row)
+                break
+            slot = (slot + 1) & mask
+    return count
+
+
+class Queues(NamedTuple):
+    """For each key, a queue of states whose total costs the same however long the queue is.
+
+    Items from HEAD up to PIVOT each hold the total of themselves and those after them, up to
+    PIVOT. Items from PIVOT on hold their own state, and `back` holds their total. When the front
+    runs out, one pass turns the back into the front. Item 0 means none.
+    """
+
+    ops: Ints
+    keys: Ints  # (key, the KEY_FIELDS)
+    back: Floats  # (key, slot)
+    items: Ints  # (item, the ITEM_FIELDS)
+    states: Floats  # (item, slot)
+    pool: Ints  # the POOL_FIELDS
+
+
+HEAD, PIVOT, TAIL, ROWS, SEEN = KEY_FIELDS = range(5)
+NEXT, PREVIOUS, STAMP, TIME, POSITION = ITEM_FIELDS = range(5)
+FREE, USED, HELD = POOL_FIELDS = range(3)
+
+
+@kernel
+def _push(queues: Queues, key: int, stamp: int, time: int, states: Floats, row: int) -> None:
+    ops, keys, items, pool = queues.ops, queues.keys, queues.items, queues.pool
+    tail = keys[key, TAIL]
+    if keys[key, PIVOT]:
+        merge(ops, queues.back, key, states, row)
+        if items[tail, STAMP] == stamp:
+            merge(ops, queues.states, tail, states, row)
+            return
+    else:
+        _copy(queues.back, key, states, row)
+    item = pool[FREE]
+    if item:
+        pool[FREE] = items[item, NEXT]
+    else:
+        pool[USED] += 1
+        item = pool[USED]
+    pool[HELD] += 1
+    _copy(queues.states, item, states, row)
+    items[item, NEXT], items[item, PREVIOUS] = 0, tail
+    items[item, STAMP], items[item, TIME], items[item, POSITION] = stamp, time, keys[key, ROWS]
+    if keys[key, HEAD]:
+        items[tail, NEXT] = item
+    else:
+        keys[key, HEAD] = item
+    keys[key, TAIL] = item
+    if not keys[key, PIVOT]:
+        keys[key, PIVOT] = item
+
+
+@kernel
+def _evict(queues: Queues, key: int, below: int) -> None:
+    keys, items, pool = queues.keys, queues.items, queues.pool
+    head = keys[key, HEAD]
+    while head and items[head, STAMP] < below:
+        if head == keys[key, PIVOT]:
+            item = keys[key, TAIL]
+            while item != head:
+                merge(queues.ops, queues.states, items[item, PREVIOUS], queues.states, item)
+                item = items[item, PREVIOUS]
+            keys[key, PIVOT] = 0
+        keys[key, HEAD] = items[head, NEXT]
+        items[head, NEXT] = pool[FREE]
+        pool[FREE] = head
+        pool[HELD] -= 1
+        head = keys[key, HEAD]
+
+
+# What is written about each result, beside its state.
+OUT_KEY, OUT_WINDOW, OUT_START, OUT_END, OUT_LOW, OUT_HIGH = OUT_FIELDS = range(6)
+
+
+@kernel
+def _emit(queues: Queues, key: int, window: int, out: Ints, totals: Floats, n: int) -> int:
+    head, pivot = queues.keys[key, HEAD], queues.keys[key, PIVOT]
+    if head == pivot:
+        _copy(totals, n, queues.back, key)
+    else:
+        _copy(totals, n, queues.states, head)
+        if pivot:
+            merge(queues.ops, totals, n, queues.back, key)
+    out[OUT_KEY, n], out[OUT_WINDOW, n] = key, window
+    out[OUT_START, n], out[OUT_END, n] = queues.items[head, TIME], queues.keys[key, SEEN]
+    out[OUT_LOW, n], out[OUT_HIGH, n] = queues.items[head, POSITION], queues.keys[key, ROWS]
+    return n + 1
+
+
+@kernel
+def slide_grid(
+    queues: Queues,
+    live: Ints,
+    lives: int,
+    panes: Ints,
+    states: Floats,
+    window: int,
+    until: int,
+    out: Ints,
+    totals: Floats,
+) -> tuple[int, int, int, int]:
+    """Emit windows from `window` up to `until`, for the `live` keys, while `out` has room.
+
+    `panes` are in order. Returns the results, the panes used, the live keys and the next window.
+    """
+    n = used = 0
+    while window < until and (lives or used < len(panes)):
+        if not lives:
+            window = max(window, panes[used, FIRST])
+        while used < len(panes) and panes[used, FIRST] <= window:
+            key = panes[used, KEY]
+            if not queues.keys[key, HEAD]:
+                live[lives] = key
+                lives += 1
+            _push(queues, key, panes[used, LAST], 0, states, used)
+            used += 1
+        if n + lives > len(totals):
+            return n, used, lives, window
+        kept = 0
+        for i in range(lives):
+            key = live[i]
+            n = _emit(queues, key, window, out, totals, n)
+            _evict(queues, key, window + 1)
+            if queues.keys[key, HEAD]:
+                live[kept] = key
+                kept += 1
+        lives = kept
+        window += 1
+    return n, used, lives, until
+
+
+class Counting(NamedTuple):
+    """How rows taken in order make windows. A zero span or size is no limit."""
+
+    span: int  # of time
+    size: int  # in rows
+    slide: int  # in rows; zero when only silence ends a window
+    pane: int  # rows that may share an item
+    silence: int
+
+
+@kernel
+def _close(queues: Queues, rule: Counting, key: int, out: Ints, totals: Floats, n: int) -> int:
+    """End a key's run of rows, emitting the window that it leaves unfinished."""
+    rows = queues.keys[key, ROWS]
+    if not rule.slide:
+        n = _emit(queues, key, -1, out, totals, n)
+    elif rows % rule.slide:
+        rows += rule.slide - rows % rule.slide
+        _evict(queues, key, (rows - rule.size) // rule.pane)
+        n = _emit(queues, key, -1, out, totals, n)
+    queues.keys[key, ROWS] = rows
+    _evict(queues, key, 2**63 - 1)
+    return n
+
+
+@kernel
+def slide_rows(
+    queues: Queues,
+    rule: Counting,
+    keys: Ints,
+    times: Ints,
+    states: Floats,
+    closing: Ints,
+    positions: Ints,
+    out: Ints,
+    totals: Floats,
+) -> int:
+    """Take rows in order, then close the keys in `closing`. Returns the number of results."""
+    n = 0
+    for row in range(len(keys)):
+        key, time = keys[row], times[row]
+        if queues.keys[key, HEAD] and time - queues.keys[key, SEEN] > rule.silence:
+            n = _close(queues, rule, key, out, totals, n)
+        rows = positions[row] = queues.keys[key, ROWS]
+        stamp = time if rule.span else rows // rule.pane if rule.size else 0
+        _push(queues, key, stamp, time, states, row)
+        queues.keys[key, ROWS], queues.keys[key, SEEN] = rows + 1, time
+        if rule.slide and (rows + 1) % rule.slide == 0:
+            if rule.span:
+                _evict(queues, key, time - rule.span + 1)
+            elif rule.size:
+                _evict(queues, key, (rows + 1 - rule.size) // rule.pane)
+            n = _emit(queues, key, row, out, totals, n)
+    for key in closing:
+        n = _close(queues, rule, key, out, totals, n)
+    return n
+
+
+@kernel
+def list_items(queues: Queues, count: int, out: Ints) -> None:
+    """Write (key, item, whether it is in the front) for every item, each key's in order."""
+    n = 0
+    for key in range(count):
+        item, front = queues.keys[key, HEAD], 1
+        while item:
+            front = 0 if item == queues.keys[key, PIVOT] else front
+            out[0, n], out[1, n], out[2, n] = key, item, front
+            item = queues.items[item, NEXT]
+            n += 1
+
+
+@kernel
+def load_items(queues: Queues, fields: Ints, states: Floats) -> None:
+    """Push what `list_items` listed: `fields` holds key, front, stamp, time and position."""
+    for row in range(len(states)):
+        key = fields[0, row]
+        queues.keys[key, ROWS] = fields[4, row]
+        _push(queues, key, fields[2, row], fields[3, row], states, row)
+        if fields[1, row]:
+            queues.keys[key, PIVOT] = 0
