@@ -1,0 +1,177 @@
+"""Columns whose use decides their type.
+
+A value read from JSON stays JSON text, in a column of type `JSON`, until something uses it as a
+number, a key or a time. So what is only carried comes out exactly as it went in, and no result
+depends on which values share a batch. `JSON` is also the type that any two others meet in.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from streamjoin.windows.arrays import Bytes, Flags, Floats, Ints
+
+JSON = pl.Binary
+MISSING = ["", "NA", "NaN", "nan"]
+
+
+def buffers(column: Any) -> tuple[Ints, Bytes]:
+    """The offsets and bytes of a Polars or Arrow column of text, for kernels. Read-only."""
+    array = column.to_arrow() if isinstance(column, pl.Series) else column
+    _, offsets, data = array.buffers()
+    offsets = offsets if len(array) else bytes(8 * (array.offset + 1))
+    starts = np.frombuffer(offsets, np.int64, len(array) + 1, array.offset * 8)
+    content = np.frombuffer(data or b"", np.uint8)
+    starts.flags.writeable = content.flags.writeable = False
+    return starts, content
+
+
+def allocate(length: int, dtype: type[np.generic]) -> tuple[Any, Any]:
+    """An Arrow buffer and an array over it. Polars can free it without taking the GIL."""
+    buffer = pa.allocate_buffer(length * np.dtype(dtype).itemsize)
+    return buffer, np.frombuffer(buffer, dtype)
+
+
+def flags(column: pl.Series) -> Flags:
+    """A Boolean column as an array, null as false."""
+    return column.fill_null(False).to_numpy()
+
+
+def text(column: pl.Series) -> pl.Series:
+    """Each value as text, without JSON's quotes and escapes: what keys compare by."""
+    if column.dtype != JSON:
+        return text(to_json(column)) if column.dtype.is_nested() else column.cast(pl.String)
+    tokens = column.cast(pl.String)
+    plain = tokens.str.strip_chars('"')
+    escaped = tokens.str.contains("\\", literal=True)
+    if escaped.any():
+        different = tokens.filter(escaped).unique()
+        # Half a surrogate pair is valid JSON but no text, so it stays as it is written.
+        decoded = different.str.json_path_match("$").fill_null(different)
+        plain = tokens.replace(different, decoded).zip_with(escaped.fill_null(False), plain)
+    return plain
+
+
+def is_missing(column: pl.Series) -> Flags:
+    if column.dtype.is_float():
+        return flags(column.fill_nan(None).is_null())
+    if column.dtype in (JSON, pl.String):
+        return ~flags(~text(column).str.strip_chars().is_in(MISSING))
+    return column.is_null().to_numpy()
+
+
+def numbers(column: pl.Series) -> tuple[Floats, Flags]:
+    """Each value as a number, NaN where it is missing; and which values are no numbers."""
+    if column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null):
+        values = column.cast(pl.Float64).to_numpy()
+        return values, np.isinf(values)
+    tokens = column.cast(pl.String) if column.dtype == JSON else text(column)
+    values = tokens.cast(pl.Float64, strict=False).to_numpy(writable=True)
+    bad = np.zeros(len(values), np.bool_)
+    if len(odd := np.flatnonzero(~np.isfinite(values))):
+        values[odd] = text(column[odd]).str.strip_chars().cast(pl.Float64, strict=False).to_numpy()
+        bad[odd] = ~np.isfinite(values[odd]) & ~is_missing(column[odd])
+    return values, bad
+
+
+def json_text(name: str, dtype: pl.DataType) -> pl.Expr:
+    """An expression for the JSON text of a column. Null stays null."""
+    column = pl.selectors.by_name(name).as_expr()
+    if dtype.is_float():
+        return pl.when(column.is_finite()).then(column.cast(pl.String))
+    if dtype.is_numeric() or dtype in (JSON, pl.Boolean, pl.Null):
+        return column.cast(pl.String)
+    value = column.dt.to_string("iso:strict") if dtype.is_temporal() else column
+    wrapped = pl.struct(value.alias("v")).struct.json_encode()
+    inner = wrapped.str.strip_prefix('{"v":').str.strip_suffix("}")
+    return pl.when(column.is_not_null()).then(inner).alias(name)
+
+
+def to_json(column: pl.Series) -> pl.Series:
+    if column.dtype == JSON:
+        return column
+    encoded = column.to_frame().select(json_text(column.name, column.dtype))
+    return encoded.to_series().cast(JSON)
+
+
+def concat(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    """Rows of frames whose columns may come and go, or change type. No value changes."""
+    if all(frame.schema == frames[0].schema for frame in frames[1:]):
+        return pl.concat(frames) if frames[0].width else pl.DataFrame(height=sum(map(len, frames)))
+    types: dict[str, set[pl.DataType]] = {}
+    for frame in frames:
+        for name, dtype in frame.schema.items():
+            types.setdefault(name, set()).update({dtype} - {pl.Null()})
+    mixed = {name for name, dtypes in types.items() if len(dtypes) > 1}
+    alike = [
+        frame.with_columns(to_json(column) for column in frame if column.name in mixed)
+        for frame in frames
+    ]
+    return pl.concat(alike, how="diagonal_relaxed")
+
+
+# What a JSON value is. Text that reads as a number is a kind of its own.
+NULL, WHOLE, FRACTION, TEXT, QUOTED_NUMBER, BOOLEAN, OBJECT, ARRAY = KINDS = range(8)
+_KIND_OF_BYTE = np.full(256, FRACTION)
+_KIND_OF_BYTE[[0, *b'"tf{[']] = NULL, TEXT, BOOLEAN, BOOLEAN, OBJECT, ARRAY
+
+
+def kinds(column: pl.Series, missing: Sequence[str] = ()) -> Ints:
+    """The kind of each value of a JSON or String column. Texts in `missing` count as null."""
+    found: Ints = _KIND_OF_BYTE[to_json(column).bin.get(0).fill_null(0).to_numpy()]
+    if (found == FRACTION).any():
+        found[column.cast(pl.String).cast(pl.Int64, strict=False).is_not_null().to_numpy()] = WHOLE
+    if (quoted := found == TEXT).any():
+        texts = text(column)
+        found[quoted & flags(texts.cast(pl.Float64, strict=False).is_finite())] = QUOTED_NUMBER
+        found[flags(texts.is_in(missing))] = NULL
+    return found
+
+
+def typed(column: pl.Series) -> pl.Series:
+    """A JSON column in the one type that holds all its values, or unchanged if there is none."""
+    if column.dtype != JSON:
+        return column
+    found = set(np.flatnonzero(np.bincount(kinds(column))).tolist()) - {NULL}
+    tokens = column.cast(pl.String)
+    if not found:
+        return tokens.clear(len(tokens)).cast(pl.Null)
+    if found == {WHOLE}:
+        return tokens.cast(pl.Int64)
+    if found <= {TEXT, QUOTED_NUMBER}:
+        return text(column)
+    if found <= {WHOLE, FRACTION, QUOTED_NUMBER}:
+        # A float would round an id of 17 digits, and drop the zeros of "007".
+        lossy = tokens.str.contains(r'^"?-?(\d{17,}|0\d+)"?$').any()
+        return column if lossy else text(column).cast(pl.Float64)
+    if found - {WHOLE, FRACTION} == {TEXT} and (missing := kinds(column, MISSING) == NULL).any():
+        numeric = typed(column.set(pl.Series(missing), None))
+        return numeric if numeric.dtype.is_numeric() else column
+    if found == {BOOLEAN}:
+        return tokens == "true"
+    if found in ({OBJECT}, {ARRAY}):
+        try:
+            return tokens.str.json_decode(infer_schema_length=None)
+        except pl.exceptions.PolarsError:
+            pass
+    return column
+
+
+def plain(rows: pl.DataFrame) -> pl.DataFrame:
+    """The frame as users get it: in ordinary types, and as text where values are of many."""
+    settled = (typed(column) for column in rows if column.dtype == JSON)
+    return rows.with_columns(text(each) if each.dtype == JSON else each for each in settled)
+
+
+def foreign(rows: pl.DataFrame) -> pl.DataFrame:
+    """A frame made elsewhere. Its bytes become Base64 text, since Binary means JSON here."""
+    return rows.with_columns(column.bin.encode("base64") for column in rows if column.dtype == JSON)
+
+
+def detached(rows: pl.DataFrame) -> pl.DataFrame:
+    """The frame in memory of its own, so that the batches that its text came in can be freed."""
+    shared = (column for column in rows if column.dtype in (pl.String, JSON))
+    return rows.with_columns(pl.Series(column.name, column.to_arrow()) for column in shared)

@@ -1,0 +1,129 @@
+"""A kernel that reads each time on its own, as an epoch number or as ISO 8601 text."""
+
+from streamjoin.windows.arrays import Bytes, Ints, kernel
+from streamjoin.windows.durations import DAY, EARLIEST, LATEST, SECOND
+
+# The first four are also the power of a thousand that the unit has to the second.
+SECONDS, MILLISECONDS, MICROSECONDS, NANOSECONDS, ZONED, LOCAL = range(6)
+UNREADABLE, NO_UNIT, OUT_OF_RANGE = -1, -2, -3
+BY_SIZE = -1
+
+_1980 = 3_652 * DAY
+_ZERO, _NINE, _MINUS, _PLUS, _DOT, _COMMA, _COLON, _QUOTE, _SPACE = b'09-+.,:" '
+_E, _T, _Z = b"etz"
+_DAYS_IN_MONTH = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
+_POWERS = tuple(10**i for i in range(19))
+
+
+@kernel
+def scan(data: Bytes, offsets: Ints, unit: int, times: Ints, forms: Ints) -> None:
+    """A LOCAL time is written as if its zone were UTC."""
+    for row in range(len(times)):
+        at, end = offsets[row], offsets[row + 1]
+        while at < end and data[at] in (_QUOTE, _SPACE):
+            at += 1
+        while at < end and data[end - 1] in (_QUOTE, _SPACE):
+            end -= 1
+        if end - at >= 10 and data[at + 4] == _MINUS and data[at + 7] == _MINUS:
+            time, form = _iso(data, at, end)
+        else:
+            time, form = _epoch(data, at, end, unit)
+        times[row] = time
+        forms[row] = form if form < 0 or EARLIEST <= time < LATEST else OUT_OF_RANGE
+
+
+@kernel
+def _epoch(data: Bytes, at: int, end: int, unit: int) -> tuple[int, int]:
+    """The number is read exactly, as `digits` times ten to the `power`."""
+    negative = at < end and data[at] == _MINUS
+    at += negative
+    start, digits, power, point = at, 0, 0, False
+    while at < end and (_ZERO <= data[at] <= _NINE or (data[at] == _DOT and not point)):
+        if data[at] == _DOT:
+            point = True
+        elif digits < 9 * 10**17:
+            digits, power = digits * 10 + (data[at] - _ZERO), power - point
+        else:
+            power += not point
+        at += 1
+    if at - start == point:
+        return 0, UNREADABLE
+    if at < end:
+        signed = at + 1 < end and data[at + 1] in (_PLUS, _MINUS)
+        exponent = _number(data, at + 1 + signed, end - at - 1 - signed, end)
+        if data[at] | 0x20 != _E or not 0 <= exponent < 1000:
+            return 0, UNREADABLE
+        power += -exponent if data[at + 1] == _MINUS else exponent
+    size = digits * 10.0**power if power else float(digits)
+    if unit == BY_SIZE:
+        unit = 0 if size < 1e11 else 1 if size < 1e14 else 2 if size < 1e17 else 3
+        if negative or not _1980 <= size * _POWERS[9 - 3 * unit] < LATEST:
+            return 0, NO_UNIT
+    if size * _POWERS[9 - 3 * unit] > LATEST:
+        return 0, OUT_OF_RANGE
+    power += 9 - 3 * unit
+    if power >= 0:
+        time = digits * _POWERS[min(power, 18)]
+    else:
+        time = digits // _POWERS[-power] if power >= -18 else 0
+    return -time if negative else time, unit
+
+
+@kernel
+def _number(data: Bytes, at: int, length: int, end: int) -> int:
+    """The number in so many digits, or -1."""
+    if not 0 < length <= min(end - at, 4):
+        return -1
+    value = 0
+    for i in range(at, at + length):
+        if not _ZERO <= data[i] <= _NINE:
+            return -1
+        value = value * 10 + (data[i] - _ZERO)
+    return value
+
+
+@kernel
+def _iso(data: Bytes, at: int, end: int) -> tuple[int, int]:
+    year, month = _number(data, at, 4, end), _number(data, at + 5, 2, end)
+    day = _number(data, at + 8, 2, end)
+    leap = year % 4 == 0 and (year % 100 != 0 or year % 400 == 0)
+    if year < 0 or not 1 <= month <= 12:
+        return 0, UNREADABLE
+    if not 1 <= day <= _DAYS_IN_MONTH[month - 1] + (leap and month == 2):
+        return 0, UNREADABLE
+    if not 1700 < year < 2250:
+        return 0, OUT_OF_RANGE
+    # Years that start in March put the leap day last.
+    year, month = year - (month < 3), (month + 9) % 12
+    days = year * 365 + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 + day
+    time, at = (days - 719_469) * DAY, at + 10
+    if at == end:
+        return time, LOCAL
+    hour, minute, second = _number(data, at + 1, 2, end), _number(data, at + 4, 2, end), 0
+    if minute < 0 or data[at + 3] != _COLON or data[at] | 0x20 not in (_T, _SPACE):
+        return 0, UNREADABLE
+    at += 6
+    if at < end and data[at] == _COLON:
+        second, at = _number(data, at + 1, 2, end), at + 3
+        if at + 1 < end and data[at] in (_DOT, _COMMA):
+            at, place = at + 1, SECOND
+            while at < end and _ZERO <= data[at] <= _NINE:
+                place //= 10
+                time, at = time + place * (data[at] - _ZERO), at + 1
+    seconds = hour * 3_600 + minute * 60 + second
+    if hour < 0 or minute > 59 or not 0 <= second <= 60 or seconds > 86_400:
+        return 0, UNREADABLE
+    time += seconds * SECOND
+    if at == end:
+        return time, LOCAL
+    at += data[at] == _SPACE
+    if at + 1 == end and data[at] | 0x20 == _Z:
+        return time, ZONED
+    hours = _number(data, at + 1, 2, end)
+    minutes_at = at + 3 + (at + 6 == end and data[at + 3] == _COLON)
+    minutes = 0 if at + 3 == end else _number(data, minutes_at, 2, end)
+    whole = end in (at + 3, minutes_at + 2)
+    if not (whole and 0 <= hours < 24 and 0 <= minutes < 60 and data[at] in (_PLUS, _MINUS)):
+        return 0, UNREADABLE
+    offset = (hours * 60 + minutes) * 60 * SECOND
+    return time - offset if data[at] == _PLUS else time + offset, ZONED

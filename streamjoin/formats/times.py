@@ -1,0 +1,104 @@
+"""Reading a column of times, and writing times in the form in which they were read.
+
+A form is an epoch unit (`s`, `ms`, `us`, `ns`), `iso`, or `datetime UNIT ZONE` for typed columns.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from streamjoin import columns
+from streamjoin.errors import JobError
+from streamjoin.formats import time_scan
+from streamjoin.windows.arrays import Flags, Ints
+from streamjoin.windows.durations import EARLIEST, LATEST, UNITS
+
+EPOCH_UNITS = ("s", "ms", "us", "ns")
+
+_MISSING, _CLOCK_CHANGE = -4, -5
+_REASONS = {
+    time_scan.UNREADABLE: "bad time: {name} is neither ISO 8601 nor an epoch number",
+    time_scan.NO_UNIT: "bad time: {name} is no epoch time from 1980 to 2200; give --time-unit",
+    time_scan.OUT_OF_RANGE: "bad time: {name} is outside the years 1740 to 2200",
+    _MISSING: "no time: {name}",
+    _CLOCK_CHANGE: "bad time: a clock change in {zone} skips or repeats {name}; add its offset",
+}
+
+
+@dataclass(frozen=True)
+class Times:
+    values: Ints
+    # The form of the first readable one.
+    form: str | None
+    # The rows without a readable time, by the reason.
+    faults: dict[str, Flags]
+
+
+def read(column: pl.Series, timezone: str, unit: str | None = None) -> Times:
+    dtype = pl.Datetime("us") if column.dtype == pl.Date else column.dtype
+    if isinstance(dtype, pl.Datetime):
+        ticks, tick = (
+            column.cast(dtype).to_physical().fill_null(0).to_numpy(),
+            UNITS[dtype.time_unit],
+        )
+        values = ticks * tick
+        forms = np.full(len(column), time_scan.ZONED if dtype.time_zone else time_scan.LOCAL)
+        forms[(ticks < EARLIEST // tick) | (ticks >= LATEST // tick)] = time_scan.OUT_OF_RANGE
+        forms[column.is_null().to_numpy()] = _MISSING
+    else:
+        tokens = column if dtype == columns.JSON else columns.text(column)
+        offsets, data = columns.buffers(tokens.fill_null("") if tokens.has_nulls() else tokens)
+        values, forms = np.empty((2, len(column)), np.int64)
+        code = EPOCH_UNITS.index(unit) if unit else time_scan.BY_SIZE
+        time_scan.scan(data, offsets, code, values, forms)
+        if len(odd := np.flatnonzero(forms == time_scan.UNREADABLE)):
+            forms[odd[columns.is_missing(column[odd])]] = _MISSING
+    if timezone != "UTC" and len(local := np.flatnonzero(forms == time_scan.LOCAL)):
+        clock = pl.Series(values[local]).cast(pl.Datetime("ns"))
+        zoned = clock.dt.replace_time_zone(timezone, ambiguous="null", non_existent="null")
+        values[local] = zoned.to_physical().fill_null(0).to_numpy()
+        forms[local[zoned.is_null().to_numpy()]] = _CLOCK_CHANGE
+    good = forms >= 0
+    faults = {
+        _REASONS[fault].format(name=column.name, zone=timezone): forms == fault
+        for fault in np.unique(forms[~good]).tolist()
+    }
+    if not good.any():
+        return Times(values, None, faults)
+    if isinstance(dtype, pl.Datetime):
+        return Times(values, f"datetime {dtype.time_unit} {dtype.time_zone or ''}", faults)
+    return Times(values, (*EPOCH_UNITS, "iso", "iso")[forms[good.argmax()]], faults)
+
+
+def instant(option: str, text: str, timezone: str) -> int:
+    """One time that an option gives."""
+    given = read(pl.Series(option, [text]), timezone)
+    if given.faults:
+        raise JobError(f"{option} needs a time such as 2026-01-01T08:00, not {text!r}")
+    return int(given.values[0])
+
+
+def write(name: str, times: Ints, form: str | None, timezone: str) -> pl.Series:
+    if form in EPOCH_UNITS:
+        return _epoch(times, UNITS[form]).alias(name)
+    instants = pl.Series(name, times).cast(pl.Datetime("ns", "UTC"))
+    if form and form.startswith("datetime"):
+        unit: Any
+        _, unit, zone = form.split(" ")
+        local = instants.dt.convert_time_zone(zone or timezone).dt.cast_time_unit(unit)
+        return local if zone else local.dt.replace_time_zone(None)
+    # Formatting is slow, and results come in runs of equal times.
+    changes = np.diff(times, prepend=times[:1] - 1) != 0
+    different = instants.filter(changes).dt.convert_time_zone(timezone)
+    return different.dt.to_string("%Y-%m-%dT%H:%M:%S%.f%:z").gather(np.cumsum(changes) - 1)
+
+
+def _epoch(times: Ints, unit: int) -> pl.Series:
+    whole = times // unit
+    if np.array_equal(whole * unit, times):
+        return pl.Series(whole)
+    digits = len(str(unit)) - 1
+    exact = pl.Series(times).cast(pl.Decimal(38, digits)) / unit
+    return exact.cast(pl.String).str.strip_chars_end("0").str.strip_suffix(".").cast(columns.JSON)

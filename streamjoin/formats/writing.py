@@ -1,0 +1,75 @@
+"""Writing CSV and Parquet, whose first bytes depend on the columns and types of the last row."""
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import polars as pl
+
+from streamjoin import columns
+
+
+class Spool:
+    """Frames put aside on disk until their columns and types are all known."""
+
+    def __init__(self, scratch: IO[bytes]) -> None:
+        self._scratch = scratch
+        self._sizes: list[int] = []
+        self._types: dict[str, set[pl.DataType]] = {}
+
+    @staticmethod
+    def pack(rows: pl.DataFrame, *, typed: bool) -> tuple[pl.Schema, bytes]:
+        schema = pl.Schema({c.name: (columns.typed(c) if typed else c).dtype for c in rows})
+        return schema, columns.detached(rows).write_ipc(None).getvalue()
+
+    def add(self, schema: pl.Schema, packed: bytes) -> None:
+        for name, dtype in schema.items():
+            self._types.setdefault(name, set()).update({dtype} - {pl.Null()})
+        self._sizes.append(self._scratch.write(packed))
+
+    def _frames(self) -> Iterator[Iterable[pl.Series]]:
+        self._scratch.seek(0)
+        for size in self._sizes:
+            rows = pl.read_ipc(io.BytesIO(self._scratch.read(size)))
+            absent = pl.Series(dtype=pl.Null).clear(len(rows))
+            yield (rows.get_column(name, default=absent.alias(name)) for name in self._types)
+
+    def write_csv(self, out: IO[bytes]) -> None:
+        if self._types:
+            _as_cells(pl.Series(list(self._types))).to_frame().transpose().write_csv(
+                out, include_header=False
+            )
+        for frame in self._frames():
+            pl.DataFrame([_as_cells(column) for column in frame]).write_csv(
+                out, include_header=False
+            )
+
+    def write_parquet(self, out: IO[bytes]) -> None:
+        import pyarrow.parquet
+
+        schema = {name: _common(dtypes) for name, dtypes in self._types.items()}
+        empty = pl.DataFrame(schema=schema).to_arrow()
+        with pyarrow.parquet.ParquetWriter(out, empty.schema, compression="zstd") as writer:
+            for frame in self._frames():
+                rows = pl.DataFrame([_as_type(column, schema[column.name]) for column in frame])
+                if len(rows):
+                    writer.write_table(rows.to_arrow())
+
+
+def _common(dtypes: set[pl.DataType]) -> pl.DataType:
+    if len(dtypes) == 1 and dtypes != {columns.JSON()}:
+        return next(iter(dtypes))
+    return pl.Float64() if all(dtype.is_numeric() for dtype in dtypes) else pl.String()
+
+
+def _as_type(column: pl.Series, dtype: pl.DataType) -> pl.Series:
+    return columns.text(column) if dtype == pl.String else columns.typed(column).cast(dtype)
+
+
+def _as_cells(column: pl.Series) -> pl.Series:
+    """A spreadsheet would run text that starts as a formula does, so it gets a leading quote."""
+    if column.dtype.is_numeric():
+        return column.fill_nan(None) if column.dtype.is_float() else column
+    cells = columns.text(columns.to_json(column) if column.dtype.is_temporal() else column)
+    risky = cells.str.contains(r"^[=+\-@\t\r]") & cells.cast(pl.Float64, strict=False).is_null()
+    return ("'" + cells).zip_with(risky.fill_null(False), cells).alias(column.name)
