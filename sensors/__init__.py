@@ -1,0 +1,1 @@
+"""Sensor arrays: putting unlike sensors on one scale, and merging sensors at one instant."""

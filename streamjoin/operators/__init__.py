@@ -1,0 +1,1 @@
+"""Operators: they take batches and watermarks, return batches, do no I/O and read no clock."""

@@ -1,0 +1,101 @@
+"""What every operator is.
+
+- `process` takes a batch; `advance` takes a watermark that never goes back. Both are generators,
+  so that a large result comes in bounded batches, and must be run to their end.
+- No row that an operator emits is earlier than the last `passed()` that it gave.
+- A row counts in full or is rejected whole.
+- Saved state shares no mutable memory with the operator, and says what it holds rather than how:
+  keys by their text, and nothing that has expired. So saving and restoring also frees memory.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from streamjoin.batch import Batch, Rejects
+from streamjoin.windows.durations import START
+from streamjoin.windows.layout import Layout
+
+Output = Iterator[Batch | Rejects]
+State = dict[str, pl.DataFrame]
+
+# A mistake in a job shows in this many rows; in fewer, it may be the rows that are wrong.
+TRIAL_ROWS = 1_000
+_LEAST_WORTH_TIDYING = 200_000
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an operator needs to know about the job around it."""
+
+    timezone: str = "UTC"
+    # The width of `Batch.order` on each input.
+    order_widths: tuple[int, ...] = ()
+    # Whether an operator further on needs the order of our rows, our watermark, or our states.
+    ranked: bool = False
+    watched: bool = False
+    rolled_up: bool = False
+    # Whether the input will end.
+    bounded: bool = False
+    # For a rollup: how the states that it merges are laid out.
+    layout: Layout | None = None
+
+
+class Operator(ABC):
+    watermark = START
+    # How far `passed()` may trail the watermark, where that has a bound.
+    lag = 0
+
+    def needs(self, port: int) -> Sequence[str]:
+        """The columns that it uses of an input."""
+        return ()
+
+    @abstractmethod
+    def process(self, port: int, batch: Batch) -> Output: ...
+
+    def advance(self, watermark: int) -> Output:
+        self.watermark = watermark
+        yield from ()
+
+    def tick(self, now: int) -> Output:
+        """Early results, if they are due at this time of day."""
+        yield from ()
+
+    def forget(self, port: int) -> None:  # noqa: B027
+        """Empty the table on this input."""
+
+    def passed(self) -> int:
+        return self.watermark
+
+    def pending(self) -> int:
+        """The watermark at which all that it has been given so far would be emitted."""
+        return START
+
+
+class Stateful(Operator):
+    # The width of `Batch.order` on its output.
+    order_width = 0
+    _held_when_tidied = 0
+
+    @abstractmethod
+    def save(self) -> State: ...
+
+    @abstractmethod
+    def restore(self, state: State) -> None:
+        """Hold this state instead. `watermark` is already the one at which it was saved."""
+
+    @abstractmethod
+    def size(self) -> int:
+        """About how many bytes it holds."""
+
+    def held(self) -> int:
+        """How many of the things it holds that `tidy` may free."""
+        return 0
+
+    def tidy(self, *, now: bool = False) -> None:
+        """Free what has expired, whenever that may be half of all: a constant cost for each row."""
+        if now or self.held() > 2 * self._held_when_tidied + _LEAST_WORTH_TIDYING:
+            self.restore(self.save())
+            self._held_when_tidied = self.held()
