@@ -1,0 +1,109 @@
+"""Requests to a cluster's brokers, and waiting out their absence."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Self, TypeVar
+
+from aiokafka import errors
+from aiokafka.client import AIOKafkaClient
+from aiokafka.protocol.metadata import MetadataRequest
+
+from streamjoin.errors import RunError
+
+log = logging.getLogger("streamjoin")
+# aiokafka logs each failed attempt as an error. We say once what matters.
+logging.getLogger("aiokafka").addHandler(logging.NullHandler())
+
+READ_COMMITTED = 1
+_FIRST_CONTACT_SECONDS = 5
+_RETRY_SECONDS = 0.2
+_OUTAGE_WORTH_TELLING = 3.0
+_Result = TypeVar("_Result")
+
+
+def raise_for(code: int, subject: str) -> None:
+    if code:
+        raise errors.for_code(code)(subject)
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether trying again may help."""
+    passing = (
+        OSError,
+        errors.KafkaConnectionError,
+        errors.NodeNotReadyError,
+        errors.KafkaTimeoutError,
+    )
+    return isinstance(error, passing) or bool(getattr(error, "retriable", False))
+
+
+def refusal(error: BaseException) -> RunError:
+    return RunError(f"Kafka refused: {error}")
+
+
+class Connection:
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._settings = settings
+        self._client = AIOKafkaClient(**settings, request_timeout_ms=15_000)
+        self._failing_since: float | None = None
+        self._told = False
+
+    @classmethod
+    async def open(cls, settings: Mapping[str, Any]) -> Self:
+        brokers = settings["bootstrap_servers"]
+        connection = cls(settings)
+        try:
+            await asyncio.wait_for(connection._client.bootstrap(), _FIRST_CONTACT_SECONDS)
+        except (OSError, errors.KafkaError):
+            await connection.close()
+            raise RunError(f"no Kafka broker answers at {brokers}") from None
+        return connection
+
+    async def another(self) -> "Connection":
+        connection = Connection(self._settings)
+        await self.patiently(connection._client.bootstrap)
+        return connection
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def send(self, node: int | None, request: Any) -> Any:
+        return await self._client.send(
+            self._client.get_random_node() if node is None else node, request
+        )
+
+    async def leaders(self, topic: str) -> dict[int, int]:
+        """Each partition's broker; nothing if there is no such topic, which asking never makes."""
+        response = await self.send(None, MetadataRequest([topic], allow_auto_topic_creation=False))
+        self._client.cluster.update_metadata(response)
+        error, *_, partitions = response.topics[0]
+        if error != errors.UnknownTopicOrPartitionError.errno:
+            raise_for(error, topic)
+        return {partition[1]: partition[2] for partition in partitions}
+
+    async def patiently(self, attempt: Callable[[], Awaitable[_Result]]) -> _Result:
+        while True:
+            try:
+                result = await attempt()
+            except (OSError, errors.KafkaError) as error:
+                await self.failed(error)
+            else:
+                self.succeeded()
+                return result
+
+    async def failed(self, error: BaseException) -> None:
+        """Pause before the next attempt, or raise if there is no point in one."""
+        if not is_passing(error):
+            raise refusal(error) from None
+        self._failing_since = self._failing_since or time.monotonic()
+        if not self._told and time.monotonic() - self._failing_since > _OUTAGE_WORTH_TELLING:
+            log.warning("Waiting for Kafka at %s (%r)", self._settings["bootstrap_servers"], error)
+            self._told = True
+        await asyncio.sleep(_RETRY_SECONDS)
+
+    def succeeded(self) -> None:
+        if self._told:
+            log.info("Kafka at %s is back", self._settings["bootstrap_servers"])
+        self._failing_since, self._told = None, False

@@ -1,0 +1,199 @@
+"""Where results go. `encode` may run on any thread, several at once; `write` runs in order."""
+
+import asyncio
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from streamjoin import columns
+from streamjoin.batch import Rejects
+from streamjoin.errors import JobError, RunError
+from streamjoin.formats import json_rows
+from streamjoin.formats.writing import Spool
+from streamjoin.keys import murmur2
+from streamjoin.locations import file_format
+from streamjoin.topics.base import Writer
+from streamjoin.windows.arrays import Ints
+
+_FRAMING = 128
+
+
+@dataclass(frozen=True)
+class Encoded:
+    content: Any
+    # Rows that the sink cannot take.
+    rejects: list[Rejects] = field(default_factory=list)
+
+
+class Sink(Protocol):
+    def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded: ...
+
+    async def write(self, content: Any) -> None: ...
+
+    async def finish(self) -> None:
+        """The run has succeeded."""
+
+
+def _json_lines(rows: pl.DataFrame) -> Encoded:
+    offsets, data = columns.buffers(json_rows.encode(rows, "\n"))
+    return Encoded(data[offsets[0] : offsets[-1]])
+
+
+class StreamSink:
+    """JSON Lines to standard output, standard error or a pipe, as they come."""
+
+    def __init__(self, stream: IO[bytes], name: str) -> None:
+        self._stream, self._name = stream, name
+
+    def __str__(self) -> str:
+        return self._name
+
+    def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded:
+        return _json_lines(rows)
+
+    async def write(self, content: Any) -> None:
+        await asyncio.to_thread(self._write, content)
+
+    def _write(self, content: Any) -> None:
+        with _explained(self._name):
+            self._stream.write(content)
+            self._stream.flush()
+
+    async def finish(self) -> None:
+        pass
+
+
+@contextmanager
+def _explained(name: object) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise RunError(f"cannot write {name}: {error.strerror or error}") from None
+
+
+class FileSink:
+    """Writes beside the file, and takes its name only when all is written."""
+
+    def __init__(self, path: Path, cleanup: ExitStack, *, only_if_needed: bool = False) -> None:
+        self._path, self._format = path.resolve(), file_format(path)
+        self._only_if_needed, self._rows = only_if_needed, 0
+        self._partial = self._path.with_name(f".{self._path.name}.{secrets.token_hex(4)}.partial")
+        if self._path.is_dir():
+            raise JobError(f"cannot write {path}: it is a folder")
+        try:
+            self._partial.touch(exist_ok=False)
+        except OSError as error:
+            raise JobError(f"cannot write {path}: {error.strerror}") from None
+        cleanup.callback(self._partial.unlink, missing_ok=True)
+        self._out = pa.output_stream(self._partial, "gzip" if path.suffix == ".gz" else None)
+        cleanup.callback(self._abandon)
+        self._spool = None
+        if self._format != "json":
+            scratch = tempfile.TemporaryFile(dir=self._path.parent, buffering=0)  # noqa: SIM115
+            self._spool = Spool(cleanup.enter_context(scratch))
+
+    def _abandon(self) -> None:
+        with suppress(OSError):
+            self._out.close()
+
+    def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded:
+        self._rows += len(rows)
+        if self._spool:
+            return Encoded(Spool.pack(rows, typed=self._format == "parquet"))
+        return _json_lines(rows)
+
+    async def write(self, content: Any) -> None:
+        with _explained(self._path):
+            if self._spool:
+                await asyncio.to_thread(self._spool.add, *content)
+            else:
+                await asyncio.to_thread(self._out.write, content)
+
+    async def finish(self) -> None:
+        with _explained(self._path):
+            if self._only_if_needed and not self._rows:
+                # What an earlier run rejected would be taken for this run's.
+                self._path.unlink(missing_ok=True)
+                return
+            if self._spool:
+                write = (
+                    self._spool.write_csv if self._format == "csv" else self._spool.write_parquet
+                )
+                await asyncio.to_thread(write, self._out)
+            self._out.close()
+            if self._path.exists():
+                shutil.copymode(self._path, self._partial)
+            self._partial.replace(self._path)
+
+
+class FrameSink:
+    def __init__(self) -> None:
+        self._frames: list[pl.DataFrame] = []
+
+    def __str__(self) -> str:
+        return "the result's .rejects"
+
+    def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded:
+        return Encoded(rows)
+
+    async def write(self, content: Any) -> None:
+        self._frames.append(content)
+
+    async def finish(self) -> None:
+        pass
+
+    def frame(self) -> pl.DataFrame:
+        return columns.plain(columns.concat(self._frames)) if self._frames else pl.DataFrame()
+
+
+class TopicSink:
+    """A message for each row, keyed by the key's text and placed as Kafka's Java client would."""
+
+    def __init__(self, writer: Writer, topic: str, partitions: int, limit: int) -> None:
+        self._writer, self._topic, self.partitions, self._limit = writer, topic, partitions, limit
+
+    def encode(
+        self, rows: pl.DataFrame, keys: pl.Series | None, places: Ints | None = None
+    ) -> Encoded:
+        if places is None:
+            # Without a key, one partition keeps the results in order.
+            places = (
+                np.zeros(len(rows), np.int64) if keys is None else murmur2(keys) % self.partitions
+            )
+        values, rejects = json_rows.encode(rows), []
+        sizes = values.str.len_bytes() + (0 if keys is None else keys.str.len_bytes())
+        if not (fits := sizes <= self._limit - _FRAMING).all():
+            reason = f"too large: {self._topic} takes {self._limit:,} bytes"
+            rejects = [Rejects(reason, None, None, values.filter(~fits))]
+            values, places = values.filter(fits), places[fits.to_numpy()]
+            keys = None if keys is None else keys.filter(fits)
+        return Encoded(self._writer.pack(places, keys, values, min(self._limit, 1 << 20)), rejects)
+
+    async def write(self, content: Any) -> None:
+        await self._writer.send(self._topic, content)
+
+    async def finish(self) -> None:
+        await self._writer.flush()
+
+
+class RejectsTopicSink(TopicSink):
+    def encode(
+        self, rows: pl.DataFrame, keys: pl.Series | None, places: Ints | None = None
+    ) -> Encoded:
+        """A row too long for the topic is cut short. Its position still finds all of it."""
+        raw, room = pl.col("raw"), self._limit - 4_096
+        fits = columns.json_text("raw", pl.String()).str.len_bytes() < room
+        # JSON may spend six bytes on a character.
+        short = pl.when(fits).then(raw).otherwise(raw.str.head(room // 6) + "…")
+        return super().encode(rows.with_columns(short, pl.col("reason").str.head(500)), keys)
