@@ -1,0 +1,1 @@
+"""Simulated sensors, pacing and placing of messages. Imports nothing of ours."""

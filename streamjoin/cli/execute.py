@@ -1,0 +1,105 @@
+"""Running a declared job from the command line: its settings, signals, workers and progress."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from streamjoin.cli import options
+from streamjoin.errors import JobError
+
+if TYPE_CHECKING:
+    from streamjoin.job import Job
+    from streamjoin.runtime.worker import Worker
+
+log = logging.getLogger("streamjoin")
+
+_OF_THE_JOB = ("name", "lateness", "idle", "max_ahead", "timezone")
+
+
+def execute(job: "Job", settings: dict[str, Any], **places: Any) -> None:
+    given = {name: value for name, value in settings.items() if value is not None}
+    job = replace(job, **{name: given.pop(name) for name in _OF_THE_JOB if name in given})
+    workers = given.pop("workers", 1)
+    given.setdefault("parallelism", workers)
+    if "max_state" in given:
+        given["max_state"] = options.size(given["max_state"])
+    if (load := click.get_current_context().obj) is not None:
+        from streamjoin.explaining import explain
+
+        click.echo(explain(job, parallelism=given["parallelism"], **load))
+        return
+    worker = job.worker(**places, **given)
+    if workers == 1:
+        run_until_stopped(lambda: serve(worker), worker.stop)
+    elif worker.context.binding.resumable:
+        sys.exit(_start_workers(workers, given["parallelism"]))
+    else:
+        raise JobError("workers are for jobs from topics to topics; others use every core as it is")
+
+
+async def serve(worker: "Worker") -> None:
+    from streamjoin.cli.progress import showing
+
+    async with showing(worker.context):
+        await worker.run()
+    log.info("%s", worker.context.stats.summary())
+
+
+def run_until_stopped(
+    work: Callable[[], Coroutine[Any, Any, None]], stop: Callable[[], object]
+) -> None:
+    """The first SIGINT or SIGTERM calls `stop`, and the second ends the process."""
+    import asyncio
+
+    async def watched() -> None:
+        loop = asyncio.get_running_loop()
+
+        def on_signal(*_: object) -> None:
+            for each in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(each, signal.SIG_DFL)
+            loop.call_soon_threadsafe(stop)
+
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, on_signal)
+        await work()
+
+    # What the imports made lives until the end, so the collector need never look at it.
+    gc.freeze()
+    # A thread that comes back from a kernel should not wait long for one that reads messages.
+    sys.setswitchinterval(0.001)
+    asyncio.run(watched())
+
+
+def _start_workers(count: int, parallelism: int) -> int:
+    """Run this same command in several processes. If one fails, the others are stopped."""
+    import subprocess
+    import time
+
+    command = [sys.executable, "-m", "streamjoin", *sys.argv[1:]]
+    command += ["--workers", "1", "--parallelism", str(parallelism)]
+    # In a group of their own, they get a terminal's Ctrl-C once, from us.
+    children = [
+        subprocess.Popen(command, process_group=0, env=os.environ | {"TERM": "dumb"})
+        for _ in range(count)
+    ]
+
+    def stop(*_: object) -> None:
+        for child in children:
+            child.terminate()
+
+    signal.signal(signal.SIGINT, stop)
+    signal.signal(signal.SIGTERM, stop)
+    while None in (codes := [child.poll() for child in children]):
+        # One that a signal killed is only missed: the others take its tasks.
+        if any(code and code > 0 for code in codes):
+            stop()
+            return max(child.wait() for child in children)
+        time.sleep(0.1)
+    return max(code or 0 for code in codes) or int(0 not in codes and codes[0] != -signal.SIGTERM)

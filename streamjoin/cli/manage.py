@@ -1,0 +1,115 @@
+"""The commands that look after a job: `explain`, `status` and `reset`."""
+
+import json
+from collections.abc import Sequence
+
+import click
+
+from streamjoin.cli import compute, options
+from streamjoin.errors import JobError
+from streamjoin.locations import Topic, locate
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.option("--rate", type=click.FloatRange(0), default=1000, metavar="N", help="Rows a second.")
+@click.option("--keys", type=click.IntRange(1), default=1000, metavar="N", help="Different keys.")
+@click.argument(
+    "call", metavar="FILE.py[:JOB] | COMMAND ...", nargs=-1, required=True, type=click.UNPROCESSED
+)
+def explain(call: Sequence[str], rate: float, keys: int) -> None:
+    """Show a job's graph, its join algorithms and its expected state, without running it.
+
+    \b
+    Examples:
+      streamjoin explain comfort.py --rate 50000 --keys 10000 --parallelism 4
+      streamjoin explain join a.jsonl b.jsonl --key room --time ts --within 2s
+    """
+    commands = {
+        each.name: each for each in (compute.join, compute.reduce, compute.fuse, compute.run)
+    }
+    name, *rest = call if call[0] in commands else ("run", *call)
+    with commands[name].make_context(
+        f"streamjoin explain {name}", rest, obj={"rate": rate, "keys": keys}
+    ) as context:
+        commands[name].invoke(context)
+
+
+_which_job = options.together(
+    click.argument("job", required=False),
+    click.option("--name", metavar="JOB", help="Instead of the argument."),
+    click.option("--brokers", metavar="HOST:PORT,..."),
+)
+
+
+def _find(job: str | None, name: str | None, brokers: str | None) -> Topic:
+    """A job is its name, its Python file, or the output topic that gave it its name."""
+    place = locate(job or "")
+    if isinstance(place, Topic):
+        return Topic(place.brokers, name or place.name)
+    if job and ".py" in job and not name:
+        name = compute.load_job(job).name
+    if not (brokers and (name := name or job)):
+        raise JobError("name a job and its --brokers, or give kafka://HOST:PORT/JOB")
+    return Topic(brokers, name)
+
+
+@click.command()
+@_which_job
+@click.option("--json", "as_json", is_flag=True, help="A line of JSON for each task.")
+def status(as_json: bool, **which: str | None) -> None:
+    """Show each task's owner, lag, watermark, state size and rejects.
+
+    \b
+    Examples:
+      streamjoin status comfort --brokers localhost:9092
+      streamjoin status kafka://localhost:9092/comfort --json
+    """
+    import asyncio
+
+    from streamjoin.cli.progress import watermark_text
+    from streamjoin.runtime import control
+    from streamjoin.windows.durations import START
+
+    job = _find(**which)
+    tasks = asyncio.run(control.status(job.brokers, job.name))
+    if as_json:
+        click.echo("\n".join(map(json.dumps, tasks)))
+        return
+    table = [["task", "owner", "lag", "watermark", "state", "rows in", "rows out", "rejects"]]
+    for task in tasks:
+        totals = [
+            sum(task["totals"].get(name, {}).values())
+            for name in ("rows_in", "rows_out", "rejects")
+        ]
+        state = f"{sum(task.get('state', {}).values()) / 1e6:,.1f} MB"
+        watermark = watermark_text(task.get("watermark", START))
+        table.append(
+            [str(task["task"]), task["owner"] or "none", f"{task['lag']:,}", watermark, state]
+        )
+        table[-1] += [f"{total:,}" for total in totals]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+@click.command()
+@_which_job
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+def reset(yes: bool, **which: str | None) -> None:
+    """Forget a job's state and offsets, so that it starts anew. Its outputs stay.
+
+    \b
+    Example:
+      streamjoin reset comfort --brokers localhost:9092
+    """
+    import asyncio
+
+    from streamjoin.runtime import control
+
+    job = _find(**which)
+    question = (
+        f"Forget {job.name}? Its open windows are lost, and a new run writes its results again"
+    )
+    if yes or click.confirm(question, abort=True, err=True):
+        asyncio.run(control.reset(job.brokers, job.name))
+        click.echo(f"{job.name} is forgotten.", err=True)

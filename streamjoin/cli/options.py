@@ -1,0 +1,79 @@
+"""Options that several commands share, and reading their values."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import click
+
+from streamjoin.errors import JobError
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
+    def apply(function: _Command) -> _Command:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return apply
+
+
+def duration(name: str, text: str, default: str | None = None) -> Callable[[Any], Any]:
+    return click.option(name, metavar="D", help=text, default=default, show_default=bool(default))
+
+
+output = click.option(
+    "-o", "--output", metavar="OUT", default="-", help="Default: standard output."
+)
+timezone = click.option(
+    "--timezone", metavar="ZONE", help="Of times without an offset, and of days. Default: UTC."
+)
+rejects = click.option("--rejects", metavar="OUT", help="Default: beside the output.")
+
+running = together(
+    duration("--lateness", "How far behind its partition a row may be. Default: 1m."),
+    duration("--idle", "How long an empty partition holds the others back. Default: 1m."),
+    duration("--max-ahead", "How far in the future a row may be stamped. Default: 1h."),
+    timezone,
+    rejects,
+    click.option("--max-state", metavar="SIZE", help="Such as 4GB. Default: half the free memory."),
+    click.option("--name", metavar="JOB", help="The identity under which the job resumes."),
+    click.option("--from", "start", metavar="TIME|earliest|latest", help="Where a new job starts."),
+    click.option("--until-end", is_flag=True, help="Stop at the topics' ends; finish the job."),
+    click.option("--catch-up", is_flag=True, help="Stop at the topics' ends; resume later."),
+    click.option("--parallelism", type=int, metavar="N", help="Tasks, over all workers."),
+    click.option("--workers", type=click.IntRange(1), metavar="N", help="Processes to start here."),
+    click.option("--guarantee", type=click.Choice(["exactly-once", "at-least-once"])),
+    click.option("--accept-changes", is_flag=True, help="Resume though steps repeat differently."),
+)
+
+
+def pairs(option: str, values: Iterable[str], form: str) -> dict[str, str]:
+    split = [value.partition("=") for value in values]
+    if wrong := [name + equals + rest for name, equals, rest in split if not (name and rest)]:
+        raise JobError(f"{option} takes {form}, not {wrong[0]!r}")
+    return {name: rest for name, _, rest in split}
+
+
+def number(option: str, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise JobError(f"{option} needs a number, not {text!r}") from None
+
+
+def speed(option: str, text: str) -> float:
+    if (value := math.inf if text == "max" else number(option, text)) > 0:
+        return value
+    raise JobError(f"{option} is a number above zero, or max, not {text}")
+
+
+def size(text: str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(i?)b?", text.lower())
+    if not found or not float(found[1]):
+        raise JobError(f"--max-state is a size such as 500MB or 4GB, not {text!r}")
+    scale: int = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    return math.ceil(float(found[1]) * scale)

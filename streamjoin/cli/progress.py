@@ -1,0 +1,75 @@
+"""A line of progress on a terminal."""
+
+import asyncio
+import sys
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+from streamjoin.locations import STANDARD
+from streamjoin.runtime.context import Context
+from streamjoin.windows.durations import END, SECOND, START
+
+
+def watermark_text(watermark: int) -> str:
+    if watermark in (START, END) or watermark < 0:
+        return "finished" if watermark == END else "none yet"
+    return datetime.fromtimestamp(watermark // SECOND, UTC).isoformat()
+
+
+@asynccontextmanager
+async def showing(context: Context) -> AsyncIterator[None]:
+    outputs = context.binding.outputs.values()
+    results_shown = sys.stdout.isatty() and any(
+        isinstance(o, Path) and o == STANDARD for o in outputs
+    )
+    if results_shown or not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    text = TextColumn("{task.description}", markup=False)
+    bar = BarColumn(bar_width=12)
+    with Progress(
+        bar,
+        TimeElapsedColumn(),
+        text,
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    ) as progress:
+        line = progress.add_task("starting", total=None)
+
+        async def update() -> None:
+            stats, before, then = context.stats, 0, time.monotonic()
+            while True:
+                await asyncio.sleep(0.5)
+                rows, now, tasks = (
+                    stats.counts.rows_in.total(),
+                    time.monotonic(),
+                    stats.tasks.values(),
+                )
+                parts = [f"{rows:,} in ({(rows - before) / (now - then):,.0f}/s)"]
+                parts += [
+                    f"{stats.counts.rows_out.total():,} out",
+                    f"{stats.counts.rejects.total():,} rejected",
+                ]
+                if context.binding.live and tasks:
+                    parts.append(f"lag {sum(task['lag'] for task in tasks):,}")
+                    parts.append(
+                        f"watermark {watermark_text(min(task['watermark'] for task in tasks))}"
+                    )
+                elif tasks:
+                    done, total = map(sum, zip(*(task["read"] for task in tasks), strict=True))
+                    progress.update(line, completed=done, total=total)
+                progress.update(line, description=", ".join(parts))
+                before, then = rows, now
+
+        updating = asyncio.create_task(update())
+        try:
+            yield
+        finally:
+            updating.cancel()

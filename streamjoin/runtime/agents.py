@@ -1,0 +1,205 @@
+"""A task at work: an agent that reads each input, one that computes, and one that commits.
+
+They are joined by short queues, so a slow one makes those before it wait. Decoding, computing and
+encoding run on threads and mostly without the GIL, so they overlap and heartbeats never starve.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+
+from streamjoin.runtime import journal
+from streamjoin.runtime.exchange import Received
+from streamjoin.runtime.graph import Emitted, Rejected
+from streamjoin.runtime.inlet import Arrival
+from streamjoin.runtime.outlet import Boundary, Outlet
+from streamjoin.runtime.stats import Counts
+from streamjoin.runtime.task import EXCHANGE, Step, Task
+
+_FETCHES_IN_HAND = 2
+_ROWS_AT_ONCE = 20_000
+# How long a fetch waits for rows; and how long while other partitions may soon be wanted again.
+_PATIENT_SECONDS, _HASTY_SECONDS = 0.5, 0.02
+# A snapshot is taken when repeating the steps since the last would take this long...
+_LONGEST_REPLAY_SECONDS = 3.0
+_SECONDS_TO_FETCH_A_STEP = 0.002
+# ...though never so often as to take more than this share of the time, and always this soon.
+_SNAPSHOT_SHARE = 0.05
+_LONGEST_UNSAVED_SECONDS = 240.0
+
+
+def pull(emitted: Iterator[Emitted]) -> tuple[list[Emitted], bool]:
+    """Run a step until it has made enough to hand over. Also returns whether it has ended."""
+    made, rows = [], 0
+    for each in emitted:
+        made.append(each)
+        rows += len(each.rejects if isinstance(each, Rejected) else each.batch)
+        if rows >= _ROWS_AT_ONCE:
+            return made, False
+    return made, True
+
+
+class Agents:
+    def __init__(self, task: Task, outlet: Outlet) -> None:
+        self.task, self.outlet = task, outlet
+        self._queues: dict[str, asyncio.Queue[asyncio.Future[Arrival | Received]]] = {
+            feed: asyncio.Queue(_FETCHES_IN_HAND) for feed in task.feeds
+        }
+        self._fetched, self._stepped = asyncio.Event(), asyncio.Event()
+        self.stopping = self.stepping = False
+        self._stores = task.context.binding.resumable
+        self._last_watermarks: list[int] = []
+        self._replay_seconds = self._snapshot_seconds = 0.0
+        self._unsaved_since: float | None = None
+        self._turn = 0
+        self.latest: Boundary | None = None
+
+    def stop(self) -> None:
+        """End after the present step, with a snapshot."""
+        self.stopping = True
+        self._fetched.set()
+
+    async def run(self, *, snapshot_first: bool = False) -> None:
+        try:
+            async with asyncio.TaskGroup() as agents:
+                readers = [agents.create_task(self._read(feed)) for feed in self.task.feeds]
+                agents.create_task(self.outlet.run())
+                await self._compute(snapshot_first)
+                for reader in readers:
+                    reader.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+
+    async def _read(self, feed: str) -> None:
+        partitions, reader = self.task.feeds[feed].partitions, await self.task.reader(feed)
+        # A task with no partition of a live topic still looks out for new ones.
+        watching = (
+            feed != EXCHANGE and self.task.context.binding.live and self.task.context.topic(feed)
+        )
+        try:
+            while True:
+                wanted = self.task.wanted(feed)
+                if not wanted and (partitions or not watching):
+                    await self._stepped.wait()
+                    continue
+                unread = sum(each.cursor < each.stop for each in partitions.values())
+                fetch = await reader.fetch(
+                    wanted, _HASTY_SECONDS if len(wanted) < unread else _PATIENT_SECONDS
+                )
+                for number, mark in fetch.marks.items():
+                    partitions[number].cursor = mark.next
+                decoding = asyncio.get_running_loop().run_in_executor(
+                    None, self.task.decode, feed, fetch
+                )
+                await self._queues[feed].put(decoding)
+                self._fetched.set()
+        finally:
+            await reader.close()
+
+    def _loading(self) -> list[str]:
+        """The tables that have not yet reached where they ended when the run began."""
+        task = self.task
+        return [
+            table
+            for table in task.tables
+            for number, extent in task.context.extents[table].items()
+            if task.feeds[table].partitions[number].position
+            < min(extent.stable_end, task.feeds[table].partitions[number].stop)
+        ]
+
+    def _next_feed(self) -> str | None:
+        """Tables first. Of the files only the one furthest behind, so that their results repeat."""
+        task = self.task
+        feeds = self._loading()
+        if not feeds:
+            files = [f for f in task.feeds if not task.topic(f)]
+            behind = sorted(
+                (f for f in files if not task.feeds[f].finished),
+                key=lambda f: task.feeds[f].lowest(),
+            )
+            feeds = behind[:1] + [feed for feed in task.feeds if feed not in files]
+        self._turn += 1
+        ready = [feed for feed in feeds if not self._queues[feed].empty()]
+        return ready[self._turn % len(ready)] if ready else None
+
+    async def _compute(self, snapshot: bool) -> None:
+        task = self.task
+        await self._step(Step(), None, snapshot=snapshot)
+        while not (self.stopping or task.done):
+            self._fetched.clear()
+            if feed := self._next_feed():
+                arrival = await self._queues[feed].get_nowait()
+                await self._step(task.admit(feed, arrival), arrival)
+            else:
+                await self._fetched.wait()
+        if task.done:
+            task.conclude()
+        await self._step(Step(), None, snapshot=True, last=True)
+
+    async def _step(
+        self,
+        step: Step,
+        arrival: Arrival | Received | None,
+        *,
+        snapshot: bool = False,
+        last: bool = False,
+    ) -> None:
+        task, began = self.task, time.monotonic()
+        self.stepping = True
+        taken = task.take(step, arrival) if arrival else iter(())
+        emitted = step.counting(
+            chain(taken, task.advance(step, task.own_summary(), task.context.now()))
+        )
+        ended = False
+        while not ended:
+            made, ended = await asyncio.to_thread(pull, emitted)
+            for each in made:
+                await self.outlet.put(each)
+        self._stepped.set()
+        self._stepped = asyncio.Event()
+
+        counts = Counts()
+        if isinstance(arrival, Arrival):
+            name = task.context.inlets[step.feed].source.name
+            counts = Counts(Counter({name: arrival.rows}), skipped=Counter({name: arrival.skipped}))
+            self._warn_of_columns()
+        moved = bool(step.ranges) or any(step.rows) or step.watermarks[-1] != self._last_watermarks
+        self._last_watermarks = step.watermarks[-1]
+        if moved:
+            self._replay_seconds += time.monotonic() - began + _SECONDS_TO_FETCH_A_STEP
+            self._unsaved_since = self._unsaved_since or began
+        self.latest = Boundary(step, counts, task.checkpoint(), task.summary, moved, last=last)
+        if self._stores and (snapshot or self._snapshot_due()):
+            self.latest = replace(self.latest, snapshot=await self._snapshot())
+        await self.outlet.put(self.latest)
+        self.stepping = False
+
+    def _warn_of_columns(self) -> None:
+        task = self.task
+        if task.is_new and task.context.binding.live:
+            for trial in task.graph.trials.values():
+                if doubt := trial.doubt():
+                    task.context.stats.warn(doubt[:60], f"So far {doubt}")
+
+    def _snapshot_due(self) -> bool:
+        if self._unsaved_since is None:
+            return False
+        worth_it = max(_LONGEST_REPLAY_SECONDS, self._snapshot_seconds / _SNAPSHOT_SHARE)
+        overdue = time.monotonic() - self._unsaved_since > _LONGEST_UNSAVED_SECONDS
+        return overdue or self._replay_seconds > worth_it
+
+    async def _snapshot(self) -> asyncio.Future[bytes]:
+        """The operators stand still only to hand their state over, not while it is packed."""
+        began = time.monotonic()
+        watermarks, states = await asyncio.to_thread(self.task.graph.save)
+        self._replay_seconds, self._unsaved_since = 0.0, None
+
+        def pack() -> bytes:
+            packed = journal.pack({"tasks": self.task.count, "watermarks": watermarks}, states)
+            self._snapshot_seconds = time.monotonic() - began
+            return packed
+
+        return asyncio.get_running_loop().run_in_executor(None, pack)

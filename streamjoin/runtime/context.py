@@ -1,0 +1,178 @@
+"""What the tasks of one run share: its places, opened, and where its inputs start and stop."""
+
+import asyncio
+import os
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from streamjoin.errors import JobError
+from streamjoin.formats import times
+from streamjoin.job import Job
+from streamjoin.locations import STANDARD, Topic, file_format
+from streamjoin.plan import Node
+from streamjoin.runtime.binding import Output, bind, is_device
+from streamjoin.runtime.graph import Graph
+from streamjoin.runtime.inlet import Inlet
+from streamjoin.runtime.options import Options
+from streamjoin.runtime.stats import Stats
+from streamjoin.topics.base import NO_STOP, Cluster, Extent, Reader, Writer
+from streamjoin.topics.files import FileReader, open_file
+from streamjoin.topics.sinks import FileSink, RejectsTopicSink, Sink, StreamSink, TopicSink
+from streamjoin.windows.durations import nanoseconds
+
+Connect = Callable[[str, Any], AbstractAsyncContextManager[Cluster]]
+REJECTS = ""
+
+
+def connect_kafka(brokers: str, client_config: Any = None) -> AbstractAsyncContextManager[Cluster]:
+    from streamjoin.topics.kafka import KafkaCluster
+
+    return KafkaCluster(brokers, client_config)
+
+
+class Context:
+    def __init__(self, job: Job, options: Options, connect: Connect = connect_kafka) -> None:
+        self.job, self.options, self.binding = job, options, bind(job, options)
+        self.stats = Stats(nanoseconds(job.lateness, "lateness"))
+        self.stats.rejects_place = str(self.binding.rejects)
+        self.worker = f"{socket.gethostname()}-{os.getpid()}"
+        self.clusters: dict[str, Cluster] = {}
+        self._connect = connect
+        # Whether partitions that reach their stop have ended for good.
+        self.ending = not (self.binding.live or (options.catch_up and self._reads_topics()))
+        graph = self.graph(1)
+        self.nodes = {name: node for node, name in graph.names.items() if node.source}
+        self._keys = {name for node in graph.names for name in node.key}
+        used = {name for trial in graph.trials.values() for name in trial.missing}
+        self.inlets = {name: self._inlet(node, used) for name, node in self.nodes.items()}
+        # For each input, its partitions' offsets when the run began.
+        self.extents: dict[str, dict[int, Extent]] = {}
+        self._files: dict[str, FileReader] = {}
+        self._outputs = {**self.binding.outputs, REJECTS: self.binding.rejects}
+        self._sinks: dict[str, Sink] = {}
+        self._topics: dict[str, tuple[str, int, int]] = {}
+        self.max_state = options.max_state or _available_memory() // 2
+
+    def _reads_topics(self) -> bool:
+        return any(isinstance(place, Topic) for place in self.binding.inputs.values())
+
+    def graph(self, tasks: int) -> Graph:
+        return Graph(self.job, shared=tasks > 1, bounded=self.ending)
+
+    def _inlet(self, node: Node, used: set[str]) -> Inlet:
+        assert node.source
+        is_topic = isinstance(self.binding.inputs[node.source.name], Topic)
+        source = replace(node.source, time_unit=node.source.time_unit or self.options.time_unit)
+        return Inlet(source, self.job, used, is_topic=is_topic)
+
+    def topic(self, inlet: str) -> Topic | None:
+        place = self.binding.inputs[self.inlets[inlet].source.name]
+        return place if isinstance(place, Topic) else None
+
+    @property
+    def home(self) -> Cluster:
+        assert self.binding.home
+        return self.clusters[self.binding.home]
+
+    def now(self) -> int:
+        return next((cluster.now() for cluster in self.clusters.values()), 0)
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        """Inputs first, so that a wrong call makes nothing."""
+        cleanup = stack.enter_context(ExitStack())
+        for place in (*self.binding.inputs.values(), *self._outputs.values()):
+            if isinstance(place, Topic) and place.brokers not in self.clusters:
+                self.clusters[place.brokers] = await stack.enter_async_context(
+                    self._connect(place.brokers, self.options.client_config)
+                )
+        for name, inlet in self.inlets.items():
+            place = self.binding.inputs[inlet.source.name]
+            if isinstance(place, Topic):
+                self.extents[name] = await self.clusters[place.brokers].extents(place.name)
+                if not self.extents[name]:
+                    raise JobError(f"there is no topic {place.name} at {place.brokers}")
+            else:
+                self._files[name] = await asyncio.to_thread(
+                    open_file, place, inlet.origin, self._keys, cleanup
+                )
+        for name, output in self._outputs.items():
+            if not isinstance(output, Topic):
+                self._sinks[name] = self._sink(output, cleanup, is_rejects=name == REJECTS)
+        await asyncio.gather(*map(self._survey, self._files))
+        widest = max((len(each) for each in self.extents.values()), default=1)
+        for name, output in self._outputs.items():
+            if isinstance(output, Topic):
+                partitions = await self.home.create(output.name, 1 if name == REJECTS else widest)
+                self._topics[name] = (
+                    output.name,
+                    partitions,
+                    await self.home.batch_limit(output.name),
+                )
+
+    async def _survey(self, name: str) -> None:
+        await self.inlets[name].survey(self._files[name].again())
+        chunks = len(self.inlets[name].floors) - 1
+        self.extents[name] = {0: Extent(0, chunks, chunks)}
+
+    def _sink(self, place: Output, cleanup: ExitStack, *, is_rejects: bool) -> Sink:
+        if not isinstance(place, Path):
+            assert not isinstance(place, Topic)
+            return place
+        if place == STANDARD:
+            return StreamSink(sys.stdout.buffer, "standard output")
+        if not (is_device(place) or self.binding.live or self.binding.resumable):
+            return FileSink(place, cleanup, only_if_needed=is_rejects)
+        if file_format(place) != "json" or place.suffix == ".gz":
+            raise JobError(f"{place} is written as rows come, so it must be plain JSON Lines")
+        try:
+            return StreamSink(cleanup.enter_context(place.open("ab")), str(place))
+        except OSError as error:
+            raise JobError(f"cannot write {place}: {error.strerror}") from None
+
+    def sinks(self, writer: Writer | None) -> Mapping[str, Sink]:
+        """Each output's, and under REJECTS the rejects'."""
+        return self._sinks | {
+            name: (RejectsTopicSink if name == REJECTS else TopicSink)(writer, *topic)
+            for name, topic in self._topics.items()
+            if writer
+        }
+
+    async def finish(self) -> None:
+        for sink in self._sinks.values():
+            await sink.finish()
+
+    async def reader(self, inlet: str) -> Reader:
+        if topic := self.topic(inlet):
+            return await self.clusters[topic.brokers].reader(
+                topic.name, keys=self.inlets[inlet].wants_keys
+            )
+        return self._files[inlet].again()
+
+    def stop_of(self, inlet: str, partition: int) -> int:
+        if self.topic(inlet) and self.binding.live:
+            return NO_STOP
+        return self.extents[inlet][partition].stable_end if partition in self.extents[inlet] else 0
+
+    async def starts(self, inlet: str) -> dict[int, int]:
+        """Where a new job starts on an input."""
+        topic, start, extents = self.topic(inlet), self.options.start, self.extents[inlet]
+        if not topic or self.inlets[inlet].source.is_table or start == "earliest":
+            return {partition: extent.first for partition, extent in extents.items()}
+        if start == "latest":
+            return {partition: extent.stable_end for partition, extent in extents.items()}
+        time = times.instant("--from", start, self.job.timezone)
+        return await self.clusters[topic.brokers].offsets_at(topic.name, time)
+
+
+def _available_memory() -> int:
+    import psutil
+
+    # In a container, the limit that counts is its control group's.
+    limit = Path("/sys/fs/cgroup/memory.max")
+    allowed = limit.read_text().strip() if limit.exists() else "max"
+    return int(min(psutil.virtual_memory().available, float(allowed.replace("max", "inf"))))

@@ -1,0 +1,65 @@
+"""Looking at a stored job, and forgetting one."""
+
+import asyncio
+from typing import Any
+
+from streamjoin.errors import JobError, RunError
+from streamjoin.locations import Topic, locate
+from streamjoin.runtime import exchange, journal
+from streamjoin.runtime.journal import Journal, Json
+from streamjoin.topics.kafka import KafkaCluster
+from streamjoin.topics.kafka_group import SESSION_SECONDS
+
+
+async def status(brokers: str, name: str) -> list[Json]:
+    """Each task's owner, lag, watermark, state size and totals, as last committed."""
+    async with KafkaCluster(brokers) as cluster:
+        record = await journal.read_record(cluster, name)
+        if record is None:
+            raise JobError(f"there is no job {name} at {brokers}")
+        owners = await cluster.task_owners(name)
+        ends: dict[str, Any] = {}
+        for feed, place in record["inputs"].items():
+            topic = locate(place["topic"])
+            assert isinstance(topic, Topic)
+            if place["at home"]:
+                ends[feed] = await cluster.extents(topic.name)
+            else:
+                async with KafkaCluster(topic.brokers) as other:
+                    ends[feed] = await other.extents(topic.name)
+        tasks = []
+        for task in range(record["tasks"]):
+            history = await Journal(cluster, name, task).load(wait=False)
+            latest = history.checkpoints[-1] if history else {}
+            lag = sum(
+                max(ends[feed][int(number)].stable_end - position, 0)
+                for feed, partitions in latest.get("partitions", {}).items()
+                for number, (position, _) in partitions.items()
+                if "status" in latest and int(number) in ends.get(feed, ())
+            )
+            told = latest.get("status", {}) | {"totals": latest.get("totals", {})}
+            tasks.append(told | {"task": task, "owner": owners.get(task), "lag": lag})
+        return tasks
+
+
+async def reset(brokers: str, name: str) -> None:
+    """Delete a job's state and offsets. What it has written stays."""
+    async with KafkaCluster(brokers) as cluster:
+        if not await cluster.extents(journal.state_topic(name)):
+            raise JobError(f"there is no job {name} at {brokers}")
+        record = await journal.read_record(cluster, name)
+        # A worker that was killed stays in the group until its session runs out.
+        for _ in range(2 * (SESSION_SECONDS + 2)):
+            if not (owners := await cluster.task_owners(name)):
+                break
+            await asyncio.sleep(0.5)
+        else:
+            raise RunError(
+                f"{name} is running on {', '.join(sorted(set(owners.values())))}: stop it first"
+            )
+        for task in range(record["tasks"] if record and record["transactional"] else 0):
+            # Ends a dead worker's transaction, which would hold up readers of the outputs.
+            await (await cluster.writer(f"{name}.{task}")).close()
+        await cluster.delete_group(name)
+        await cluster.delete(exchange.exchange_topic(name))
+        await cluster.delete(journal.state_topic(name))

@@ -1,0 +1,92 @@
+"""Rows and watermarks between a job's tasks, through a topic with a partition for each task.
+
+A message's key is JSON that says what its value is: rows for an edge, as Arrow IPC, or the
+sender's summary. A sender's summary follows the rows that it covers, so none of them is late.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+
+import numpy as np
+import polars as pl
+
+from streamjoin import columns
+from streamjoin.batch import Batch, Origin
+from streamjoin.keys import murmur2
+from streamjoin.runtime.graph import Sent
+from streamjoin.runtime.progress import Summary
+from streamjoin.topics.base import Fetch
+from streamjoin.windows.arrays import Ints
+
+KEY_GROUPS = 128
+EXCHANGE_TOPIC_CONFIG = {
+    "cleanup.policy": "delete",
+    "retention.ms": "-1",
+    "retention.bytes": "-1",
+    "segment.bytes": str(128 << 20),
+    "max.message.bytes": str(128 << 20),
+}
+_BYTES_A_MESSAGE = 2 << 20
+
+Envelope = tuple[int, str, bytes]
+
+
+def exchange_topic(job: str) -> str:
+    return f"{job}.exchange"
+
+
+def owners(keys: pl.Series, tasks: int) -> Ints:
+    return murmur2(keys) % KEY_GROUPS % tasks
+
+
+def split(sent: Sent, tasks: int) -> Iterator[tuple[int, Batch]]:
+    batch = replace(sent.batch, raw=None)
+    owner = owners(batch.key_texts(), tasks) if sent.by_key else np.zeros(len(batch), np.int64)
+    for task in np.flatnonzero(np.bincount(owner)).tolist():
+        yield task, batch.take(np.flatnonzero(owner == task))
+
+
+def pack_rows(sent: Sent, tasks: int) -> list[Envelope]:
+    origin = sent.batch.origin
+    header = json.dumps({"edge": sent.edge, "origin": origin and asdict(origin)})
+    envelopes = []
+    for task, batch in split(sent, tasks):
+        table = batch.to_table()
+        pieces = -(-int(table.estimated_size()) // _BYTES_A_MESSAGE)
+        for rows in table.iter_slices(-(-len(table) // pieces)):
+            arrow = columns.detached(rows).write_ipc_stream(
+                None, compat_level=pl.CompatLevel.oldest()
+            )
+            envelopes.append((task, header, arrow.getvalue()))
+    return envelopes
+
+
+def pack_summary(summary: Summary, sender: int, tasks: int) -> list[Envelope]:
+    header, value = json.dumps({"sender": sender}), json.dumps(asdict(summary)).encode()
+    return [(task, header, value) for task in range(tasks)]
+
+
+@dataclass
+class Received:
+    fetch: Fetch
+    batches: list[tuple[int, Batch]] = field(default_factory=list)
+    summaries: dict[int, Summary] = field(default_factory=dict)
+
+
+def unpack(fetch: Fetch) -> Received:
+    received = Received(fetch)
+    if not len(fetch.positions):
+        return received
+    by_header: dict[bytes, list[bytes]] = {}
+    for key, value in zip(fetch.keys.to_pylist(), fetch.content.to_pylist(), strict=True):
+        by_header.setdefault(key, []).append(value)
+    for key, values in by_header.items():
+        header = json.loads(key)
+        if "sender" in header:
+            received.summaries[header["sender"]] = Summary(**json.loads(values[-1]))
+        else:
+            batch = Batch.from_table(columns.concat([pl.read_ipc_stream(each) for each in values]))
+            origin = header["origin"] and Origin(**header["origin"])
+            received.batches.append((header["edge"], replace(batch, origin=origin)))
+    return received

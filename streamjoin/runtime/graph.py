@@ -1,0 +1,197 @@
+"""A job's operators, wired together. Like them it does no I/O and reads no clock."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from streamjoin.batch import SOURCE_ORDER_WIDTH, Batch, Rejects
+from streamjoin.job import Job
+from streamjoin.operators.base import Operator, Output, Setup, State, Stateful
+from streamjoin.operators.reduce import Reduce
+from streamjoin.plan import Node, in_order
+from streamjoin.runtime.trial import Trial, present
+from streamjoin.windows.durations import END, START
+
+
+@dataclass(frozen=True)
+class Result:
+    output: str
+    batch: Batch
+
+
+@dataclass(frozen=True)
+class Rejected:
+    operator: str
+    rejects: Rejects
+
+
+@dataclass(frozen=True)
+class Sent:
+    """Rows for the tasks that own their keys, or for the first task."""
+
+    edge: int
+    batch: Batch
+    by_key: bool
+
+
+Emitted = Result | Rejected | Sent
+Port = tuple[Node, int]
+
+
+class Graph:
+    def __init__(self, job: Job, *, shared: bool = False, bounded: bool = False) -> None:
+        """If `shared` with other tasks, edges into state that is placed elsewhere are cut."""
+        self.names = in_order(stream.node for stream in job.outputs.values())
+        self._outputs = {
+            node: [n for n, s in job.outputs.items() if s.node is node] for node in self.names
+        }
+        self._consumers: dict[Node, list[Port]] = {node: [] for node in self.names}
+        for node in self.names:
+            for port, each in enumerate(node.inputs):
+                self._consumers[each].append((node, port))
+        self.edges: list[Port] = [
+            (node, port)
+            for node in self.names
+            for port, each in enumerate(node.inputs)
+            if shared and node.needs not in ("any", each.placement) and not _is_table(each)
+        ]
+        self.operators: dict[Node, Operator] = {}
+        # How far each node's input may trail the job's watermark.
+        self._trail: dict[Node, int] = {}
+        self._build(job.timezone, bounded)
+        self.stateful = {
+            self.names[n]: op for n, op in self.operators.items() if isinstance(op, Stateful)
+        }
+        self.trials = {
+            (node, port): Trial(f"the input of {self.names[node]}{_named(each)}", needs)
+            for node, operator in self.operators.items()
+            for port, each in enumerate(node.inputs)
+            if (needs := operator.needs(port))
+        }
+        self.watermark = START
+
+    def _build(self, timezone: str, bounded: bool) -> None:
+        ranked: set[Node] = set()
+        watched: set[Node] = set()
+        for node in reversed(self.names):
+            if node.uses_order or node in ranked:
+                ranked.update(node.inputs)
+            if node.stateful or node in watched:
+                watched.update(node.inputs)
+        widths, lags = {}, {}
+        for node in self.names:
+            widths[node], lags[node] = SOURCE_ORDER_WIDTH, 0
+            if node.make is None:
+                continue
+            finer = self.operators.get(node.inputs[0]) if node.rollup else None
+            setup = Setup(
+                timezone,
+                tuple(widths[each] for each in node.inputs),
+                ranked=node in ranked,
+                watched=node in watched,
+                rolled_up=any(consumer.rollup for consumer, _ in self._consumers[node]),
+                bounded=bounded,
+                layout=finer.layout if isinstance(finer, Reduce) else None,
+            )
+            operator = self.operators[node] = node.make(setup)
+            widths[node] = (
+                operator.order_width if isinstance(operator, Stateful) else max(setup.order_widths)
+            )
+            self._trail[node] = max(lags[each] for each in node.inputs)
+            lags[node] = self._trail[node] + operator.lag
+
+    def push(self, node: Node, batch: Batch) -> Iterator[Emitted]:
+        """Send a node's rows on to all that take them."""
+        for name in self._outputs[node]:
+            yield Result(name, batch)
+        for consumer, port in self._consumers[node]:
+            if batch.early and consumer.stateful:
+                continue
+            if (consumer, port) in self.edges:
+                yield Sent(self.edges.index((consumer, port)), batch, consumer.needs == "key")
+            else:
+                yield from self.feed(consumer, port, batch)
+
+    def feed(self, node: Node, port: int, batch: Batch) -> Iterator[Emitted]:
+        if (trial := self.trials.get((node, port))) and trial.missing:
+            trial.see(batch.rows.columns, present(batch.rows, trial.missing), len(batch))
+        yield from self._route(node, self.operators[node].process(port, batch))
+
+    def _route(self, node: Node, output: Output) -> Iterator[Emitted]:
+        for each in output:
+            if isinstance(each, Batch):
+                yield from self.push(node, each)
+            else:
+                yield Rejected(self.names[node], each)
+
+    def advance(self, watermark: int, edges: Sequence[int] = ()) -> Iterator[Emitted]:
+        """`edges` has, for each edge that is cut, the lowest `sent_watermarks` of all tasks."""
+        self.watermark = watermark
+        remote = dict(zip(self.edges, edges, strict=True))
+        for node, operator in self.operators.items():
+            passed = [
+                min(remote.get((node, port), END), self._passed(each))
+                for port, each in enumerate(node.inputs)
+                if not _is_table(each)
+            ]
+            reached = max(min(passed), operator.watermark)
+            if reached == END:
+                for port in range(len(node.inputs)):
+                    self.trials.get((node, port), _NO_TRIAL).conclude()
+            yield from self._route(node, operator.advance(reached))
+            if isinstance(operator, Stateful):
+                operator.tidy()
+
+    def _passed(self, node: Node) -> int:
+        return self.operators[node].passed() if node in self.operators else self.watermark
+
+    def sent_watermarks(self) -> list[int]:
+        """For each cut edge, what this task will send no row before.
+
+        Rows straight from a source are as late as the job's watermark says, so those hold nothing.
+        """
+        return [
+            self._passed(node.inputs[port]) if _follows_state(node.inputs[port]) else END
+            for node, port in self.edges
+        ]
+
+    def tick(self, now: int) -> Iterator[Emitted]:
+        for node, operator in self.operators.items():
+            yield from self._route(node, operator.tick(now))
+
+    def pending(self) -> int:
+        """The job's watermark at which all that waits now would be emitted."""
+        needed = (
+            (operator.pending(), self._trail[node]) for node, operator in self.operators.items()
+        )
+        return max((min(at + trail, END - 1) for at, trail in needed if at > START), default=START)
+
+    def forget(self, table: Node) -> None:
+        """Empty a table, which is about to be loaded again."""
+        for consumer, port in self._consumers[table]:
+            self.operators[consumer].forget(port)
+
+    def save(self) -> tuple[dict[str, int], dict[str, State]]:
+        watermarks = {name: operator.watermark for name, operator in self.stateful.items()}
+        return watermarks | {"": self.watermark}, {n: op.save() for n, op in self.stateful.items()}
+
+    def restore(self, watermarks: Mapping[str, int], states: Mapping[str, State]) -> None:
+        self.watermark = watermarks[""]
+        for name, operator in self.stateful.items():
+            operator.watermark = watermarks[name]
+            operator.restore(states[name])
+
+
+_NO_TRIAL = Trial("", ())
+
+
+def _is_table(node: Node) -> bool:
+    return node.kind == "table"
+
+
+def _named(node: Node) -> str:
+    return f" ({node.source.name})" if node.source else ""
+
+
+def _follows_state(node: Node) -> bool:
+    """Whether its rows have passed an operator that emits by the watermark."""
+    return node.needs != "any" or any(map(_follows_state, node.inputs))

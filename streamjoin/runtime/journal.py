@@ -1,0 +1,158 @@
+"""What a job stores in its state topic. `docs/recovery.md` gives the format.
+
+Partition 0 holds the job's record; partition i + 1 holds task i's latest snapshot and the
+checkpoints since. Keys are used again and again, so compaction clears old snapshots even where
+we may not delete them. Each record names the one before it, so without transactions a reader
+still finds an unbroken history.
+"""
+
+import io
+import json
+import secrets
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from streamjoin import columns
+from streamjoin.errors import RunError
+from streamjoin.operators.base import State
+from streamjoin.topics.base import Cluster, Message, Writer, read_range, send_each
+
+FORMAT = 1
+STATE_TOPIC_CONFIG = {
+    "cleanup.policy": "compact,delete",
+    "retention.ms": "-1",
+    "retention.bytes": "-1",
+    "segment.bytes": str(64 << 20),
+    "max.message.bytes": str(16 << 20),
+}
+_CHUNK_BYTES = 900_000
+_ID_LENGTH = 16
+
+Json = dict[str, Any]
+
+
+def state_topic(job: str) -> str:
+    return f"{job}.state"
+
+
+def pack(meta: Json, states: Mapping[str, State]) -> bytes:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        archive.writestr("meta.json", json.dumps(meta))
+        for operator, state in states.items():
+            for name, table in state.items():
+                arrow = columns.detached(table).write_ipc(None, compression="lz4")
+                archive.writestr(f"{operator}/{name}.arrow", arrow.getbuffer())
+    return packed.getvalue()
+
+
+def unpack(snapshot: bytes) -> tuple[Json, dict[str, State]]:
+    states: dict[str, State] = {}
+    with zipfile.ZipFile(io.BytesIO(snapshot)) as archive:
+        for path in archive.namelist():
+            if path.endswith(".arrow"):
+                operator, name = path.removesuffix(".arrow").split("/")
+                states.setdefault(operator, {})[name] = pl.read_ipc(archive.read(path))
+        return json.loads(archive.read("meta.json")), states
+
+
+async def _read(cluster: Cluster, topic: str, partition: int, *, wait: bool) -> list[Message]:
+    """If we `wait`, until the transactions that are ending have ended."""
+    extent = (await cluster.extents(topic)).get(partition)
+    if extent is None:
+        return []
+    reader = await cluster.reader(topic, keys=True)
+    try:
+        return await read_range(
+            reader, partition, extent.first, extent.end if wait else extent.stable_end
+        )
+    finally:
+        await reader.close()
+
+
+async def read_record(cluster: Cluster, job: str, *, wait: bool = False) -> Json | None:
+    messages = await _read(cluster, state_topic(job), 0, wait=wait)
+    if not messages:
+        return None
+    if messages[-1].key != b"job":
+        raise RunError(f"the topic {state_topic(job)} is not ours: give the job another --name")
+    record: Json | None = json.loads(messages[-1].value or "null")
+    if record and record["format"] > FORMAT:
+        raise RunError(
+            f"{job} was stored in format {record['format']} by a later streamjoin: upgrade"
+        )
+    return record
+
+
+async def write_record(writer: Writer, job: str, record: Json | None) -> None:
+    value = json.dumps(record and record | {"format": FORMAT}).encode()
+    await send_each(writer, state_topic(job), [(0, "job", value)])
+
+
+@dataclass(frozen=True)
+class History:
+    snapshot: bytes
+    # The first is the snapshot's own, and has no steps.
+    checkpoints: list[Json]
+
+
+class Journal:
+    def __init__(self, cluster: Cluster, job: str, task: int) -> None:
+        self._cluster, self._topic, self._partition = cluster, state_topic(job), task + 1
+        self._generation = self._count = 0
+        self._last = ""
+        self._snapshot_start: int | None = None
+
+    async def load(self, *, wait: bool = True) -> History | None:
+        chunks: dict[bytes, list[bytes]] = {}
+        history = None
+        for _, key, value in await _read(self._cluster, self._topic, self._partition, wait=wait):
+            assert key and value
+            if key.startswith(b"chunk"):
+                chunks.setdefault(value[:_ID_LENGTH], []).append(value[_ID_LENGTH:])
+                continue
+            entry = json.loads(value)
+            if (
+                key == b"snapshot"
+                and len(parts := chunks.pop(entry["id"].encode(), [])) == entry["chunks"]
+            ):
+                history, self._generation = History(b"".join(parts), []), entry["generation"]
+            elif not (history and entry.get("after") == self._last):
+                continue
+            history.checkpoints.append(entry)
+            self._last, self._count = entry["id"], len(history.checkpoints)
+        return history
+
+    async def write_checkpoint(self, writer: Writer, checkpoint: Json) -> None:
+        entry = checkpoint | {"after": self._last, "id": secrets.token_hex(_ID_LENGTH // 2)}
+        await self._send(writer, f"checkpoint/{self._count}", json.dumps(entry).encode())
+        self._last, self._count = entry["id"], self._count + 1
+
+    async def write_snapshot(self, writer: Writer, snapshot: bytes, checkpoint: Json) -> None:
+        self._generation, self._count = self._generation + 1, 1
+        self._last = secrets.token_hex(_ID_LENGTH // 2)
+        starts = range(0, len(snapshot), _CHUNK_BYTES)
+        await writer.flush()
+        for number, start in enumerate(starts):
+            # Two sets of keys take turns, so an unfinished snapshot never compacts the last away.
+            chunk = self._last.encode() + snapshot[start : start + _CHUNK_BYTES]
+            await self._send(writer, f"chunk/{self._generation % 2}/{number}", chunk)
+        self._snapshot_start = (await writer.flush())[self._topic, self._partition]
+        entry = checkpoint | {
+            "id": self._last,
+            "generation": self._generation,
+            "chunks": len(starts),
+        }
+        await self._send(writer, "snapshot", json.dumps(entry).encode())
+
+    async def _send(self, writer: Writer, key: str, value: bytes) -> None:
+        await send_each(writer, self._topic, [(self._partition, key, value)])
+
+    async def trim(self) -> None:
+        """Delete what came before the latest snapshot, once that is committed."""
+        if self._snapshot_start:
+            await self._cluster.delete_before(self._topic, self._partition, self._snapshot_start)

@@ -1,0 +1,156 @@
+"""How far each partition has got, and from that, the job's watermark.
+
+- A partition's watermark is its event time so far less the lateness. The job's is the lowest.
+- A partition that fetches have shown empty for `idle` stops holding the others back.
+- Once all are idle, the watermark moves on by the silence, as far as results are pending.
+- Silence of the whole job says nothing of any one partition. So when rows come again, every
+  partition has `idle` to deliver its own before it is passed over.
+- A partition that has delivered many rows beyond the job's watermark waits.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from streamjoin.batch import OFFSET_BITS
+from streamjoin.topics.base import NO_STOP, Fetch
+from streamjoin.windows.durations import END, START
+
+_ROWS_AHEAD = 200_000
+_LEAST_ROWS_AHEAD = 2_000
+
+
+@dataclass
+class Partition:
+    position: int
+    stop: int = NO_STOP
+    time: int = START
+    # Where the reader is, which is ahead of `position` by what waits to be computed.
+    cursor: int = 0
+    end: int = 0
+    silence: int = 0
+    seen_at: int | None = None
+    # (watermark, rows) of what it has delivered beyond the job's watermark.
+    ahead: deque[tuple[int, int]] = field(default_factory=deque)
+    rows_ahead: int = 0
+
+    @property
+    def finished(self) -> bool:
+        return self.position >= self.stop
+
+
+@dataclass
+class Feed:
+    """The partitions of one input that a task reads. `lateness` is None if they have no time."""
+
+    lateness: int | None
+    partitions: dict[int, Partition] = field(default_factory=dict)
+
+    def add(self, number: int, position: int, stop: int, time: int = START) -> None:
+        self.partitions[number] = Partition(position, stop, time, cursor=position, end=position)
+
+    def watermark(self, partition: Partition) -> int:
+        return max(partition.time - (self.lateness or 0), START)
+
+    def lowest(self) -> int:
+        return min(map(self.watermark, self.partitions.values()), default=END)
+
+    @property
+    def finished(self) -> bool:
+        return all(partition.finished for partition in self.partitions.values())
+
+    def update(self, fetch: Fetch, reached: Mapping[int, tuple[int, int]]) -> None:
+        # Transaction markers move the offset on, but break no silence.
+        spoke = np.bincount(
+            fetch.positions >> OFFSET_BITS, minlength=max(fetch.marks, default=0) + 1
+        )
+        for number, (time, rows) in reached.items():
+            partition = self.partitions[number]
+            partition.time = max(partition.time, time)
+            if self.lateness is not None:
+                partition.ahead.append((self.watermark(partition), rows))
+                partition.rows_ahead += rows
+        for number, mark in fetch.marks.items():
+            partition = self.partitions[number]
+            partition.position, partition.end = mark.next, mark.end
+            if spoke[number] or mark.next < mark.end:
+                partition.silence = 0
+            elif partition.seen_at is not None:
+                partition.silence += max(fetch.at - max(partition.seen_at, fetch.in_touch_since), 0)
+            partition.seen_at = fetch.at if mark.next >= mark.end else None
+
+    def wanted(self, pace: int, sharing: int) -> dict[int, tuple[int, int]]:
+        """What to fetch, when the job has got to `pace` and has `sharing` partitions in all."""
+        wanted = {}
+        for number, partition in self.partitions.items():
+            while partition.ahead and partition.ahead[0][0] <= pace:
+                partition.rows_ahead -= partition.ahead.popleft()[1]
+            if partition.rows_ahead > max(_ROWS_AHEAD // sharing, _LEAST_ROWS_AHEAD):
+                partition.seen_at = None
+            elif partition.cursor < partition.stop:
+                wanted[number] = partition.cursor, partition.stop
+        return wanted
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What one task knows that the others need. END stands for "none" among the lowest."""
+
+    # The lowest watermark of its partitions: those not idle, all, and those with more to read.
+    low: int = START
+    floor: int = START
+    pace: int = START
+    # If all are idle: the highest watermark, and the shortest silence.
+    high: int = START
+    silence: int = END
+    # Whether its input has ended for good.
+    ended: bool = False
+    pending: int = START
+    edges: Sequence[int] = ()
+    # For catching up together: where the inputs stop, and how many rounds have passed since.
+    goal: Mapping[str, int] = field(default_factory=dict)
+    round: int = 0
+
+
+def summarize(feeds: Iterable[Feed], idle: int, *, ending: bool) -> Summary:
+    """If `ending`, a partition that has reached its stop will never have another row."""
+    low = floor = pace = silence = END
+    high, ended = START, ending
+    for feed in feeds:
+        for partition in feed.partitions.values():
+            ended &= partition.finished
+            if feed.lateness is None or (ending and partition.finished) or partition.time == END:
+                continue
+            watermark = feed.watermark(partition)
+            floor = min(floor, watermark)
+            if partition.silence < idle:
+                low = min(low, watermark)
+                pace = pace if partition.finished else min(pace, watermark)
+            else:
+                high, silence = max(high, watermark), min(silence, partition.silence)
+    return Summary(low, floor, pace, *((high, silence) if low == END else (START, END)), ended)
+
+
+class JobClock:
+    def __init__(self, idle: int) -> None:
+        self._idle = idle
+        self._silent_from: int | None = None
+        self._patient_until = START
+
+    def watermark(self, summaries: Sequence[Summary], current: int, now: int) -> int:
+        if all(each.ended for each in summaries):
+            return END
+        if (low := min(each.low for each in summaries)) < END:
+            if self._silent_from is not None:
+                self._silent_from, self._patient_until = None, now + self._idle
+            patient = now < self._patient_until
+            return max(current, min(each.floor for each in summaries) if patient else low)
+        silence = min(each.silence for each in summaries)
+        if silence == END:
+            return current
+        if self._silent_from is None:
+            self._silent_from = max(current, *(each.high for each in summaries))
+        allowed = self._silent_from + silence if self._silent_from > START else START
+        return max(current, min(allowed, max(each.pending for each in summaries)))

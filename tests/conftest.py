@@ -1,0 +1,35 @@
+import os
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tools.broker import Broker, UnavailableError
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def started(broker):
+    """For fixtures: `yield from started(Broker(...))`."""
+    try:
+        broker.__enter__()
+    except UnavailableError as error:
+        if os.environ.get("CI") == "true":
+            raise
+        pytest.skip(f"no Kafka broker can start here: {error}")
+    yield broker
+    broker.__exit__()
+
+
+@pytest.fixture(scope="session")
+def broker():
+    yield from started(Broker())
+
+
+@pytest.fixture
+def unique():
+    """A name for this test's topics and jobs, since tests share the broker."""
+    return f"t{uuid.uuid4().hex[:8]}"
