@@ -113,11 +113,11 @@ class Store:
             return np.empty(0, np.int64)
         while heap and not (by_time and self.deadlines(port, np.array(heap[0][0])) >= watermark):
             groups.append(heapq.heappop(heap)[2])
-        rows: Ints = np.concatenate(groups) if groups else np.empty(0, np.int64)
+        rows = np.concatenate(groups) if groups else np.empty(0, np.int64)
         gone = self.expired(port, rows, watermark)
         if len(rest := rows[~gone]):
             heapq.heappush(heap, (int(self.sides[port].time[rest].min()), int(rest[0]), rest))
-        return rows[gone]
+        return np.extract(gone, rows)
 
     def unmatched_times(self, port: int) -> Ints:
         side = self.sides[port]
