@@ -48,7 +48,8 @@ class Merging:
         """From one row for each sensor: `value`, `sensors`, and the `row` of the first."""
         value = pl.col("value")
         if self.weights:
-            weight = pl.col("sensor").replace_strict(self.weights, return_dtype=pl.Float64)
+            weights = {sensor: float(weight) for sensor, weight in self.weights.items()}
+            weight = pl.col("sensor").replace_strict(weights, return_dtype=pl.Float64)
             sensors = sensors.with_columns(weight=pl.when(value.is_not_null()).then(weight))
             merged = ((value * pl.col("weight")).sum() / pl.col("weight").sum()).fill_nan(None)
         else:

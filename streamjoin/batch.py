@@ -181,7 +181,7 @@ def sorting(time: Ints, order: Ints) -> Ints | None:
     for rank in ranks:
         if (tied & (rank[1:] < rank[:-1])).any():
             frame = pl.DataFrame([np.ascontiguousarray(each) for each in ranks], orient="col")
-            sorter = frame.select(pl.arg_sort_by(pl.all(), maintain_order=True))
+            sorter = frame.select(pl.arg_sort_by(frame.columns, maintain_order=True))
             return sorter.to_series().to_numpy().astype(np.int64)
         tied &= rank[1:] == rank[:-1]
     return None

@@ -1,0 +1,112 @@
+"""Runs a job's operators the hard way: in random batches, out of order, restored between them."""
+
+import json
+import math
+import random
+
+import numpy as np
+import polars as pl
+import pytest
+
+from streamjoin import columns
+from streamjoin.batch import Batch
+from streamjoin.formats import json_rows, python_rows
+from streamjoin.runtime import journal
+from streamjoin.runtime.graph import Graph, Result
+from streamjoin.windows.durations import END, START
+from tests.support import T
+
+MS = 1_000_000
+
+
+def readings(rng, count, keys=3, span=60, step=1_000, missing=0.15):
+    """Rows in no order, many with equal times. Their order at a tie is their place in the list."""
+    return [
+        {
+            "k": f"k{rng.randrange(keys)}",
+            "ts": T + rng.randrange(span) * step,
+            "v": None
+            if rng.random() < missing
+            else rng.choice([rng.randrange(8), round(rng.uniform(0, 8), 1)]),
+            "n": n,
+        }
+        for n in range(count)
+    ]
+
+
+def _batch(source, numbered):
+    texts = pl.Series([json.dumps(row).encode() for _, row in numbered], dtype=pl.Binary)
+    rows = json_rows.decode(*columns.buffers(texts)).rows
+    time = np.array([row["ts"] * MS for _, row in numbered], np.int64)
+    order = np.array([(n, 0) for n, _ in numbered], np.int64).reshape(-1, 2)
+    with pytest.raises(StopIteration) as keyed:
+        next(Batch(rows, time, order, form="ms").keyed(source.key))
+    return keyed.value.value
+
+
+def drive(job, inputs, seed, restores=0.3):
+    """Each output's rows. The watermark is as high as it can be with no row late."""
+    rng, graph = random.Random(seed), Graph(job, bounded=True)
+    disorder, largest = rng.choice([0, 3_000, 10**12]), rng.choice([1, 5, 30, 1_000])
+    nodes = [node for node in graph.names if node.source]
+    queues = {
+        node: sorted(
+            enumerate(inputs[node.source.name]),
+            key=lambda each: each[1]["ts"] + rng.uniform(0, disorder),
+        )
+        for node in nodes
+    }
+    outputs = {name: [] for name in job.outputs}
+
+    def collect(emitted):
+        for each in emitted:
+            assert isinstance(each, Result), each.rejects.rows(each.operator).to_dicts()
+            outputs[each.output] += python_rows.to_dicts(each.batch.rows)
+
+    # As a file does, every input tells its columns first.
+    for node, queue in queues.items():
+        if queue:
+            collect(graph.push(node, _batch(node.source, queue[:1]).slice(0, 0)))
+    watermark = START
+    while waiting := [node for node in nodes if queues[node]]:
+        node, size = rng.choice(waiting), rng.randint(1, largest)
+        collect(graph.push(node, _batch(node.source, queues[node][:size])))
+        del queues[node][:size]
+        if rng.random() < 0.8:
+            watermark = min(
+                (row["ts"] * MS for q in queues.values() for _, row in q), default=watermark
+            )
+        collect(graph.advance(watermark))
+        if rng.random() < restores:
+            watermarks, states = graph.save()
+            graph = Graph(job, bounded=True)
+            graph.restore(*journal.unpack(journal.pack(watermarks, states)))
+    collect(graph.advance(END))
+    return outputs
+
+
+def assert_same(actual, expected):
+    """The same rows in any order, with floats equal up to rounding."""
+
+    def rank(row):
+        return [
+            (name, f"{v:.6f}" if isinstance(v, int | float) else str(v))
+            for name, v in sorted(row.items())
+        ]
+
+    def exact_first(row):
+        return [each for each in rank(row) if each[0] in ("k", "window_start", "window_end")], rank(
+            row
+        )
+
+    actual, expected = sorted(actual, key=exact_first), sorted(expected, key=exact_first)
+    assert len(actual) == len(expected), (actual, expected)
+    for got, wanted in zip(actual, expected, strict=True):
+        assert got.keys() == wanted.keys()
+        for name, value in wanted.items():
+            close = (
+                isinstance(value, float)
+                and got[name] is not None
+                and math.isclose(got[name], value, rel_tol=1e-13, abs_tol=1e-9)
+            )
+            assert close or got[name] == value, (name, got, wanted)
