@@ -38,6 +38,10 @@ class Arrival:
     # For each partition: the event time that it has reached, and with how many rows.
     reached: dict[int, tuple[int, int]] = field(default_factory=dict)
 
+    @property
+    def batches(self) -> list[Batch]:
+        return [] if self.batch is None else [self.batch]
+
 
 class Inlet:
     """`decode` changes nothing, so several fetches may be in it at once."""
