@@ -2,18 +2,41 @@
 
 import logging
 import time
-from collections import Counter
+from bisect import bisect_left
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from math import inf
 from typing import Any
 
 import polars as pl
 
-from streamjoin.windows.durations import SECOND, spell
+from streamjoin.batch import Batch
+from streamjoin.windows.durations import END, SECOND, START, UNITS, spell
 
 log = logging.getLogger("streamjoin")
 
 _SECONDS_BETWEEN_WARNINGS = 30
+_REJECTS_KEPT, _REJECTS_OF_A_BATCH, _CHARACTERS_KEPT = 20, 3, 300
+COMMIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, inf)
+
+
+def printable(text: str) -> str:
+    """The user's text must not break a log's lines, or steer a terminal."""
+    return text if text.isprintable() else repr(text)
+
+
+def moment(instant: int) -> str:
+    if instant in (START, END):
+        return "finished" if instant == END else "none yet"
+    return datetime.fromtimestamp(instant // SECOND, UTC).isoformat()
+
+
+def lasting(length: int) -> str:
+    """A length to about two digits, since it was measured and not chosen."""
+    units = [unit for unit in ("d", "h", "m", "s") if length >= 0.99 * UNITS[unit]] or ["ms"]
+    return f"{round(length / UNITS[units[0]], 1):g}{units[0]}"
 
 
 @dataclass
@@ -42,8 +65,14 @@ class Stats:
         # For each task: its latest `Task.status()`.
         self.tasks: dict[int, dict[str, Any]] = {}
         # Each is given every output's name and rows, once they are committed.
-        self.listeners: list[Callable[[str, pl.DataFrame], Awaitable[None]]] = []
+        self.listeners: list[Callable[[str, Batch], Awaitable[None]]] = []
+        # How many commits took up to each of `COMMIT_BUCKETS`, and how long they all took.
+        self.commits = [0] * len(COMMIT_BUCKETS)
         self.commit_seconds = 0.0
+        # These three include what is not yet committed. The first two are by operator.
+        self.rejected_by: Counter[str] = Counter()
+        self.last_reasons: dict[str, str] = {}
+        self.latest_rejects: deque[dict[str, Any]] = deque(maxlen=_REJECTS_KEPT)
         self.rejects_place = ""
         self._lateness, self._late_by = lateness, 0
         self._warned: dict[str, float] = {}
@@ -54,11 +83,19 @@ class Stats:
             self._warned[subject] = now
             log.warning("%s", message)
 
+    def committed(self, seconds: float) -> None:
+        self.commits[bisect_left(COMMIT_BUCKETS, seconds)] += 1
+        self.commit_seconds += seconds
+
     def rejected(self, rows: pl.DataFrame, late_by: int) -> None:
         reason, operator, source = rows.select("reason", "operator", "source").row(0)
         self._late_by = max(self._late_by, late_by if reason == "late" else 0)
-        # The particulars may be the user's text, which must not break the log's lines.
-        shown = reason if reason.isprintable() else repr(reason)
+        self.rejected_by[operator] += len(rows)
+        self.last_reasons[operator] = reason
+        for row in rows.tail(_REJECTS_OF_A_BATCH).iter_rows(named=True):
+            raw = (row["raw"] or "")[:_CHARACTERS_KEPT]
+            self.latest_rejects.append(row | {"raw": raw, "at": time.time()})
+        shown = printable(reason)
         advice = f"; {self._advice()}" if reason == "late" else ""
         self.warn(
             reason.partition(":")[0],
@@ -76,7 +113,9 @@ class Stats:
             parts.append(f"{counts.skipped.total():,} tombstones skipped")
         rejected = f"{counts.rejects.total():,} rejected"
         if counts.rejects.total():
-            reasons = ", ".join(f"{n:,} {reason}" for reason, n in counts.rejects.most_common(5))
+            reasons = ", ".join(
+                f"{n:,} {printable(why)}" for why, n in counts.rejects.most_common(5)
+            )
             rejected += f" ({reasons}) to {self.rejects_place}"
         advice = f"; {self._advice()}" if counts.rejects["late"] else ""
         return f"{', '.join(parts)}, {rejected}, in {seconds:.1f} s{advice}"

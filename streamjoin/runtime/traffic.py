@@ -1,0 +1,52 @@
+"""What has passed through a task's graph, for the live page and to tell why nothing comes out."""
+
+from collections import Counter, defaultdict, deque
+
+import polars as pl
+
+from streamjoin.batch import Batch
+from streamjoin.plan import Node
+from streamjoin.windows.arrays import Ints
+
+_ROWS_KEPT, _BATCHES_KEPT = 20_000, 256
+
+
+class Arrivals:
+    """The keys and times of the rows that came last to one input of a join."""
+
+    def __init__(self) -> None:
+        self._batches: deque[tuple[pl.Series | None, Ints]] = deque()
+        self._rows = 0
+
+    def add(self, batch: Batch) -> None:
+        self._batches.append((batch.key, batch.time))
+        self._rows += len(batch)
+        while (
+            len(self._batches) > _BATCHES_KEPT
+            or self._rows - len(self._batches[0][1]) >= _ROWS_KEPT
+        ):
+            self._rows -= len(self._batches.popleft()[1])
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def frame(self) -> pl.DataFrame:
+        return pl.concat(
+            pl.DataFrame({"key": "" if key is None else key, "time": time})
+            for key, time in self._batches
+        )
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.made: Counter[Node] = Counter()
+        self.given: Counter[Node] = Counter()
+        self.arrivals: defaultdict[tuple[Node, int], Arrivals] = defaultdict(Arrivals)
+
+    def leaves(self, node: Node, batch: Batch) -> None:
+        self.made[node] += len(batch)
+
+    def enters(self, node: Node, port: int, batch: Batch) -> None:
+        self.given[node] += len(batch)
+        if node.kind == "join" and len(batch):
+            self.arrivals[node, port].add(batch)
