@@ -26,6 +26,8 @@ OFFSET_BITS = 47
 class Origin:
     source: str
     is_topic: bool
+    # Of an input that is several files. A position's partition says which.
+    files: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,9 @@ class Rejects:
             partition, offset = np.divmod(self.positions, 1 << OFFSET_BITS)
             place = pl.DataFrame({"partition": partition, "offset": offset})
             position = place.to_struct() if self.origin.is_topic else place["offset"]
+            if self.origin.files:
+                file = pl.Series(self.origin.files)[partition]
+                position = pl.DataFrame({"file": file, "line": offset}).to_struct()
         raw = self.raw
         if raw.dtype == pl.Binary:
             texts = [each.decode(errors="backslashreplace").rstrip("\r\n") for each in raw]

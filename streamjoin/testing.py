@@ -109,6 +109,10 @@ class MemoryTopics:
         self._job, self._options = job or self._job, self._options | options
         await self._start()
 
+    async def finished(self) -> None:
+        """Wait for a job that runs with `until_end` or `catch_up` to end."""
+        await self._running
+
     def rows(self, topic: str) -> list[dict[str, Any]]:
         """All that is committed to a topic, in the order in which it was written."""
         written = sorted(
@@ -127,11 +131,10 @@ class MemoryTopics:
         return self.cluster.topics[topic]
 
     async def settle(self) -> None:
-        while not self._settled():
+        while not (self._running.done() or self._settled()):
             await asyncio.wait([self._running], timeout=0.0005)
-            if self._running.done():
-                self._running.result()
-                return
+        if self._running.done():
+            self._running.result()
 
     def _settled(self) -> bool:
         """Whether each task has committed a look at every partition that it wants, as it is now."""

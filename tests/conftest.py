@@ -26,7 +26,7 @@ def started(broker):
 
 @pytest.fixture(scope="session")
 def broker():
-    yield from started(Broker())
+    yield from started(Broker(settings={"log.cleaner.backoff.ms": 100}))
 
 
 @pytest.fixture

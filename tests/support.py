@@ -34,8 +34,8 @@ def cli(*arguments, status=0, **options):
     return done
 
 
-def spawn(*arguments, **options):
-    return subprocess.Popen([*COMMAND, *map(str, arguments)], env=ENV, text=True, **options)
+def spawn(*arguments, env={}, **options):
+    return subprocess.Popen([*COMMAND, *map(str, arguments)], env=ENV | env, text=True, **options)
 
 
 def parse(text):

@@ -29,13 +29,17 @@ def oracle(rows, order, merge, tick):
             from (select k, s, w, {scaled} as v from reduced) group by all"""
     else:
         query = f"""
-            with ticks as (select k, s, w, ts // {tick} as tick, avg({scaled}) as v from ({windowed}) group by all),
+            with ticks as (
+                select k, s, w, ts // {tick} as tick, avg({scaled}) as v
+                from ({windowed}) group by all),
             merged as (select k, w, tick, {MERGES[merge]} as v from ticks group by all)
             select k, w, avg(v) as value,
-                (select count(distinct s) from ticks where (k, w) = (m.k, m.w) and v is not null) as sensors
+                (select count(distinct s) from ticks
+                 where (k, w) = (m.k, m.w) and v is not null) as sensors
             from merged m group by k, w"""
     table = pl.DataFrame(rows, schema_overrides={"v": pl.Float64}).to_arrow()
-    query = f"select k, w as window_start, w + 20000 as window_end, value::double as value, sensors from ({query})"
+    query = f"""select k, w as window_start, w + 20000 as window_end,
+        value::double as value, sensors from ({query})"""
     return duckdb.from_arrow(table).query("t", query).pl().to_dicts()
 
 

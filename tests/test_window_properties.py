@@ -35,7 +35,8 @@ EVERY = MERGEABLE | {
     "different": (sj.distinct("v"), "count(distinct v)"),
     "held": (
         sj.time_weighted_mean("v"),
-        "coalesce(sum(v * held) / nullif(sum(held), 0), last(v order by ts, n) filter (v is not null))",
+        "coalesce(sum(v * held) / nullif(sum(held), 0), "
+        "last(v order by ts, n) filter (v is not null))",
     ),
 }
 
@@ -66,7 +67,7 @@ def oracle(rows, cut, aggregates):
             ]
     table = pl.DataFrame(members, schema_overrides={"v": pl.Float64}, infer_schema_length=None)
     selected = ", ".join(f'{sql} as "{name}"' for name, (_, sql) in aggregates.items())
-    query = f"select k, window_start, window_end, {selected} from t group by k, w, window_start, window_end"
+    query = f"select k, window_start, window_end, {selected} from t group by w, 1, 2, 3"
     return duckdb.from_arrow(table.to_arrow()).query("t", query).pl().to_dicts()
 
 

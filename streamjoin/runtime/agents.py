@@ -150,8 +150,8 @@ class Agents:
         task, began = self.task, time.monotonic()
         self.stepping = True
         taken = task.take(step, arrival) if arrival else iter(())
-        emitted = step.counting(
-            chain(taken, task.advance(step, task.own_summary(), task.context.now()))
+        emitted = task.counting(
+            step, chain(taken, task.advance(step, task.own_summary(), task.context.now()))
         )
         ended = False
         while not ended:
@@ -166,8 +166,15 @@ class Agents:
             name = task.context.inlets[step.feed].source.name
             counts = Counts(Counter({name: arrival.rows}), skipped=Counter({name: arrival.skipped}))
             self._warn_of_columns()
-        moved = bool(step.ranges) or any(step.rows) or step.watermarks[-1] != self._last_watermarks
+        moved = (
+            bool(step.ranges)
+            or any(step.rows.values())
+            or step.watermarks[-1] != self._last_watermarks
+        )
         self._last_watermarks = step.watermarks[-1]
+        if step.feed in task.tables and not task.topic(step.feed):
+            # The file may be edited, so its steps cannot be repeated: its rows go in a snapshot.
+            moved, snapshot = False, task.feeds[step.feed].finished
         if moved:
             self._replay_seconds += time.monotonic() - began + _SECONDS_TO_FETCH_A_STEP
             self._unsaved_since = self._unsaved_since or began

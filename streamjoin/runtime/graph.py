@@ -68,6 +68,7 @@ class Graph:
             if (needs := operator.needs(port))
         }
         self.watermark = START
+        self.rows_kept = 0
 
     def _build(self, timezone: str, bounded: bool) -> None:
         ranked: set[Node] = set()
@@ -114,6 +115,7 @@ class Graph:
     def feed(self, node: Node, port: int, batch: Batch) -> Iterator[Emitted]:
         if (trial := self.trials.get((node, port))) and trial.missing:
             trial.see(batch.rows.columns, present(batch.rows, trial.missing), len(batch))
+        self.rows_kept += len(batch) if node.stateful else 0
         yield from self._route(node, self.operators[node].process(port, batch))
 
     def _route(self, node: Node, output: Output) -> Iterator[Emitted]:

@@ -9,7 +9,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -139,7 +139,7 @@ class Outlet:
         untold = self._task.count > 1 and boundary.summary != self._told
         self._open.dirty |= boundary.moved or untold or bool(boundary.snapshot)
         if boundary.moved and self._journal:
-            self._open.steps.append(asdict(boundary.step))
+            self._open.steps.append(vars(boundary.step))
         return boundary
 
     async def _commit(self, boundary: Boundary) -> None:

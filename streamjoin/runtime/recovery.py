@@ -1,7 +1,7 @@
 """Bringing a task back: load its snapshot, and repeat the steps since, emitting nothing."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -55,7 +55,7 @@ async def recover(task: Task, log_of_task: Journal) -> bool:
                 readers[recorded.feed] = await task.reader(recorded.feed)
                 stack.push_async_callback(readers[recorded.feed].close)
             repeated = await _repeat(task, recorded, readers)
-            if repeated.rows != recorded.rows and not changed:
+            if repeated.rows != Counter(recorded.rows) and not changed:
                 changed = True
                 _report_change(task, recorded, repeated)
     return _reload_files(task) or changed
@@ -65,15 +65,18 @@ async def _repeat(task: Task, recorded: Step, readers: dict[str, Reader]) -> Ste
     step = Step(recorded.feed)
     if ranges := {int(number): (start, end) for number, (start, end) in recorded.ranges.items()}:
         async for arrival in arrivals(task, readers[step.feed], step.feed, ranges, recorded.at):
-            await asyncio.to_thread(deque, step.counting(task.take(step, arrival)), 0)
+            await asyncio.to_thread(deque, task.counting(step, task.take(step, arrival)), 0)
     for watermark, *edges in recorded.watermarks:
-        await asyncio.to_thread(deque, step.counting(task.graph.advance(watermark, edges)), 0)
+        await asyncio.to_thread(deque, task.counting(step, task.graph.advance(watermark, edges)), 0)
     return step
 
 
 def _report_change(task: Task, recorded: Step, repeated: Step) -> None:
     def told(step: Step) -> str:
-        return f"{step.rows[0]} rows in, {step.rows[1] + step.rows[3]} out, {step.rows[2]} rejected"
+        kinds = ("in", "kept", "sent", "out", "rejected")
+        return "rows " + ", ".join(
+            f"{step.rows[kind]} {kind}" for kind in kinds if kind in step.rows
+        )
 
     message = (
         f"repeating a step of {task.context.job.name} after a crash gave {told(repeated)}, "

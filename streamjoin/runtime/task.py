@@ -5,6 +5,7 @@ same state and makes the same rows, which is all that recovery needs.
 """
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 
@@ -32,16 +33,9 @@ class Step:
     at: int = 0
     # Each is the job's watermark, and then those of the edges.
     watermarks: list[list[int]] = field(default_factory=list)
-    # The rows that came in, and that left as results, as rejects and for other tasks.
-    rows: list[int] = field(default_factory=lambda: [0, 0, 0, 0])
-
-    def counting(self, emitted: Iterator[Emitted]) -> Iterator[Emitted]:
-        for each in emitted:
-            if isinstance(each, Rejected):
-                self.rows[2] += len(each.rejects)
-            elif not each.batch.early:
-                self.rows[1 if isinstance(each, Result) else 3] += len(each.batch)
-            yield each
+    # The rows that came in, that went into state, and that left: as results, for other tasks,
+    # or as rejects.
+    rows: Counter[str] = field(default_factory=Counter)
 
 
 class Task:
@@ -136,17 +130,17 @@ class Task:
     def take(self, step: Step, arrival: Arrival | Received) -> Iterator[Emitted]:
         if isinstance(arrival, Received):
             for edge, batch in arrival.batches:
-                step.rows[0] += len(batch)
+                step.rows["in"] += len(batch)
                 yield from self.graph.feed(*self.graph.edges[edge], batch)
             return
-        step.rows[0] += arrival.rows
+        step.rows["in"] += arrival.rows
         trial = self.context.inlets[step.feed].trial
         if self.is_new and trial.missing:
             trial.see(arrival.columns, arrival.found, arrival.rows)
         for rejects in arrival.rejects:
             yield Rejected(step.feed, rejects)
-        if arrival.batch is not None:
-            yield from self.graph.push(self.context.nodes[step.feed], arrival.batch)
+        for batch in arrival.batches:
+            yield from self.graph.push(self.context.nodes[step.feed], batch)
 
     def advance(self, step: Step, own: Summary, now: int) -> Iterator[Emitted]:
         """Move the watermark as far as it may go, given what our partitions now are."""
@@ -167,6 +161,16 @@ class Task:
         if self.context.clusters and watermark < END:
             yield from self.graph.tick(now)
         self._check_size()
+
+    def counting(self, step: Step, emitted: Iterator[Emitted]) -> Iterator[Emitted]:
+        before = self.graph.rows_kept
+        for each in emitted:
+            if isinstance(each, Rejected):
+                step.rows["rejected"] += len(each.rejects)
+            elif not each.batch.early:
+                step.rows["out" if isinstance(each, Result) else "sent"] += len(each.batch)
+            yield each
+        step.rows["kept"] += self.graph.rows_kept - before
 
     def own_summary(self) -> Summary:
         return summarize(

@@ -167,7 +167,8 @@ class MemoryReader:
         waiting = any(start < partitions[p].extent().stable_end for p, (start, _) in wanted.items())
         if not waiting and self._last_fetch == cluster.now():
             with suppress(TimeoutError):
-                await asyncio.wait_for(cluster.changed.wait(), wait)
+                async with asyncio.timeout(wait):
+                    await cluster.changed.wait()
         self._last_fetch = cluster.now()
         marks, found = {}, []
         for number, (start, stop) in wanted.items():

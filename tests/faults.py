@@ -1,0 +1,219 @@
+"""Exactly once through faults, on a real broker: `python -m tests.faults [FAULTS] [SEED]`.
+
+Rows keep coming while workers are killed, paused, added, removed and rescaled, and the broker is
+killed. At the end the committed results and rejects must equal DuckDB's, row for row.
+"""
+
+import json
+import random
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+import confluent_kafka
+import duckdb
+import polars as pl
+
+from tests import support
+from tests.support import ROOT, T, consume, create_topic, producer, wait_until
+from tools.broker import Broker
+
+MOMENTS = ["mid-snapshot", "before commit", "mid-commit", "after commit"]
+FAULTS = [*MOMENTS, "kill", "pause", "broker", "join", "leave", "rescale"]
+PAIRS = """select a.k, greatest(a.ts, b.ts) as ts, a.n as a_n, b.n as b_n
+    from a left join b on a.k = b.k and abs(a.ts - b.ts) <= 300"""
+WINDOWS = f"""select a_n % 7, (ts // 2000 - back) * 2000, count(*), sum(a_n), sum(b_n)
+    from ({PAIRS}), (values (0), (1)) t(back) group by 1, 2"""
+
+
+class Sensors(threading.Thread):
+    """Two topics, placed in different ways, a little out of order, with a few bad messages."""
+
+    def __init__(self, broker, seed):
+        super().__init__(daemon=True)
+        self.random, self.stopping = random.Random(seed), threading.Event()
+        self.clients = {
+            "a": producer(broker, partitioner="consistent", reconnect_backoff_max_ms=200),
+            "b": producer(broker, partitioner="murmur2", reconnect_backoff_max_ms=200),
+        }
+        self.rows, self.bad = {"a": [], "b": []}, []
+
+    def run(self):
+        tick = 0
+        while not self.stopping.wait(0.05):
+            tick += 1
+            for topic, client in self.clients.items():
+                for _ in range(10):
+                    rows = self.rows[topic]
+                    ts = T + tick * 100 - self.random.randrange(2_000)
+                    rows.append({"k": f"k{self.random.randrange(60)}", "ts": ts, "n": len(rows)})
+                    client.produce(topic, json.dumps(rows[-1]), rows[-1]["k"])
+                if tick % 10 == 0:
+                    self.bad.append(f"bad {topic} {tick}")
+                    client.produce(topic, self.bad[-1])
+                client.poll(0)
+        for client in self.clients.values():
+            assert client.flush(120) == 0
+
+
+class Trial:
+    def __init__(self, broker, folder, seed):
+        self.broker, self.folder, self.random = broker, folder, random.Random(seed)
+        self.workers, self.parallelism, self.started = [], 2, 0
+        self.watcher = confluent_kafka.Consumer(
+            {
+                "bootstrap.servers": broker.address,
+                "group.id": "faults",
+                "log_level": 0,
+                "reconnect.backoff.max.ms": 200,
+            }
+        )
+
+    def start(self, *options):
+        self.started += 1
+        with (self.folder / f"worker-{self.started}.log").open("w") as log:
+            worker = support.spawn(
+                *("run", ROOT / "tests" / "fault_job.py", "--brokers", self.broker.address),
+                *("--parallelism", self.parallelism, *options),
+                env={"FAULT_TRIGGER": str(self.folder)},
+                stderr=log,
+            )
+        worker.log = Path(log.name)
+        self.workers.append(worker)
+        return worker
+
+    def reap(self):
+        """No worker may end but by our hand."""
+        for worker in [each for each in self.workers if each.poll() is not None]:
+            self.workers.remove(worker)
+            assert worker.returncode in (0, -signal.SIGKILL, -signal.SIGTERM), (
+                worker.log.read_text()
+            )
+        if not self.workers:
+            self.start()
+
+    def offsets(self):
+        self.reap()
+        try:
+            wanted = [confluent_kafka.TopicPartition("b", partition) for partition in range(5)]
+            return [each.offset for each in self.watcher.committed(wanted, 2)]
+        except confluent_kafka.KafkaException:
+            return None
+
+    def wait_for_progress(self):
+        """Until every task has committed something new."""
+        before = wait_until(self.offsets, 120)
+        wait_until(
+            lambda: all(a > b for a, b in zip(self.offsets() or before, before, strict=True)), 180
+        )
+
+    def stop(self, workers):
+        for worker in workers:
+            worker.terminate()
+        for worker in workers:
+            worker.wait(60)
+
+    def inflict(self, fault):
+        victim = self.random.choice(self.workers)
+        if fault in MOMENTS:
+            (self.folder / fault).touch()
+            wait_until(lambda: self.reap() or not (self.folder / fault).exists(), 180)
+        elif fault == "kill":
+            victim.kill()
+        elif fault == "pause":
+            victim.send_signal(signal.SIGSTOP)
+            self.start()
+            time.sleep(self.random.uniform(3, 5))
+            victim.send_signal(signal.SIGCONT)
+        elif fault == "broker":
+            self.broker.stop()
+            self.broker.start()
+        elif fault == "join":
+            self.start()
+        elif fault == "leave":
+            self.stop([victim])
+        else:
+            old, self.parallelism = (
+                self.workers[:],
+                self.random.choice([n for n in (1, 2, 3, 4) if n != self.parallelism]),
+            )
+            self.start()
+            for worker in old:
+                worker.send_signal(self.random.choice([signal.SIGTERM, signal.SIGKILL]))
+        self.stop(self.workers[:-3])
+
+
+def run(faults, seed):
+    """Returns, for each topic, how many rows were expected, lost, and duplicated or wrong."""
+    settings = {
+        "group.min.session.timeout.ms": 1_000,
+        "broker.session.timeout.ms": 2_000,
+        "broker.heartbeat.interval.ms": 500,
+    }
+    with Broker(settings=settings) as broker, tempfile.TemporaryDirectory() as folder:
+        create_topic(broker, "a", 3)
+        create_topic(broker, "b", 5)
+        sensors, trial = Sensors(broker, seed), Trial(broker, Path(folder), seed)
+        sensors.start()
+        try:
+            trial.wait_for_progress()
+            for number, fault in enumerate(faults):
+                print(
+                    f"fault {number + 1}: {fault}, at parallelism {trial.parallelism}", flush=True
+                )
+                trial.inflict(fault)
+                # Mostly it recovers first, but sometimes the next fault hits the recovery.
+                if trial.random.random() < 0.7:
+                    trial.wait_for_progress()
+                time.sleep(trial.random.random())
+                trial.reap()
+            sensors.stopping.set()
+            sensors.join()
+            trial.stop(trial.workers)
+            last = trial.start("--until-end")
+            assert last.wait(300) == 0, last.log.read_text()
+        except BaseException:
+            for worker in trial.workers:
+                print(worker.log.read_text()[-3_000:])
+            raise
+        finally:
+            sensors.stopping.set()
+            trial.watcher.close()
+            for worker in trial.workers:
+                worker.kill()
+        return _compare(broker, sensors)
+
+
+def _compare(broker, sensors):
+    oracle = duckdb.connect()
+    for name, rows in sensors.rows.items():
+        oracle.register(name, pl.DataFrame(rows))
+    expected = {
+        "pairs": (oracle.sql(PAIRS).fetchall(), ["k", "ts", "a_n", "b_n"]),
+        "windows": (oracle.sql(WINDOWS).fetchall(), ["zone", "window_start", "pairs", "a", "b"]),
+        "windows.rejects": ([(raw,) for raw in sensors.bad], ["raw"]),
+    }
+    report = {}
+    for topic, (rows, names) in expected.items():
+        wanted, found = (
+            Counter(rows),
+            Counter(tuple(row.get(n) for n in names) for row in consume(broker, topic)),
+        )
+        report[topic] = {
+            "expected": len(rows),
+            "lost": (wanted - found).total(),
+            "duplicated": (found - wanted).total(),
+        }
+    return report
+
+
+if __name__ == "__main__":
+    count, seed = (*map(int, sys.argv[1:]), *(200, 1)[len(sys.argv) - 1 :])
+    chosen = random.Random(seed).choices(FAULTS, k=count)
+    report = run(chosen, seed)
+    print(f"{count} faults: {dict(Counter(chosen))}", *report.items(), sep="\n")
+    sys.exit(any(each["lost"] or each["duplicated"] for each in report.values()))

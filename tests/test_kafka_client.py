@@ -1,0 +1,106 @@
+"""Our use of aiokafka's private names, against its public API and against librdkafka."""
+
+import aiokafka
+import aiokafka.partitioner
+import polars as pl
+import pytest
+
+from streamjoin.keys import murmur2
+from streamjoin.topics.base import read_range, send_each
+from streamjoin.topics.kafka import KafkaCluster
+from streamjoin.topics.kafka_group import place
+from tests.support import create_topic, messages, producer
+
+
+async def ours(broker, topic):
+    async with KafkaCluster(broker.address) as cluster:
+        extent, reader = (await cluster.extents(topic))[0], await cluster.reader(topic, keys=True)
+        found = await read_range(reader, 0, extent.first, extent.end)
+        await reader.close()
+        return found
+
+
+def theirs(broker, topic):
+    return [(each.offset(), each.key(), each.value()) for each in messages(broker, topic)]
+
+
+@pytest.mark.parametrize("codec", ["none", "gzip", "snappy", "lz4", "zstd"])
+async def test_every_codec_is_read(broker, unique, codec):
+    create_topic(broker, unique)
+    client = producer(broker, compression_type=codec, linger_ms=50)
+    sent = [(n, b"k%d" % n, b'{"value": %d}' % n) for n in range(3_000)]
+    for _, key, value in sent:
+        client.produce(unique, value, key, headers={"trace": "x"})
+    client.flush()
+    assert await ours(broker, unique) == sent
+
+
+async def test_interleaved_transactions_are_read_as_other_clients_read_them(broker, unique):
+    create_topic(broker, unique)
+    writers = [producer(broker, transactional_id=f"{unique}-{n}") for n in range(2)]
+    for each in writers:
+        each.init_transactions()
+    for turn in range(4):
+        for n, each in enumerate(writers):
+            each.begin_transaction()
+            each.produce(unique, f"{turn}.{n}")
+            each.flush()
+        for n, each in enumerate(writers):
+            each.commit_transaction() if turn >> n & 1 else each.abort_transaction()
+    found = await ours(broker, unique)
+    assert [each.value for each in found] == [b"1.0", b"2.1", b"3.0", b"3.1"]
+    assert found == theirs(broker, unique)
+    async with aiokafka.AIOKafkaConsumer(
+        unique,
+        bootstrap_servers=broker.address,
+        isolation_level="read_committed",
+        auto_offset_reset="earliest",
+    ) as public:
+        assert [(await public.getone()).offset for _ in found] == [each.offset for each in found]
+
+
+async def test_the_gaps_that_compaction_leaves_are_crossed(broker, unique):
+    compacted = {"cleanup_policy": "compact", "min_cleanable_dirty_ratio": 0, "segment_ms": 50}
+    create_topic(broker, unique, **compacted)
+    client = producer(broker)
+    for turn in range(300):
+        for n in range(6):
+            client.produce(unique, str(turn), f"k{n}" if n % 2 else f"once {turn} {n}")
+        client.flush()
+        if len(kept := theirs(broker, unique)) < 6 * turn:
+            break
+    assert kept[-1][0] + 1 > len(kept), "nothing was compacted"
+    found = await ours(broker, unique)
+    # The cleaner may go on between two readings, but never takes a key's last message.
+    assert set(found) <= set(kept)
+    assert {key: value for _, key, value in found} == {key: value for _, key, value in kept}
+
+
+async def test_sequence_numbers_wrap_to_zero(broker, unique):
+    create_topic(broker, unique)
+    async with KafkaCluster(broker.address) as cluster:
+        writer, place = await cluster.writer(None), aiokafka.TopicPartition(unique, 0)
+        # A producer that is new to a partition may begin at any number once the log has a message.
+        client = producer(broker)
+        client.produce(unique, b"first")
+        client.flush()
+        writer._producer._txn_manager._sequence_numbers[place] = 2**31 - 3
+        for _ in range(3):
+            await send_each(writer, unique, [(0, "k", b"a"), (0, "k", b"b")])
+            await writer.flush()
+        assert writer._producer._txn_manager.sequence_number(place) == 3
+        await writer.close()
+    assert len(theirs(broker, unique)) == 7
+
+
+def test_murmur2_is_the_java_clients():
+    keys = ["", "a", "ab", "abc", "abcd", "room-1", "Küche", "x" * 101]
+    expected = [aiokafka.partitioner.murmur2(key.encode()) & 0x7FFFFFFF for key in keys]
+    assert murmur2(pl.Series(keys)).tolist() == expected
+
+
+def test_tasks_are_spread_evenly_and_stay_where_they_are():
+    assert place({"new": (1, []), "old": (1, [0])}) == {"new": [], "old": [0]}
+    assert place({"a": (4, [0, 1, 2, 3]), "b": (4, [])}) == {"a": [0, 1], "b": [2, 3]}
+    assert place({"a": (3, [2]), "b": (3, [2]), "c": (3, [1])}) == {"a": [2], "b": [0], "c": [1]}
+    assert place({"changed": (4, []), "old": (2, [1])}) == {"changed": [], "old": [1, 0]}
