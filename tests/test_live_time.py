@@ -282,8 +282,10 @@ async def test_any_batching_interleaving_crash_and_parallelism_gives_the_same(se
             if rng.random() < 0.3:
                 await topics.restart(crash=rng.random() < 0.6, parallelism=rng.randint(1, 4))
         await topics.advance("1h")
-        a, b = (pl.DataFrame(inputs[name]) for name in "ab")
-        expected = duckdb.sql("""
+        oracle = duckdb.connect()
+        for name, rows in inputs.items():
+            oracle.register(name, pl.DataFrame(rows))
+        expected = oracle.sql("""
             select a.v as a_v, (greatest(a.ts, b.ts) // 60000 - back) * 60000 as window_start,
                 window_start + 120000 as window_end, count(*) as n, max(b.v) as top
             from a left join b on a.k = b.k and abs(a.ts - b.ts) <= 20000, (values (0), (1)) t(back)

@@ -1,9 +1,10 @@
 """Writing whole record batches to Kafka, in transactions."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Coroutine, Mapping
+from contextlib import suppress
 from typing import Any
 
 import polars as pl
@@ -26,24 +27,20 @@ _HOPELESS = (
     errors.MessageSizeTooLargeError,
     errors.RecordListTooLargeError,
     errors.InvalidTimestampError,
+    # What aiokafka calls a record that the topic finds invalid, such as one without a key.
+    errors.UnknownError,
 )
 
-
-@contextmanager
-def _translated() -> Iterator[None]:
-    try:
-        yield
-    except errors.ProducerFenced:
-        raise FencedError("another worker has taken over") from None
-    except _HOPELESS as error:
-        raise refusal(error) from None
-    except (OSError, errors.KafkaError) as error:
-        raise InterruptionError(repr(error.__cause__ or error)) from None
+# A producer that fails leaves copies of its error in futures of its own, which nobody can await.
+logging.getLogger("asyncio").addFilter(
+    lambda record: not (record.exc_info and isinstance(record.exc_info[1], errors.KafkaError))
+)
 
 
 class KafkaWriter:
     def __init__(self, producer: Any, *, transactional: bool) -> None:
         self._producer, self._transactional = producer, transactional
+        self._sender: asyncio.Task[None] = producer._sender.sender_task
         self._in_transaction = False
         self._sent: list[asyncio.Future[Any]] = []
         self._first_offsets: dict[tuple[str, int], int] = {}
@@ -73,71 +70,76 @@ class KafkaWriter:
             partitions, keys, values, limit, now, transactional=self._transactional
         )
 
-    async def _begin(self) -> None:
-        if self._transactional and not self._in_transaction:
-            self._check()
-            await self._producer.begin_transaction()
-            self._in_transaction = True
-
-    def _check(self) -> None:
-        """aiokafka's sender dies of a fatal error, and the next call would fail an assertion."""
-        sender = self._producer._sender.sender_task
-        if sender.done():
-            raise sender.exception() or errors.ProducerClosed()
-
     async def send(self, topic: str, packed: list[Any]) -> None:
-        if len(self._sent) > _MOST_UNCHECKED:
-            await self._check_sent()
-        with _translated():
-            for partition, batch in packed:
-                await self._begin()
-                self._check()
-                if partition not in await self._producer.partitions_for(topic):
-                    await self._producer.client.force_metadata_update()
-                self._sent.append(
-                    await self._producer.send_batch(batch, topic, partition=partition)
-                )
+        await self._watch(self._send(topic, packed))
 
     async def flush(self) -> dict[tuple[str, int], int]:
-        await self._check_sent()
+        await self._watch(self._check_sent())
         first, self._first_offsets = self._first_offsets, {}
         return first
 
+    async def commit(self, group: str = "", offsets: Mapping[tuple[str, int], int] = {}) -> None:
+        await self._watch(self._commit(group, offsets))
+
+    async def _watch(self, work: Coroutine[Any, Any, None]) -> None:
+        """aiokafka's sender dies of a fatal error, and what waits for it may then wait for ever."""
+        working = asyncio.create_task(work)
+        try:
+            await asyncio.wait([working, self._sender], return_when="FIRST_COMPLETED")
+        finally:
+            working.cancel()
+        error = working.exception() if working.done() else None
+        if self._sender.done():
+            error = self._sender.exception() or errors.ProducerClosed()
+        if isinstance(error, errors.ProducerFenced):
+            raise FencedError("another worker has taken over")
+        if isinstance(error, _HOPELESS):
+            raise refusal(error)
+        if isinstance(error, OSError | errors.KafkaError):
+            raise InterruptionError(repr(error.__cause__ or error))
+        if error:
+            raise error
+
+    async def _begin(self) -> None:
+        if self._transactional and not self._in_transaction:
+            await self._producer.begin_transaction()
+            self._in_transaction = True
+
+    async def _send(self, topic: str, packed: list[Any]) -> None:
+        if len(self._sent) > _MOST_UNCHECKED:
+            await self._check_sent()
+        for partition, batch in packed:
+            await self._begin()
+            while partition not in await self._producer.partitions_for(topic):
+                await self._producer.client.force_metadata_update()
+            self._sent.append(await self._producer.send_batch(batch, topic, partition=partition))
+
     async def _check_sent(self) -> None:
         sent, self._sent = self._sent, []
-        # aiokafka would commit a transaction in which a send has failed.
-        with _translated():
-            for result in await asyncio.gather(*sent, return_exceptions=True):
-                if isinstance(result, BaseException):
-                    raise result
-                self._first_offsets.setdefault((result.topic, result.partition), result.offset)
+        for result in await asyncio.gather(*sent):
+            self._first_offsets.setdefault((result.topic, result.partition), result.offset)
 
-    async def commit(self, group: str = "", offsets: Mapping[tuple[str, int], int] = {}) -> None:
-        await self.flush()
-        with _translated():
-            if offsets and self._transactional:
-                await self._begin()
-                self._check()
-                places = {TopicPartition(*place): offset for place, offset in offsets.items()}
-                await self._producer.send_offsets_to_transaction(places, group)
-            if self._in_transaction:
-                self._check()
-                # From here the outcome is the broker's: `close` must not try to abort.
-                self._in_transaction = False
-                await self._producer.commit_transaction()
+    async def _commit(self, group: str, offsets: Mapping[tuple[str, int], int]) -> None:
+        if offsets and self._transactional:
+            await self._begin()
+            places = {TopicPartition(*place): offset for place, offset in offsets.items()}
+            await self._producer.send_offsets_to_transaction(places, group)
+        # aiokafka would commit a transaction in which a send has failed.
+        await self._check_sent()
+        self._first_offsets = {}
+        if self._in_transaction:
+            # From here the outcome is the broker's: `close` must not try to abort.
+            self._in_transaction = False
+            await self._producer.commit_transaction()
 
     async def close(self) -> None:
-        for future in self._sent:
-            future.cancel()
-        # An open transaction would hold up every committed reader until it timed out.
         with suppress(Exception):
-            if self._in_transaction:
-                await asyncio.wait_for(self._producer.abort_transaction(), _GOODBYE_SECONDS)
-        with suppress(Exception):
-            await asyncio.wait_for(self._producer.stop(), _GOODBYE_SECONDS)
-        # In an outage its sender retries for ever, and must first stop waiting for its requests.
-        sender = self._producer._sender.sender_task
-        while not sender.done():
-            sender.cancel()
-            await asyncio.wait([sender], timeout=0.05)
-        await self._producer.client.close()
+            async with asyncio.timeout(_GOODBYE_SECONDS):
+                # An open transaction would hold up every committed reader until it timed out.
+                if self._in_transaction:
+                    await self._watch(self._producer.abort_transaction())
+        # In an outage the sender retries for ever, and when cancelled it waits for its requests.
+        while not self._sender.done():
+            self._sender.cancel()
+            await asyncio.wait([self._sender], timeout=0.05)
+        await self._producer.stop()
