@@ -8,6 +8,7 @@ from streamjoin.job import Job
 from streamjoin.operators.base import Operator, Output, Setup, State, Stateful
 from streamjoin.operators.reduce import Reduce
 from streamjoin.plan import Node, in_order
+from streamjoin.runtime.traffic import Traffic
 from streamjoin.runtime.trial import Trial, present
 from streamjoin.windows.durations import END, START
 
@@ -68,6 +69,7 @@ class Graph:
             if (needs := operator.needs(port))
         }
         self.watermark = START
+        self.traffic = Traffic()
         self.rows_kept = 0
 
     def _build(self, timezone: str, bounded: bool) -> None:
@@ -102,6 +104,7 @@ class Graph:
 
     def push(self, node: Node, batch: Batch) -> Iterator[Emitted]:
         """Send a node's rows on to all that take them."""
+        self.traffic.leaves(node, batch)
         for name in self._outputs[node]:
             yield Result(name, batch)
         for consumer, port in self._consumers[node]:
@@ -115,6 +118,7 @@ class Graph:
     def feed(self, node: Node, port: int, batch: Batch) -> Iterator[Emitted]:
         if (trial := self.trials.get((node, port))) and trial.missing:
             trial.see(batch.rows.columns, present(batch.rows, trial.missing), len(batch))
+        self.traffic.enters(node, port, batch)
         self.rows_kept += len(batch) if node.stateful else 0
         yield from self._route(node, self.operators[node].process(port, batch))
 

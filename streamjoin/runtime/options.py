@@ -31,7 +31,7 @@ class Options:
     # In bytes. The default is half the available memory.
     max_state: int | None = None
     # A Kafka client's properties, or the path of a file of them.
-    client_config: Any = None
+    client_config: Any = field(default=None, repr=False)
     commit_seconds: float = 0.1
 
     def __post_init__(self) -> None:

@@ -63,6 +63,7 @@ class Outlet:
         )
         self._open = _Open()
         self._told: Summary | None = None
+        self._why: Json = {}
         self._commit_due = self._report_due = 0.0
         self._reported: Mapping[tuple[str, int], int] = {}
         # The last boundary that has nothing uncommitted before it.
@@ -138,6 +139,9 @@ class Outlet:
         self._open.counts.add(boundary.counts)
         untold = self._task.count > 1 and boundary.summary != self._told
         self._open.dirty |= boundary.moved or untold or bool(boundary.snapshot)
+        # `streamjoin status` must learn why there is no output, even if no more rows come.
+        why, self._why = self._why, boundary.checkpoint["status"]["why"]
+        self._open.dirty |= why != self._why
         if boundary.moved and self._journal:
             self._open.steps.append(vars(boundary.step))
         return boundary
@@ -160,12 +164,12 @@ class Outlet:
             await writer.commit(self._context.job.name, offsets)
             if offsets and self._member and self._context.options.guarantee != "exactly-once":
                 await self._member.report(offsets)
-            self._context.stats.commit_seconds = time.monotonic() - began
+            self._context.stats.committed(time.monotonic() - began)
         self._context.stats.counts.add(self._open.counts)
         self._context.stats.tasks[task.index] = boundary.checkpoint["status"]
         for result in self._open.results:
             for listener in self._context.stats.listeners:
-                await listener(result.output, result.batch.rows)
+                await listener(result.output, result.batch)
         self._open, self.settled = _Open(), boundary
         if boundary.snapshot and self._journal:
             await self._journal.trim()

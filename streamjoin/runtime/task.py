@@ -13,6 +13,7 @@ from streamjoin.errors import RunError
 from streamjoin.locations import Topic
 from streamjoin.runtime import exchange
 from streamjoin.runtime.context import Context
+from streamjoin.runtime.diagnosis import Diagnosis, holder
 from streamjoin.runtime.exchange import Received
 from streamjoin.runtime.graph import Emitted, Rejected, Result
 from streamjoin.runtime.inlet import Arrival
@@ -64,8 +65,7 @@ class Task:
         }
         self.totals = Counts()
         self.is_new = True
-        # More for `status` to tell, from whoever watches the task.
-        self.remarks: Json = {}
+        self._diagnosis = Diagnosis(self)
         self._sizes: dict[str, int] = {}
 
     def owns(self, feed: str, partition: int) -> bool:
@@ -266,7 +266,8 @@ class Task:
             "at": time.time(),
             "watermark": self.graph.watermark,
             "state": dict(self._sizes),
-            **self.remarks,
+            "why": self._diagnosis.why(),
+            "held_by": str(holder(self) or "") or None,
             "lag": sum(max(each.end - each.position, 0) for each in partitions),
             "read": [
                 sum(each.position for each in partitions),

@@ -32,6 +32,11 @@ class Worker:
         self._stopping = asyncio.Event()
         self._made_the_job = False
 
+    @property
+    def assigned(self) -> set[int]:
+        """Its tasks, whether they are at work or still recovering."""
+        return set(self._running)
+
     def stop(self) -> None:
         """Have `run` return soon, with all that it has done committed and nothing emitted early."""
         self._stopping.set()
