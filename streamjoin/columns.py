@@ -5,7 +5,7 @@ number, a key or a time. So what is only carried comes out exactly as it went in
 depends on which values share a batch. `JSON` is also the type that any two others meet in.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,17 @@ def allocate(length: int, dtype: type[np.generic]) -> tuple[Any, Any]:
     """An Arrow buffer and an array over it. Polars can free it without taking the GIL."""
     buffer = pa.allocate_buffer(length * np.dtype(dtype).itemsize)
     return buffer, np.frombuffer(buffer, dtype)
+
+
+def filled(length: int, room: int, fill: Callable[[Bytes, Ints, Flags], None]) -> pl.Series:
+    """A column of bytes, whose content, offsets and validity a kernel writes."""
+    content, out = allocate(room, np.uint8)
+    starts, offsets = allocate(length + 1, np.int64)
+    valid = np.empty(length, np.bool_)
+    fill(out, offsets, valid)
+    validity = None if valid.all() else pa.array(valid).buffers()[1]
+    parts = [validity, starts, content.slice(0, int(offsets[-1]))]
+    return pl.Series(pa.Array.from_buffers(pa.large_binary(), length, parts))
 
 
 def flags(column: pl.Series) -> Flags:

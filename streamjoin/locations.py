@@ -1,5 +1,6 @@
 """Where an input or an output is: a path, `-`, or `kafka://HOST:PORT/TOPIC`."""
 
+import glob
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,12 @@ from streamjoin.errors import JobError
 STANDARD = Path("-")
 _FORMATS = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json", ""], "json"),
-    ".csv": "csv",
+    **dict.fromkeys([".csv", ".tsv"], "csv"),
     ".parquet": "parquet",
 }
+# An input with such a name, as standard input is, may be in any of the formats.
+_UNTELLING = ("", ".txt", ".log", ".dat")
+_WILDCARD = r"[*?\[]"
 _HOST = r"(\[[0-9A-Fa-f:]+\]|[\w.-]+)(:(?P<port>\d{1,5}))?"
 
 
@@ -45,18 +49,48 @@ def locate(place: str | Path | Topic) -> Path | Topic:
     return Topic(brokers, name)
 
 
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
 def _uncompressed(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix == ".gz" else path
+    return path.with_suffix("") if is_compressed(path) else path
+
+
+def suffix(path: Path) -> str:
+    return _uncompressed(path).suffix.lower()
+
+
+def _is_pattern(path: Path) -> bool:
+    return bool(re.search(_WILDCARD, str(path))) and not path.exists()
+
+
+def expand(path: Path) -> list[Path]:
+    """The files that a pattern such as `logs/*.csv` matches, in the order of their names."""
+    if not _is_pattern(path):
+        return [path]
+    # Path.glob takes no absolute pattern, and takes hidden files too, as a shell would not.
+    if found := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207
+        return [Path(name) for name in found]
+    raise JobError(f"there is no file {path}")
 
 
 def default_name(place: Path | Topic) -> str:
+    """A pattern is named by what comes before its first wildcard."""
     if isinstance(place, Topic):
         return place.name
+    if _is_pattern(place):
+        fixed = re.split(_WILDCARD, str(_uncompressed(place).with_suffix("")))[0]
+        return Path(fixed.rstrip("/._- ")).name or "input"
     return "stdin" if place == STANDARD else _uncompressed(place).stem
 
 
 def file_format(path: Path) -> str:
-    suffix = _uncompressed(path).suffix.lower()
-    if suffix not in _FORMATS:
+    if suffix(path) not in _FORMATS:
         raise JobError(f"{path}: a file's name must end in {', '.join(filter(None, _FORMATS))}")
-    return _FORMATS[suffix]
+    return _FORMATS[suffix(path)]
+
+
+def input_format(path: Path) -> str | None:
+    """None if the name does not tell."""
+    return None if suffix(path) in _UNTELLING else file_format(path)

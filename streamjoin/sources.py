@@ -1,11 +1,10 @@
 """Declaring a job's inputs."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from streamjoin.errors import JobError
+from streamjoin.formats import declared, times
 from streamjoin.formats.source import Source
-from streamjoin.formats.times import EPOCH_UNITS
 from streamjoin.plan import Node
 from streamjoin.stream import Names, Stream, names
 
@@ -20,15 +19,10 @@ class Table:
 
 
 def _source_node(source: Source) -> Node:
-    if source.time_unit not in (None, *EPOCH_UNITS):
-        raise JobError(f"time_unit is one of {', '.join(EPOCH_UNITS)}, not {source.time_unit!r}")
-    for column, kind in source.columns.items():
-        if kind not in (float, int, str, bool):
-            raise JobError(
-                f"a column is declared float, int, str or bool, and {column} is {kind!r}"
-            )
+    times.check(source.time_unit, source.time_format)
     key = f"key {', '.join(source.key)}" if source.key else ""
-    text = ", ".join(filter(None, [source.name, key, source.time and f"time {source.time}"]))
+    time = f"time {', '.join(source.time)}" if source.time else ""
+    text = ", ".join(filter(None, [source.name, key, time]))
     return Node("table" if source.is_table else "source", text, source=source, key=source.key)
 
 
@@ -36,20 +30,26 @@ def source(
     name: str,
     *,
     key: Names = None,
-    time: str | None = None,
+    time: Names = None,
     time_unit: str | None = None,
-    columns: Mapping[str, type] = {},
+    time_format: str | None = None,
+    columns: declared.Schema = {},
+    readings: str | None = None,
 ) -> Stream:
-    """An input: the topic of this name, unless the run binds the name to a file or a DataFrame."""
-    return Stream(
-        _source_node(Source(name, names(key), time, time_unit, columns)), name, names(key), time
-    )
+    """An input: the topic of this name, unless the run binds the name to a file or a DataFrame.
+
+    A `time` that is spread over several columns is called `time` in results. `columns` declares
+    types, as a dict, a dataclass or a `faust.Record`. `readings` names a field whose array holds
+    a message's rows.
+    """
+    types = declared.types_of(columns)
+    made = Source(name, names(key), names(time), time_unit, time_format, types, readings)
+    return Stream(_source_node(made), name, made.key, made.time_name)
 
 
-def table(name: str, *, key: Names, columns: Mapping[str, type] = {}) -> Table:
+def table(name: str, *, key: Names, columns: declared.Schema = {}) -> Table:
     """An input that is held whole: a file, or a compacted topic whose updates are followed."""
     if not names(key):
         raise JobError(f"the table {name} needs a key")
-    return Table(
-        _source_node(Source(name, names(key), None, None, columns, True)), name, names(key)
-    )
+    made = Source(name, names(key), columns=declared.types_of(columns), is_table=True)
+    return Table(_source_node(made), name, made.key)

@@ -133,17 +133,17 @@ def simulate(
 
 
 @click.command()
-@click.argument("recording", metavar="FILE")
-@click.option("--time", metavar="COL", required=True, help="The column of event time.")
+@click.argument("recording", metavar="FILE...", nargs=-1, required=True)
+@click.option("--time", metavar="COLS", required=True, help="Event time, in one column or several.")
 @click.option("--key", metavar="COLS", help="The messages' key, which places them.")
 @click.option("--speed", metavar="X|max", default="1", help="Times real time. Default: 1.")
 @options.output
 @_partitions
 @options.timezone
-@reading.forms
+@reading.file_forms
 @options.rejects
 def replay(
-    recording: str,
+    recording: Sequence[str],
     time: str,
     key: str | None,
     speed: str,
@@ -160,18 +160,20 @@ def replay(
       streamjoin replay temperature.jsonl --time ts --speed max
     """
     from streamjoin import feeding
+    from streamjoin.runtime.binding import check_apart
 
     place, pace = locate(output), options.speed("--speed", speed)
-    (name, source), *_ = reading.named_inputs([recording])
+    (name, source), *_ = reading.named_inputs(reading.as_one(recording))
     if isinstance(source, Topic):
         raise JobError("replay plays a file, not a topic")
-    if isinstance(place, Path) and place != STANDARD and place.resolve() == source.resolve():
-        raise JobError(f"{place} is an input, so it cannot also be written")
     paced = feeding.Paced(pace)
     job = feeding.in_time_order(
-        sj.source(name, key=key and key.split(","), time=time), timezone or "UTC"
+        sj.source(name, key=key and reading.listed(key), time=reading.listed(time)),
+        timezone or "UTC",
     )
     worker = job.worker(inputs={name: source}, outputs={job.name: paced}, **settings)
+    binding = worker.context.binding
+    check_apart(list(binding.inputs.values()), [place, binding.rejects])
 
     async def work() -> None:
         async with feeding.open_sink(place, partitions) as paced.sink:

@@ -1,7 +1,8 @@
 """The options that say where inputs are and how to read them."""
 
+import csv
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,32 +15,79 @@ from streamjoin.locations import Topic, default_name, locate
 
 columns = together(
     click.option("--key", metavar="[NAME=]COLS", multiple=True, help="The key's columns."),
-    click.option("--time", metavar="[NAME=]COL", multiple=True, help="The column of event time."),
+    click.option(
+        "--time", metavar="[NAME=]COLS", multiple=True, help="Event time, in one column or several."
+    ),
 )
 
+
+def _by_name(_: click.Context, __: click.Parameter, given: Sequence[str]) -> Any:
+    """Values that are `VALUE` or `NAME=VALUE`, as the run options take them."""
+    named = (re.fullmatch(r"(?:([\w.-]+)=)?(.*)", text, re.DOTALL) for text in given)
+    return {each[1] or "": each[2] for each in named if each} or None
+
+
+def _per_input(name: str, metavar: str, text: str) -> Callable[[Any], Any]:
+    return click.option(
+        name, metavar=f"[NAME=]{metavar}", multiple=True, callback=_by_name, help=text
+    )
+
+
 # Each becomes the run option of its name.
-forms = together(
+file_forms = together(
     click.option(
         "--time-unit",
         type=click.Choice(["s", "ms", "us", "ns"]),
         help="Of epoch times. Default: by their size.",
-    )
+    ),
+    _per_input("--time-format", "FORMAT", "Such as '%d/%m/%Y %H:%M'. Default: ISO 8601 or epoch."),
+    _per_input("--readings", "FIELD", "The JSON field whose array holds a message's rows."),
+    _per_input("--encoding", "CODEC", "Of text files, such as cp1252. Default: UTF-8."),
+    _per_input("--decimal", "MARK", "In CSV: point or comma (the other groups digits), or either."),
+)
+forms = together(
+    file_forms,
+    click.option(
+        "--schema-registry", metavar="URL", help="For Avro. Default: $STREAMJOIN_SCHEMA_REGISTRY."
+    ),
+    _per_input("--avro-schema", "FILE", "Of messages that are Avro with no registry."),
+    click.option("--output-format", type=click.Choice(["json", "avro"]), help="On topics."),
+    click.option("--output-schema", metavar="FILE", help="Write Avro of this schema."),
 )
 
+Place = Path | Topic | list[Path | Topic]
 
-def named_inputs(given: Iterable[str]) -> list[tuple[str, Path | Topic]]:
-    """Each `IN` or `NAME=IN`, with its name."""
-    inputs = []
-    for text in given:
-        named = re.fullmatch(r"([\w.-]+)=(.+)", text)
-        if named and not Path(text).exists():
-            inputs.append((named[1], locate(named[2])))
-        else:
-            inputs.append((default_name(locate(text)), locate(text)))
-    names = [name for name, _ in inputs]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise JobError(f"two inputs are named {twice[0]}: give one another name, as NAME=IN")
-    return inputs
+
+def _split(text: str) -> tuple[str | None, str]:
+    named = re.fullmatch(r"([\w.-]+)=(.+)", text)
+    return (named[1], named[2]) if named and not Path(text).exists() else (None, text)
+
+
+def named_inputs(given: Iterable[str]) -> list[tuple[str, Place]]:
+    """Each `IN` or `NAME=IN`, with its name. Files that are given one NAME are one input."""
+    inputs: dict[str, list[Path | Topic]] = {}
+    unnamed = set()
+    for name, text in map(_split, given):
+        place = locate(text)
+        called = name or default_name(place)
+        if called in unnamed or (called in inputs and not name):
+            raise JobError(f"two inputs are named {called}: give one another name, as NAME=IN")
+        unnamed |= set() if name else {called}
+        inputs.setdefault(called, []).append(place)
+    return [(name, places if len(places) > 1 else places[0]) for name, places in inputs.items()]
+
+
+def as_one(given: Sequence[str]) -> list[str]:
+    """For a command of one input: its files, which a shell may have listed, under one name."""
+    if len(given) == 1:
+        return list(given)
+    name = _split(given[0])[0] or "input"
+    return [f"{name}={_split(text)[1]}" for text in given]
+
+
+def listed(text: str) -> list[str]:
+    """Names separated by commas. One that has a comma in it is put in double quotes."""
+    return [name.strip() for name in next(csv.reader([text], skipinitialspace=True))]
 
 
 def by_input(option: str, values: Sequence[str], names: Collection[str]) -> dict[str, list[str]]:
@@ -49,23 +97,24 @@ def by_input(option: str, values: Sequence[str], names: Collection[str]) -> dict
         name, named, rest = value.partition("=")
         if named and name not in names:
             raise JobError(f"{option} {value}: no input is named {name}, only {', '.join(names)}")
-        columns.setdefault(name if named else None, []).extend(
-            (rest if named else value).split(",")
-        )
-    return {name: [c.strip() for c in columns.get(name, columns.get(None, []))] for name in names}
+        columns.setdefault(name if named else None, []).extend(listed(rest if named else value))
+    return {name: columns.get(name, columns.get(None, [])) for name in names}
 
 
 def declare(
     inputs: Sequence[str], settings: dict[str, Any], tables: Sequence[str] = ()
-) -> tuple[list[Any], dict[str, Path | Topic]]:
+) -> tuple[list[Any], dict[str, Place]]:
     """The streams and tables, and where each is."""
-    places = dict(named_inputs([*inputs, *tables]))
+    streams, looked_up = dict(named_inputs(inputs)), dict(named_inputs(tables))
+    if twice := streams.keys() & looked_up.keys():
+        raise JobError(f"two inputs are named {twice.pop()}: give one another name, as NAME=IN")
+    places = streams | looked_up
     keys = by_input("--key", settings.pop("key"), places)
     times = by_input("--time", settings.pop("time"), places)
     declared = [
-        sj.source(name, key=keys[name], time=",".join(times[name]) or None)
-        if index < len(inputs)
+        sj.source(name, key=keys[name], time=times[name])
+        if name in streams
         else sj.table(name, key=keys[name])
-        for index, name in enumerate(places)
+        for name in places
     ]
     return declared, places

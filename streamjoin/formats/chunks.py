@@ -1,7 +1,11 @@
 """A bounded input is read a chunk at a time, as often as the runtime needs, in the same chunks."""
 
-from collections.abc import Iterator, Sequence
+import codecs
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,56 +14,115 @@ import polars as pl
 import pyarrow as pa
 
 from streamjoin import columns
-from streamjoin.batch import Rejects
-from streamjoin.windows.arrays import Ints
+from streamjoin.formats import json_rows, json_split
+from streamjoin.formats.decoded import Decoded
+from streamjoin.locations import is_compressed
+from streamjoin.windows.arrays import Bytes, Ints
 
 CHUNK_BYTES = 3 << 20
 CHUNK_ROWS = 65_536
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+LONGEST_MESSAGE = 16 << 20
+_TOO_LONG = f"longer than {LONGEST_MESSAGE >> 20} MiB"
+_BYTES_SHOWN = 1_000
 
 
 @dataclass(frozen=True)
 class Chunk:
-    # JSON messages as an Arrow array of bytes, or rows.
-    content: Any
-    # The line, or the row, of each, from 1.
+    # For each message: its line, or its row, from 1; and its bytes, if it is text.
     lines: Ints
-    rejects: Sequence[Rejects] = ()
+    raw: Any
+    # Safe on any thread.
+    decode: Callable[[], Decoded]
 
 
-def json_lines(path: Path) -> Iterator[Chunk]:
-    with pa.input_stream(path) as stream:
-        rest, line = stream.read(len(_BYTE_ORDER_MARK)).removeprefix(_BYTE_ORDER_MARK), 1
+@contextmanager
+def open_text(path: Path, encoding: str | None) -> Iterator[Any]:
+    """A stream of the file's text as UTF-8."""
+    with pa.input_stream(path, "gzip" if is_compressed(path) else None) as stream:
+        yield pa.transcoding_input_stream(stream, encoding or "utf-8", "utf-8")
+
+
+# Given text, whether it is the last, and its first line: the messages that are whole in it, the
+# bytes that they take, and the line after them.
+Cut = Callable[[Any, Bytes, bool, int], tuple[Chunk, int, int]]
+
+
+def text_chunks(
+    path: Path, encoding: str | None, cut: Cut, skip: int = 0, line: int = 1
+) -> Iterator[Chunk]:
+    """Starts `skip` bytes into the text, which is on that line."""
+    with open_text(path, encoding) as stream:
+        rest = stream.read(skip + len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)[skip:]
         while True:
             # Room that doubles keeps the cost of a very long line in proportion to it.
-            buffer, data = columns.allocate(max(CHUNK_BYTES, 2 * len(rest)), np.uint8)
+            room = max(CHUNK_BYTES, min(2 * len(rest), LONGEST_MESSAGE + 1))
+            buffer, data = columns.allocate(room, np.uint8)
             data[: len(rest)] = np.frombuffer(rest, np.uint8)
-            read = stream.readinto(data[len(rest) :])
+            read = stream.readinto(data[len(rest) :]) if len(rest) < room else 0
             size = len(rest) + read
-            ends = np.flatnonzero(data[:size] == ord("\n")) + 1
-            ends = ends if read else np.append(ends, size)
-            starts, offsets = columns.allocate(len(ends) + 1, np.int64)
-            offsets[0], offsets[1:] = 0, ends
-            rest = data[offsets[-1] : size].tobytes()
-            lines = pa.Array.from_buffers(pa.large_binary(), len(ends), [None, starts, buffer])
-            yield Chunk(lines, np.arange(line, line + len(ends)))
-            line += len(ends)
-            if not read:
+            last = not read and size < room
+            chunk, used, after = cut(buffer, data[:size], last, line)
+            rest = data[used:size].tobytes()
+            if len(rest) > LONGEST_MESSAGE:
+                chunk, after = _too_long(rest, line), line + 1
+                while not (end := re.search(b"\r?\n", rest)) and rest:
+                    rest = stream.read(CHUNK_BYTES)
+                rest = rest[end.end() :] if end else b""
+            yield chunk
+            line = after
+            if last:
                 return
+
+
+def _too_long(text: bytes, line: int) -> Chunk:
+    raw = pa.array([text[:_BYTES_SHOWN].partition(b"\n")[0] + "…".encode()], pa.large_binary())
+    decoded = Decoded([], np.empty(0, np.int64), lambda *_: [], {_TOO_LONG: np.zeros(1, np.int64)})
+    return Chunk(np.array([line]), raw, lambda: decoded)
+
+
+def messages(buffer: Any, offsets: Ints) -> Any:
+    """An Arrow array of the bytes between these offsets."""
+    starts, copy = columns.allocate(len(offsets), np.int64)
+    copy[:] = offsets
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, [None, starts, buffer])
+
+
+def json_messages(raw: Any, positions: Ints) -> Chunk:
+    return Chunk(positions, raw, partial(json_rows.decode, *columns.buffers(raw)))
+
+
+def json_file(path: Path, encoding: str | None) -> Iterator[Chunk]:
+    return text_chunks(path, encoding, _cut_json)
+
+
+def _cut_json(buffer: Any, data: Bytes, last: bool, line: int) -> tuple[Chunk, int, int]:
+    offsets, lines = json_split.split(data, last=last)
+    chunk = json_messages(messages(buffer, offsets), lines[:-1] + line)
+    return chunk, int(offsets[-1]), line + int(lines[-1])
 
 
 def frame_rows(frame: pl.DataFrame, first: int = 1) -> Iterator[Chunk]:
     for start in range(0, max(len(frame), 1), CHUNK_ROWS):
-        rows = columns.foreign(frame.slice(start, CHUNK_ROWS))
-        yield Chunk(rows, np.arange(len(rows)) + first + start)
+        rows = frame.slice(start, CHUNK_ROWS)
+        yield Chunk(np.arange(len(rows)) + first + start, None, partial(Decoded.of, rows))
 
 
-def parquet_rows(path: Path) -> Iterator[Chunk]:
+def parquet_rows(path: Path, only: Collection[str] | None) -> Iterator[Chunk]:
+    """With `only`, the other columns are named but not read."""
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path) as file:
         yield from frame_rows(pl.DataFrame(file.schema_arrow.empty_table()))
+        names = file.schema_arrow.names
+        wanted = None if only is None else [name for name in names if name in only] or names[:1]
+        held: list[pl.DataFrame] = []
         first = 1
-        for batch in file.iter_batches(CHUNK_ROWS):
-            yield from frame_rows(pl.DataFrame(batch), first)
-            first += len(batch)
+        for batch in file.iter_batches(CHUNK_ROWS, columns=wanted, use_threads=False):
+            # Where Arrow ends a batch depends on the columns read, and a chunk's end must not.
+            held.append(columns.foreign(pl.DataFrame(batch)))
+            if sum(map(len, held)) >= CHUNK_ROWS:
+                rows = pl.concat(held)
+                yield from frame_rows(rows[:CHUNK_ROWS], first)
+                held, first = [rows[CHUNK_ROWS:]], first + CHUNK_ROWS
+        if held:
+            yield from frame_rows(pl.concat(held), first)

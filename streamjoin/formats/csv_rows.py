@@ -1,79 +1,160 @@
-"""Reading CSV. A column is numbers if all its cells are, so the file is first read for that."""
+"""Reading CSV. A column is numbers if all its cells are, so the first pass counts them."""
 
-from collections.abc import Collection, Iterator
+import codecs
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
-import pyarrow.csv
 
 from streamjoin import columns
-from streamjoin.batch import Origin, Rejects
-from streamjoin.formats.chunks import CHUNK_BYTES, Chunk
+from streamjoin.errors import JobError
+from streamjoin.formats import chunks, csv_header, csv_scan
+from streamjoin.formats.chunks import Chunk
+from streamjoin.formats.csv_header import Header
+from streamjoin.formats.csv_scan import COMMA, COMMA_NUMBER, GROUPED, GROUPING, NUMBER, POINT, TEXT
+from streamjoin.formats.decoded import Decoded
+from streamjoin.formats.source import Reading
+from streamjoin.windows.arrays import Bytes, Ints
 
-# Text that a number would not give back: leading zeros, a plus sign, more digits than fit.
-_NOT_A_NUMBER = r"^(-?0\d|\+|-?\d{19,}$)"
+_NOT_UTF8 = -9
+_REASONS = {
+    csv_scan.RAGGED: "wrong number of fields: the header has {width}",
+    csv_scan.UNCLOSED: "a quote is not closed",
+    _NOT_UTF8: "not UTF-8",
+}
+_MARKS = {"point": POINT | GROUPING, "comma": COMMA | GROUPING}
+
+
+@dataclass
+class Census:
+    """What the cells of an input's columns are, over all its files."""
+
+    reading: Reading
+    # For each column, how many cells of each kind.
+    counts: dict[str, Ints] = field(default_factory=dict)
+    # For each column, where it has a number such as 1.234 that could be read in two ways.
+    doubts: dict[str, str] = field(default_factory=dict)
+
+    def is_numbers(self, name: str) -> bool:
+        return self.mode(name) == csv_scan.AS_NUMBERS and not self.counts[name][TEXT]
+
+    def mode(self, name: str) -> int:
+        """A few words among numbers make a column text, but its numbers must still be usable."""
+        if name in self.reading.texts:
+            return csv_scan.AS_KEY
+        mostly = self.counts[name][NUMBER:].sum() >= self.counts[name][TEXT]
+        return csv_scan.AS_NUMBERS if mostly else csv_scan.AS_TEXT
+
+    def settle(self) -> None:
+        numeric = [name for name in self.counts if self.mode(name) == csv_scan.AS_NUMBERS]
+        if any(self.counts[name][COMMA_NUMBER] for name in numeric):
+            for name in numeric:
+                if name in self.doubts and name in self.reading.named:
+                    raise JobError(
+                        f"{self.doubts[name]} may group thousands, since other numbers have "
+                        "decimal commas: if so give --decimal comma, or else --decimal either"
+                    )
+                self.counts[name][TEXT] += name in self.doubts
 
 
 class CsvFile:
-    def __init__(self, path: Path, origin: Origin, keys: Collection[str]) -> None:
-        """Columns in `keys` stay text, `NA` too."""
-        self._path, self._origin, self._keys = path, origin, keys
-        self._types: dict[str, type[pl.DataType]] | None = None
+    def __init__(self, path: Path, label: str, header: Header, census: Census) -> None:
+        self._path, self._label, self._header, self._census = path, label, header, census
+        known = {name.casefold(): name for name in census.counts}
+        self._names = csv_header.names(header, label, census.reading, known)
+        for name in self._names:
+            census.counts.setdefault(name, np.zeros(len(csv_scan.KINDS), np.int64))
+        decimal = census.reading.decimal
+        either = decimal == "either" or header.separator == ";"
+        self._marks = _MARKS.get(decimal or "", POINT | COMMA * either)
 
-    def chunks(self) -> Iterator[Chunk]:
-        if self._types is None:
-            self._types = self._infer()
-        for chunk in self._texts():
-            rows = chunk.content.select(
-                self._cells(name).cast(t) for name, t in self._types.items()
+    def chunks(self, *, surveying: bool) -> Iterator[Chunk]:
+        header, cut = self._header, partial(self._cut, surveying)
+        encoding = self._census.reading.encoding
+        return chunks.text_chunks(self._path, encoding, cut, header.end, header.next_line)
+
+    def _cut(
+        self, surveying: bool, buffer: Any, data: Bytes, last: bool, line: int
+    ) -> tuple[Chunk, int, int]:
+        # A row takes a byte for each cell at least. Untouched pages cost nothing.
+        width = len(self._names)
+        spans = columns.allocate((len(data) // width + 2) * width * 2, np.int64)[1]
+        spans = spans.reshape(-1, width, 2)
+        offsets, lines, faults = (columns.allocate(len(data) + 2, np.int64)[1] for _ in range(3))
+        separator = ord(self._header.separator)
+        count, rows = csv_scan.split(data, last, separator, spans, offsets, lines, faults)
+        raw, faults = chunks.messages(buffer, offsets[: count + 1]), faults[:count].copy()
+        lines, message = lines[: count + 1] + line, np.flatnonzero(faults == 0)
+        self._flag_strays(raw, lines, faults)
+        spans = spans[:rows]
+        if not (kept := faults[message] == 0).all():
+            spans, message = spans[kept], message[kept]
+        if surveying:
+            self._count(data, spans, lines[message])
+        unreadable = {
+            _REASONS[fault].format(width=width): np.flatnonzero(faults == fault)
+            for fault in np.unique(faults[faults < 0]).tolist()
+        }
+        make = partial(self._columns, surveying, data, spans)
+        decoded = Decoded(self._kept(), message, make, unreadable)
+        return Chunk(lines[:-1], raw, lambda: decoded), int(offsets[count]), int(lines[-1])
+
+    def _flag_strays(self, raw: Any, lines: Ints, faults: Ints) -> None:
+        """Rows in another encoding, and the header again where files were put end to end."""
+        records, header = pl.Series(raw), self._header.text
+        again = records.is_in([header, codecs.BOM_UTF8 + header, header.rstrip(b"\r\n")])
+        faults[again.to_numpy()] = csv_scan.BLANK
+        try:
+            records.cast(pl.String)
+        except pl.exceptions.ComputeError:
+            strays = np.array([each != each.decode(errors="ignore").encode() for each in records])
+            strays &= faults == 0
+            if strays.any() and not self._census.reading.encoding:
+                raise not_utf8(f"{self._label}, line {lines[strays.argmax()]},") from None
+            faults[strays] = _NOT_UTF8
+
+    def _count(self, data: Bytes, spans: Ints, lines: Ints) -> None:
+        counts, examples = np.zeros((2, len(self._names), len(csv_scan.KINDS)), np.int64)
+        csv_scan.tally(data, spans, self._marks, counts, examples)
+        for column, name in enumerate(self._names):
+            self._census.counts[name] += counts[column]
+            if counts[column, GROUPED] and not self._census.reading.decimal:
+                row = examples[column, GROUPED]
+                value = self._columns(True, data, spans, [name], row, row + 1)[0].item()
+                where = f"{self._label}, line {lines[row]}: {value} in {name}"
+                self._census.doubts.setdefault(name, where)
+
+    def _kept(self) -> list[str]:
+        """Without a name, a first column only numbers the rows, and an empty one is nothing."""
+        counts, cells = self._census.counts, self._header.cells
+        return [
+            name
+            for column, name in enumerate(self._names)
+            if cells[column] or (column and counts[name][TEXT:].any())
+        ]
+
+    def _columns(
+        self, surveying: bool, data: Bytes, spans: Ints, names: Sequence[str], start: int, stop: int
+    ) -> list[pl.Series]:
+        made, spans, census = [], spans[start:stop], self._census
+        for name in names:
+            column = self._names.index(name)
+            mode = csv_scan.AS_NUMBERS if surveying else census.mode(name)
+            room = int(np.abs(spans[:, column, 1]).sum() - spans[:, column, 0].sum()) + len(spans)
+            fill = partial(csv_scan.copy, data, spans, column, mode, self._marks)
+            cells = columns.filled(len(spans), room, fill).alias(name)
+            made.append(
+                cells if not surveying and census.is_numbers(name) else cells.cast(pl.String)
             )
-            yield Chunk(rows, chunk.lines, chunk.rejects)
+        return made
 
-    def _cells(self, name: str) -> pl.Expr:
-        cells = pl.selectors.by_name(name).as_expr()
-        return cells if name in self._keys else pl.when(~cells.is_in(columns.MISSING)).then(cells)
 
-    def _infer(self) -> dict[str, type[pl.DataType]]:
-        types: dict[str, type[pl.DataType]] = {}
-        for chunk in self._texts():
-            for name in chunk.content.columns:
-                dtype = types.get(name, pl.String if name in self._keys else pl.Int64)
-                if dtype != pl.String:
-                    cells = chunk.content.select(self._cells(name)).to_series().drop_nulls()
-                    if dtype == pl.Int64 and cells.cast(pl.Int64, strict=False).has_nulls():
-                        dtype = pl.Float64
-                    finite = cells.cast(pl.Float64, strict=False).is_finite().fill_null(False)
-                    if not finite.all() or cells.str.contains(_NOT_A_NUMBER).any():
-                        dtype = pl.String
-                types[name] = dtype
-        return types
-
-    def _texts(self) -> Iterator[Chunk]:
-        ragged: dict[int, str] = {}
-
-        def set_aside(row: Any) -> str:
-            ragged[row.number] = row.text
-            return "skip"
-
-        reading = pyarrow.csv.ReadOptions(block_size=CHUNK_BYTES, use_threads=False)
-        parsing = pyarrow.csv.ParseOptions(newlines_in_values=True, invalid_row_handler=set_aside)
-        converting = pyarrow.csv.ConvertOptions(default_column_type=pa.string())
-        with pyarrow.csv.open_csv(self._path, reading, parsing, converting) as reader:
-            yield Chunk(pl.DataFrame(reader.schema.empty_table()), np.empty(0, np.int64))
-            line = 2
-            for batch in reader:
-                lines = np.arange(line, line + len(batch) + len(ragged))
-                lines = lines[~np.isin(lines, list(ragged))][: len(batch)]
-                line = int(lines[-1]) + 1 if len(lines) else line
-                yield Chunk(pl.DataFrame(batch), lines)
-            if ragged:
-                raw = pl.Series(list(ragged.values()))
-                rejects = Rejects(
-                    "wrong number of fields", self._origin, np.array(list(ragged)), raw
-                )
-                yield Chunk(
-                    pl.DataFrame(reader.schema.empty_table()), np.empty(0, np.int64), [rejects]
-                )
+def not_utf8(where: str) -> JobError:
+    return JobError(
+        f"{where} is not UTF-8: give its --encoding, such as cp1252 or utf-16 "
+        "(with --encoding utf-8, such rows are rejected)"
+    )

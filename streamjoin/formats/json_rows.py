@@ -1,31 +1,24 @@
 """JSON messages to rows, and rows to JSON messages."""
 
 import json
-from collections.abc import Collection
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from streamjoin import columns
 from streamjoin.formats import json_scan
+from streamjoin.formats.decoded import Decoded
 from streamjoin.windows.arrays import Bytes, Ints
 
-
-@dataclass(frozen=True)
-class Decoded:
-    rows: pl.DataFrame
-    # Which message each row came from. A message may hold no row, or several.
-    message: Ints
-    # Every column met, wanted or not.
-    names: list[str]
-    # The messages that could not be read, by the reason.
-    unreadable: dict[str, Ints]
-    blank: Ints
+# Faust adds this field, which names a Python class, to every record that it writes.
+_FAUST = "__faust"
+_NESTED_FAUST = r',"__faust":\{"ns":"[^"\\]*"\}'
 
 
-def decode(offsets: Ints, data: Bytes, wanted: Collection[str] | None = None) -> Decoded:
+def decode(offsets: Ints, data: Bytes) -> Decoded:
     """Message i is data[offsets[i]:offsets[i + 1]]. Blank ones hold no rows, and are no fault."""
     # The shortest row is `{},` and the shortest field `"":0,`. Untouched pages cost nothing.
     size = int(offsets[-1] - offsets[0])
@@ -34,24 +27,33 @@ def decode(offsets: Ints, data: Bytes, wanted: Collection[str] | None = None) ->
     spans = np.zeros((json_scan.MOST_COLUMNS + 1, len(json_scan.NAME_FIELDS)), np.int64)
     faults = np.zeros(len(offsets) - 1, np.int64)
     rows, named, count = json_scan.scan(data, offsets, spans, cells, message, faults)
-
     spelt = [_name(data[start:end].tobytes()) for start, end, _ in spans[:named].tolist()]
-    names = list(dict.fromkeys(spelt))
-    slots = {name: i for i, name in enumerate(n for n in names if wanted is None or n in wanted)}
-    cell_of = np.zeros(len(slots) * rows, np.int64)
-    slot_of = np.array([slots.get(name, -1) for name in spelt], np.int64)
-    json_scan.place(cells[:count], slot_of, rows, cell_of)
-    values = _values(data, size, cells, cell_of)
-    frame = pl.DataFrame(
-        [values.slice(slot * rows, rows).alias(name) for name, slot in slots.items()], height=rows
-    )
-    unreadable = {
-        json_scan.REASONS[fault]: np.flatnonzero(faults == fault)
-        for fault in np.unique(faults[faults < 0]).tolist()
-    }
+
+    def make(names: Sequence[str], start: int, stop: int) -> list[pl.Series]:
+        slots, length = {name: i for i, name in enumerate(names)}, stop - start
+        slot_of = np.array([slots.get(name, -1) for name in spelt], np.int64)
+        cell_of = np.zeros(len(names) * length, np.int64)
+        row_of = cells[:count, json_scan.CELL_ROW]
+        some = cells[bisect_left(row_of, start) : bisect_left(row_of, stop)]
+        json_scan.place(some, slot_of, start, length, cell_of)
+        values = _values(data, some, cell_of)
+        made = [values.slice(slot * length, length).alias(name) for name, slot in slots.items()]
+        return [_without_faust(column) for column in made] if _FAUST in spelt else made
+
     return Decoded(
-        frame, message[:rows].copy(), names, unreadable, np.flatnonzero(faults == json_scan.BLANK)
+        [name for name in dict.fromkeys(spelt) if name != _FAUST],
+        message[:rows].copy(),
+        make,
+        {
+            json_scan.REASONS[fault]: np.flatnonzero(faults == fault)
+            for fault in np.unique(faults[faults < 0]).tolist()
+        },
+        np.flatnonzero(faults == json_scan.BLANK),
     )
+
+
+def _without_faust(column: pl.Series) -> pl.Series:
+    return column.cast(pl.String).str.replace_all(_NESTED_FAUST, "").cast(columns.JSON)
 
 
 def _name(token: bytes) -> str:
@@ -60,14 +62,42 @@ def _name(token: bytes) -> str:
     return name.encode(errors="backslashreplace").decode().replace("\0", "\\0")
 
 
-def _values(data: Bytes, size: int, cells: Ints, cell_of: Ints) -> pl.Series:
-    content, out = columns.allocate(size * 4 // 3 + 1, np.uint8)
-    starts, offsets = columns.allocate(len(cell_of) + 1, np.int64)
-    valid = np.empty(len(cell_of), np.bool_)
-    json_scan.copy(data, cells, cell_of, out, offsets, valid)
-    validity = None if valid.all() else pa.array(valid).buffers()[1]
-    parts = [validity, starts, content.slice(0, int(offsets[-1]))]
-    return pl.Series(pa.Array.from_buffers(pa.large_binary(), len(cell_of), parts))
+def _values(data: Bytes, cells: Ints, cell_of: Ints) -> pl.Series:
+    size = cells[-1, json_scan.CELL_END] - cells[0, json_scan.CELL_START] if len(cells) else 0
+    fill = partial(json_scan.copy, data, cells, cell_of)
+    return columns.filled(len(cell_of), int(size) * 4 // 3 + 1, fill)
+
+
+def spread(outer: Decoded, field: str) -> Decoded:
+    """A row for each object in the array `field`, with the other fields of its message."""
+    arrays = columns.to_json(column(outer.take(roots(outer.names, [field]), 0, len(outer)), field))
+    # A message without the array is a row as it is.
+    inner = decode(*columns.buffers(arrays.fill_null(b"{}")))
+    unreadable = dict(outer.unreadable)
+    if inner.unreadable:
+        faulty = np.concatenate(list(inner.unreadable.values()))
+        unreadable[f"not an array of objects: {field}"] = outer.message[np.sort(faulty)]
+
+    def make(names: Sequence[str], start: int, stop: int) -> list[pl.Series]:
+        owner = inner.message[start:stop]
+        first, last = (int(owner[0]), int(owner[-1]) + 1) if len(owner) else (0, 0)
+        shared, own = outer.take(names, first, last), inner.take(names, start, stop)
+        return [_either(own[name], shared[name].gather(owner - first)) for name in names]
+
+    shared_names = [name for name in outer.names if name != field]
+    names = list(dict.fromkeys(shared_names + inner.names))
+    return Decoded(names, outer.message[inner.message], make, unreadable, outer.blank)
+
+
+def roots(names: Iterable[str], paths: Collection[str]) -> list[str]:
+    """Those of the names that these columns, or paths such as `device.id`, may be in."""
+    return [name for name in names if any(f"{path}.".startswith(f"{name}.") for path in paths)]
+
+
+def _either(first: pl.Series, second: pl.Series) -> pl.Series:
+    if first.dtype == pl.Null or second.dtype == pl.Null:
+        return second if first.dtype == pl.Null else first
+    return columns.to_json(first).fill_null(columns.to_json(second))
 
 
 def encode(rows: pl.DataFrame, ending: str = "") -> pl.Series:
@@ -90,15 +120,15 @@ def column(rows: pl.DataFrame, name: str) -> pl.Series:
 def find(rows: pl.DataFrame, name: str) -> pl.Series | None:
     found: pl.Series | None = rows.get_column(name, default=None)
     for dot in (i for i, letter in enumerate(name) if letter == "."):
-        parent = rows.get_column(name[:dot], default=None)
-        inner = None if parent is None else find(_fields(parent), name[dot + 1 :])
-        if inner is not None and found is not None:
-            inner = columns.to_json(found).fill_null(columns.to_json(inner))
-        found = found if inner is None else inner.alias(name)
+        parent, path = rows.get_column(name[:dot], default=None), name[dot + 1 :]
+        inner = None if parent is None else find(_fields(parent, path), path)
+        if inner is not None:
+            found = (inner if found is None else _either(found, inner)).alias(name)
     return found
 
 
-def _fields(parent: pl.Series) -> pl.DataFrame:
+def _fields(parent: pl.Series, path: str) -> pl.DataFrame:
+    """The fields of a column of objects that the path may lead through."""
     if isinstance(parent.dtype, pl.Struct):
         return parent.struct.unnest()
     if parent.dtype != columns.JSON:
@@ -106,7 +136,8 @@ def _fields(parent: pl.Series) -> pl.DataFrame:
     empty = pl.Series([b"{}"])
     objects = parent.zip_with(parent.bin.starts_with(b"{").fill_null(False), empty)
     decoded = decode(*columns.buffers(objects))
-    if len(decoded.rows) == len(parent):
-        return decoded.rows
+    fields = decoded.take(roots(decoded.names, [path]), 0, len(decoded))
+    if len(decoded) == len(parent) or not fields.width:
+        return fields
     row_of = pl.Series(dtype=pl.Int64).clear(len(parent))
-    return decoded.rows[row_of.scatter(decoded.message, np.arange(len(decoded.rows)))]
+    return fields[row_of.scatter(decoded.message, np.arange(len(decoded)))]

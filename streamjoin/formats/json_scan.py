@@ -18,7 +18,7 @@ NOT_JSON, NOT_OBJECT, NOT_UTF8, TOO_DEEP, TOO_WIDE = range(-1, -6, -1)
 REASONS = {
     NOT_JSON: "not JSON",
     NOT_OBJECT: "not a JSON object",
-    NOT_UTF8: "not UTF-8",
+    NOT_UTF8: "not UTF-8: for a file, give --encoding",
     TOO_DEEP: f"nested deeper than {DEEPEST}",
     TOO_WIDE: f"more than {MOST_COLUMNS} columns",
 }
@@ -254,12 +254,12 @@ def scan(
 
 
 @kernel
-def place(cells: Ints, slot_of: Ints, rows: int, cell_of: Ints) -> None:
+def place(cells: Ints, slot_of: Ints, first: int, rows: int, cell_of: Ints) -> None:
     """Lay the cells of the wanted columns out column by column. Of a repeated name, the last."""
     for cell in range(len(cells)):
         slot = slot_of[cells[cell, CELL_COLUMN]]
         if slot >= 0:
-            cell_of[slot * rows + cells[cell, CELL_ROW]] = cell + 1
+            cell_of[slot * rows + cells[cell, CELL_ROW] - first] = cell + 1
 
 
 @kernel

@@ -3,7 +3,10 @@
 A form is an epoch unit (`s`, `ms`, `us`, `ns`), `iso`, or `datetime UNIT ZONE` for typed columns.
 """
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -17,9 +20,10 @@ from streamjoin.windows.durations import EARLIEST, LATEST, UNITS
 
 EPOCH_UNITS = ("s", "ms", "us", "ns")
 
-_MISSING, _CLOCK_CHANGE = -4, -5
+_MISSING, _CLOCK_CHANGE, _UNFIT = -4, -5, -6
 _REASONS = {
-    time_scan.UNREADABLE: "bad time: {name} is neither ISO 8601 nor an epoch number",
+    time_scan.UNREADABLE: "bad time: {name} is not ISO 8601 or an epoch; give --time-format",
+    _UNFIT: "bad time: {name} does not fit the format {layout}",
     time_scan.NO_UNIT: "bad time: {name} is no epoch time from 1980 to 2200; give --time-unit",
     time_scan.OUT_OF_RANGE: "bad time: {name} is outside the years 1740 to 2200",
     _MISSING: "no time: {name}",
@@ -36,7 +40,13 @@ class Times:
     faults: dict[str, Flags]
 
 
-def read(column: pl.Series, timezone: str, unit: str | None = None) -> Times:
+def read(
+    column: pl.Series, timezone: str, unit: str | None = None, layout: str | None = None
+) -> Times:
+    """`layout` is a format as for `strptime`. A column of a time type needs none."""
+    given = column
+    if layout and not column.dtype.is_temporal():
+        column = _parsed(columns.text(column), layout)
     dtype = pl.Datetime("us") if column.dtype == pl.Date else column.dtype
     if isinstance(dtype, pl.Datetime):
         ticks, tick = (
@@ -46,7 +56,8 @@ def read(column: pl.Series, timezone: str, unit: str | None = None) -> Times:
         values = ticks * tick
         forms = np.full(len(column), time_scan.ZONED if dtype.time_zone else time_scan.LOCAL)
         forms[(ticks < EARLIEST // tick) | (ticks >= LATEST // tick)] = time_scan.OUT_OF_RANGE
-        forms[column.is_null().to_numpy()] = _MISSING
+        if len(odd := np.flatnonzero(column.is_null().to_numpy())):
+            forms[odd] = np.where(columns.is_missing(given[odd]), _MISSING, _UNFIT)
     else:
         tokens = column if dtype == columns.JSON else columns.text(column)
         offsets, data = columns.buffers(tokens.fill_null("") if tokens.has_nulls() else tokens)
@@ -62,14 +73,76 @@ def read(column: pl.Series, timezone: str, unit: str | None = None) -> Times:
         forms[local[zoned.is_null().to_numpy()]] = _CLOCK_CHANGE
     good = forms >= 0
     faults = {
-        _REASONS[fault].format(name=column.name, zone=timezone): forms == fault
+        _REASONS[fault].format(name=column.name, zone=timezone, layout=layout): forms == fault
         for fault in np.unique(forms[~good]).tolist()
     }
     if not good.any():
         return Times(values, None, faults)
-    if isinstance(dtype, pl.Datetime):
+    if isinstance(dtype, pl.Datetime) and column is given:
         return Times(values, f"datetime {dtype.time_unit} {dtype.time_zone or ''}", faults)
     return Times(values, (*EPOCH_UNITS, "iso", "iso")[forms[good.argmax()]], faults)
+
+
+def _parsed(texts: pl.Series, layout: str) -> pl.Series:
+    # Polars reads Python's `.%f` as a count of nanoseconds, and refuses hours without minutes.
+    texts, layout = texts.str.strip_chars(), layout.replace(".%f", "%.f")
+    if re.search("%-?[HIkl]", layout) and not re.search("%-?M", layout):
+        texts, layout = texts + " 00", layout + " %M"
+    return texts.str.to_datetime(layout, time_unit="us", strict=False, cache=False)
+
+
+def check(unit: str | None, layout: str | None) -> None:
+    if unit not in (None, *EPOCH_UNITS):
+        raise JobError(f"time_unit is one of {', '.join(EPOCH_UNITS)}, not {unit!r}")
+    if layout is None:
+        return
+    if "%Z" in layout:
+        raise JobError("a zone's name (%Z) is ambiguous: spell it out, and give --timezone")
+    try:
+        sample = pl.Series([datetime(2026, 11, 23, 15, 45, tzinfo=UTC)])
+        back = _parsed(sample.dt.to_string(layout.replace(".%f", "%.f")), layout).item()
+    except pl.exceptions.PolarsError:
+        back = None
+    if back is None or back.date() != sample.item().date():
+        raise JobError(f"{layout!r} is no time format with a whole date, as '%d/%m/%Y %H:%M' is")
+
+
+def joined(parts: Sequence[pl.Series], layout: str | None) -> pl.Series:
+    """One column for a time that may be spread over several.
+
+    For a `layout` they are joined by spaces. Otherwise they are a date, or its year, month and
+    day; and then a time of day, or its hour, minute and second.
+    """
+    if len(parts) == 1:
+        return parts[0]
+    texts = pl.DataFrame({str(i): _part(part) for i, part in enumerate(parts)})
+    each = [pl.col(name) for name in texts.columns]
+    if layout:
+        whole = pl.concat_str(each, separator=" ")
+    else:
+        padded = [part.str.zfill(2) for part in each]
+        date = pl.concat_str(each[0], *[*padded[1:], pl.lit("01")][:2], separator="-")
+        whole = (
+            pl.when(each[0].str.len_bytes() <= 4)
+            .then(date + _time_of_day(padded[3:]))
+            .otherwise(each[0] + _time_of_day(padded[1:]))
+        )
+    return texts.select(whole.alias(",".join(part.name for part in parts))).to_series()
+
+
+def _part(column: pl.Series) -> pl.Series:
+    # pandas keeps a date as its midnight, and whole numbers among missing ones as floats.
+    column = column.dt.date() if isinstance(column.dtype, pl.Datetime) else column
+    texts = columns.text(column).str.strip_chars().str.strip_suffix(".0")
+    return texts.set(pl.Series(columns.is_missing(texts)), None)
+
+
+def _time_of_day(parts: Sequence[pl.Expr]) -> pl.Expr:
+    if not parts:
+        return pl.lit("")
+    # Seconds with a fraction may still lack their leading zero.
+    clock = pl.concat_str(parts, separator=":").str.replace(r":(\d\.)", ":0$1")
+    return " " + pl.when(clock.str.contains(":", literal=True)).then(clock).otherwise(clock + ":00")
 
 
 def instant(option: str, text: str, timezone: str) -> int:

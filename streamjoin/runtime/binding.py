@@ -1,7 +1,9 @@
 """Binding a job's inputs and outputs to places, and refusing what cannot work."""
 
+import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,14 +11,15 @@ from typing import Any
 import polars as pl
 
 from streamjoin.errors import JobError
+from streamjoin.formats.frames import frame_of
 from streamjoin.job import Job
 from streamjoin.joins.plan import JoinPlan
-from streamjoin.locations import STANDARD, Topic, file_format, locate
+from streamjoin.locations import STANDARD, Topic, expand, file_format, input_format, locate
 from streamjoin.plan import in_order
 from streamjoin.runtime.options import Options
 from streamjoin.topics.sinks import Sink, StreamSink
 
-Input = Path | Topic | pl.DataFrame
+Input = list[Path] | Topic | pl.DataFrame
 Output = Path | Topic | Sink
 
 
@@ -38,6 +41,7 @@ def bind(job: Job, options: Options) -> Binding:
     for kind, given, known in (
         ("input", options.inputs, sources),
         ("output", options.outputs, job.outputs),
+        *(("input", each.keys() - {""}, sources) for each in options.by_input()),
     ):
         if unknown := [name for name in given if name not in known]:
             raise JobError(f"the job has no {kind} {unknown[0]!r}, only {', '.join(known)}")
@@ -59,6 +63,8 @@ def bind(job: Job, options: Options) -> Binding:
         raise JobError(
             "outputs and rejects commit together, so their topics must have one --brokers"
         )
+    if options.writes_avro and not any(isinstance(place, Topic) for place in outputs.values()):
+        raise JobError("Avro is written to topics, and no output is one")
     if files and live:
         raise JobError(
             f"{topics[0]} is a live topic, so {files[0]} would never be whole: "
@@ -78,7 +84,7 @@ def bind(job: Job, options: Options) -> Binding:
             f"a join without a window would keep all of the topic {topics[0]} for ever: "
             "give --within, --last or --asof, or add --until-end"
         )
-    _check_apart(list(inputs.values()), written)
+    check_apart(list(inputs.values()), written)
     return Binding(inputs, outputs, rejects, live, next(iter(homes), None), resumable)
 
 
@@ -98,10 +104,19 @@ def _input(name: str, options: Options) -> Input:
                 f"say where the input {name} is: --input {name}=IN, or --brokers for a topic"
             )
         return Topic(options.brokers, name)
-    place = _located(options.inputs[name])
-    if isinstance(place, Path | Topic | pl.DataFrame):
-        return place
-    return place.collect() if isinstance(place, pl.LazyFrame) else pl.DataFrame(place)
+    given = options.inputs[name]
+    several = given if isinstance(given, list | tuple) and given else [given]
+    if not all(isinstance(each, str | Path | Topic) for each in several):
+        return frame_of(given, name)
+    places = [locate(each) for each in several]
+    if len(places) == 1 and isinstance(places[0], Topic):
+        return places[0]
+    if not all(isinstance(place, Path) for place in places):
+        raise JobError(f"the input {name} is one topic, or any number of files")
+    files = [file for place in places if isinstance(place, Path) for file in expand(place)]
+    for file in files:
+        input_format(file)
+    return files
 
 
 def _output(name: str, options: Options, *, alone: bool) -> Output:
@@ -130,8 +145,10 @@ def is_device(path: Path) -> bool:
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
-def _check_apart(inputs: list[Input], outputs: list[Output]) -> None:
-    if sum(isinstance(place, Path) and place == STANDARD for place in inputs) > 1:
+def check_apart(inputs: list[Input], outputs: list[Output]) -> None:
+    places = [each for place in inputs for each in (place if isinstance(place, list) else [place])]
+    piped = sum(isinstance(place, Path) and place == STANDARD for place in places)
+    if piped > 1:
         raise JobError("standard input can be only one of the inputs")
 
     def identity(place: object) -> object:
@@ -141,7 +158,12 @@ def _check_apart(inputs: list[Input], outputs: list[Output]) -> None:
             return None
         return (place.stat().st_dev, place.stat().st_ino) if place.exists() else place.resolve()
 
-    read, written = set(map(identity, inputs)) - {None}, set()
+    read, written = set(map(identity, places)) - {None}, set()
+    if piped:
+        # As in `streamjoin reduce - -o a.jsonl < a.jsonl`.
+        with suppress(OSError, ValueError):
+            status = os.fstat(sys.stdin.fileno())
+            read.add((status.st_dev, status.st_ino))
     for place in outputs:
         if identity(place) in read:
             raise JobError(f"{place} is an input, so it cannot also be written")

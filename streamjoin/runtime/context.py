@@ -10,18 +10,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from streamjoin.batch import Origin
 from streamjoin.errors import JobError
 from streamjoin.formats import times
+from streamjoin.formats.source import Reading
 from streamjoin.job import Job
-from streamjoin.locations import STANDARD, Topic, file_format
+from streamjoin.locations import STANDARD, Topic, file_format, is_compressed
 from streamjoin.plan import Node
 from streamjoin.runtime.binding import Output, bind, is_device
 from streamjoin.runtime.graph import Graph
 from streamjoin.runtime.inlet import Inlet
-from streamjoin.runtime.options import Options
+from streamjoin.runtime.options import Options, for_input
 from streamjoin.runtime.stats import Stats
 from streamjoin.topics.base import NO_STOP, Cluster, Extent, Reader, Writer
-from streamjoin.topics.files import FileReader, open_file
+from streamjoin.topics.files import FileReader, Read, open_files
 from streamjoin.topics.sinks import FileSink, RejectsTopicSink, Sink, StreamSink, TopicSink
 from streamjoin.windows.durations import nanoseconds
 
@@ -47,12 +49,12 @@ class Context:
         self.ending = not (self.binding.live or (options.catch_up and self._reads_topics()))
         graph = self.graph(1)
         self.nodes = {name: node for node, name in graph.names.items() if node.source}
-        self._keys = {name for node in graph.names for name in node.key}
         used = {name for trial in graph.trials.values() for name in trial.missing}
         self.inlets = {name: self._inlet(node, used) for name, node in self.nodes.items()}
+        self._readings = {name: self._reading(name, graph, used) for name in self.nodes}
         # For each input, its partitions' offsets when the run began.
         self.extents: dict[str, dict[int, Extent]] = {}
-        self._files: dict[str, FileReader] = {}
+        self._files: dict[str, Read] = {}
         self._outputs = {**self.binding.outputs, REJECTS: self.binding.rejects}
         self._sinks: dict[str, Sink] = {}
         self._topics: dict[str, tuple[str, int, int]] = {}
@@ -66,9 +68,36 @@ class Context:
 
     def _inlet(self, node: Node, used: set[str]) -> Inlet:
         assert node.source
-        is_topic = isinstance(self.binding.inputs[node.source.name], Topic)
-        source = replace(node.source, time_unit=node.source.time_unit or self.options.time_unit)
-        return Inlet(source, self.job, used, is_topic=is_topic)
+        name, options = node.source.name, self.options
+        source = replace(
+            node.source,
+            time_unit=node.source.time_unit or options.time_unit,
+            time_format=node.source.time_format or for_input(options.time_format, name),
+            readings=node.source.readings or for_input(options.readings, name),
+        )
+        place = self.binding.inputs[name]
+        files = tuple(map(str, place)) if isinstance(place, list) and len(place) > 1 else ()
+        return Inlet(source, self.job, used, Origin(name, isinstance(place, Topic), files))
+
+    def _reading(self, name: str, graph: Graph, used: set[str]) -> Reading:
+        source = self.inlets[name].source
+        direct = [
+            column
+            for (node, port), trial in graph.trials.items()
+            if node.inputs[port] is self.nodes[name]
+            for column in trial.missing
+        ]
+        needed = tuple(dict.fromkeys([*self.inlets[name].needed, *direct]))
+        keys = {column for node in graph.names for column in node.key} - {*source.time}
+        # After a join, a column goes by `<input>_<column>`.
+        named = {column.removeprefix(f"{source.name}_") for column in used | keys}
+        return Reading(
+            needed,
+            frozenset({*named, *needed, *source.columns}),
+            frozenset(keys | {column for column, kind in source.columns.items() if kind is str}),
+            for_input(self.options.encoding, source.name),
+            for_input(self.options.decimal, source.name),
+        )
 
     def topic(self, inlet: str) -> Topic | None:
         place = self.binding.inputs[self.inlets[inlet].source.name]
@@ -98,7 +127,7 @@ class Context:
                     raise JobError(f"there is no topic {place.name} at {place.brokers}")
             else:
                 self._files[name] = await asyncio.to_thread(
-                    open_file, place, inlet.origin, self._keys, cleanup
+                    open_files, place, self._readings[name], cleanup
                 )
         for name, output in self._outputs.items():
             if not isinstance(output, Topic):
@@ -115,7 +144,7 @@ class Context:
                 )
 
     async def _survey(self, name: str) -> None:
-        await self.inlets[name].survey(self._files[name].again())
+        await self.inlets[name].survey(self._files[name])
         chunks = len(self.inlets[name].floors) - 1
         self.extents[name] = {0: Extent(0, chunks, chunks)}
 
@@ -127,7 +156,7 @@ class Context:
             return StreamSink(sys.stdout.buffer, "standard output")
         if not (is_device(place) or self.binding.live or self.binding.resumable):
             return FileSink(place, cleanup, only_if_needed=is_rejects)
-        if file_format(place) != "json" or place.suffix == ".gz":
+        if file_format(place) != "json" or is_compressed(place):
             raise JobError(f"{place} is written as rows come, so it must be plain JSON Lines")
         try:
             return StreamSink(cleanup.enter_context(place.open("ab")), str(place))
@@ -151,7 +180,7 @@ class Context:
             return await self.clusters[topic.brokers].reader(
                 topic.name, keys=self.inlets[inlet].wants_keys
             )
-        return self._files[inlet].again()
+        return FileReader(self._files[inlet])
 
     def stop_of(self, inlet: str, partition: int) -> int:
         if self.topic(inlet) and self.binding.live:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Collection, Generator, Mapping
+from collections.abc import Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
@@ -12,22 +12,28 @@ import polars as pl
 from streamjoin import columns
 from streamjoin.batch import OFFSET_BITS, Batch, Origin, Rejects
 from streamjoin.errors import JobError
-from streamjoin.formats import json_rows, json_scan, times
+from streamjoin.formats import chunks, declared, json_rows, json_scan, times
+from streamjoin.formats.chunks import Chunk
+from streamjoin.formats.decoded import Decoded
 from streamjoin.formats.source import Source
 from streamjoin.job import Job
 from streamjoin.joins.tables import MESSAGE_KEY
 from streamjoin.runtime.trial import Trial, present
-from streamjoin.topics.base import NO_STOP, Fetch, Reader
-from streamjoin.windows.arrays import Flags, Ints
+from streamjoin.topics.base import NO_STOP, Fetch
+from streamjoin.topics.files import FileReader, Read
+from streamjoin.windows.arrays import Ints
 from streamjoin.windows.durations import END, START, nanoseconds
 
 _CHUNKS_IN_HAND = 2
+# A batch has a cell for every row and column, however few fields each message had.
+MOST_CELLS = 4 << 20
 
 
 @dataclass
 class Arrival:
     fetch: Fetch
-    batch: Batch | None = None
+    # To be gone through once. Many columns come a few rows at a time, made as they are taken.
+    batches: Iterable[Batch] = ()
     rejects: list[Rejects] = field(default_factory=list)
     # The rows and unreadable messages in it, and its tombstones.
     rows: int = 0
@@ -38,33 +44,33 @@ class Arrival:
     # For each partition: the event time that it has reached, and with how many rows.
     reached: dict[int, tuple[int, int]] = field(default_factory=dict)
 
-    @property
-    def batches(self) -> list[Batch]:
-        return [] if self.batch is None else [self.batch]
-
 
 class Inlet:
     """`decode` changes nothing, so several fetches may be in it at once."""
 
-    def __init__(self, source: Source, job: Job, used: Collection[str], *, is_topic: bool) -> None:
+    def __init__(self, source: Source, job: Job, used: Collection[str], origin: Origin) -> None:
         """`used` has the names that the job's operators use."""
-        self.source, self.origin = source, Origin(source.name, is_topic)
+        self.source, self.origin = source, origin
         self._timezone, self._max_ahead = job.timezone, nanoseconds(job.max_ahead, "max_ahead")
-        self._needed = [*source.key, *filter(None, [source.time])]
-        self._extras = {"_key", "_timestamp"} & {*used, *self._needed} if is_topic else set()
+        self.needed = [*source.key, *source.time]
+        self._extras = {"_key", "_timestamp"} & {*used, *self.needed} if origin.is_topic else set()
         self.wants_keys = source.is_table or "_key" in self._extras
-        self.trial = Trial(source.name, self._needed)
+        self.trial = Trial(source.name, self.needed)
         # Of a file: all its columns, and for each chunk the earliest time in it or after it.
         self._columns: list[str] = []
         self.floors: list[int] = []
 
-    async def survey(self, reader: Reader) -> None:
+    async def survey(self, read: Read) -> None:
         """Read a file for its columns and times, so that its watermarks are exact."""
+        # A key is only looked for, so its values are not needed unless it is nested.
+        paths = [*self.source.time, *(name for name in self.source.key if "." in name)]
+        outer = [*paths, *filter(None, [self.source.readings])]
+        reader = FileReader(read, {n[:end] for n in outer for end in range(len(n) + 1)})
         working: deque[asyncio.Future[tuple[list[str], list[str], int]]] = deque()
         surveyed, position = [], 0
         while (fetch := await reader.fetch({0: (position, NO_STOP)}, 0)).marks[0].next > position:
             position += 1
-            working.append(asyncio.ensure_future(asyncio.to_thread(self._survey, fetch)))
+            working.append(asyncio.ensure_future(asyncio.to_thread(self._survey, fetch, paths)))
             if len(working) > _CHUNKS_IN_HAND:
                 surveyed.append(await working.popleft())
         surveyed += [await each for each in working]
@@ -76,49 +82,105 @@ class Inlet:
             raise JobError(f"{self.source.name} has more than {json_scan.MOST_COLUMNS} columns")
         self.floors = list(accumulate([END, *(time for _, _, time in surveyed[::-1])], min))[::-1]
 
-    def _survey(self, fetch: Fetch) -> tuple[list[str], list[str], int]:
-        rows, source = fetch.content, self.source
-        if isinstance(rows, pl.DataFrame):
-            names = rows.columns
-        else:
-            paths = [name for name in self._needed if name == source.time or "." in name]
-            roots = {name[:dot] for name in paths for dot in range(len(name) + 1)}
-            decoded = json_rows.decode(*columns.buffers(rows), roots)
-            rows, names = decoded.rows, decoded.names
-        found = [*names, *present(rows, self._needed)]
-        if source.time is None:
-            return names, found, START
-        read = times.read(json_rows.column(rows, source.time), self._timezone, source.time_unit)
+    def _survey(self, fetch: Fetch, paths: Sequence[str]) -> tuple[list[str], list[str], int]:
+        decoded = self._decoded(fetch.content)
+        rows = decoded.take(json_rows.roots(decoded.names, paths), 0, len(decoded))
+        found = [*decoded.names, *present(rows, paths)]
+        if not self.source.time:
+            return decoded.names, found, START
+        read = self._times(rows)
         readable = ~np.any(list(read.faults.values()), axis=0) if read.faults else True
-        return names, found, int(read.values.min(initial=END, where=readable))
+        return decoded.names, found, int(read.values.min(initial=END, where=readable))
+
+    def _decoded(self, chunk: Chunk) -> Decoded:
+        decoded, readings = chunk.decode(), self.source.readings
+        return json_rows.spread(decoded, readings) if readings else decoded
+
+    def _times(self, rows: pl.DataFrame) -> times.Times:
+        source = self.source
+        parts = [json_rows.column(rows, name) for name in source.time]
+        column = times.joined(parts, source.time_format)
+        return times.read(column, self._timezone, source.time_unit, source.time_format)
 
     def decode(self, fetch: Fetch) -> Arrival:
-        arrival = Arrival(fetch, rejects=list(fetch.rejects))
-        if len(fetch.positions) or isinstance(fetch.content, pl.DataFrame):
-            steps = self._decode(fetch, arrival)
-            try:
-                while True:
-                    arrival.rejects.append(next(steps))
-            except StopIteration as done:
-                arrival.batch = done.value
-        arrival.rows = sum(map(len, arrival.rejects)) + len(arrival.batch or ())
+        arrival = Arrival(fetch, rejects=list(fetch.rejects), rows=sum(map(len, fetch.rejects)))
+        if isinstance(fetch.content, Chunk):
+            self._decode(fetch.content, arrival)
+        elif len(fetch.positions):
+            self._decode(chunks.json_messages(fetch.content, fetch.positions), arrival)
         if self.floors and fetch.marks[0].next < len(self.floors):
             arrival.reached = {0: (self.floors[fetch.marks[0].next], arrival.rows)}
         return arrival
 
-    def _decode(self, fetch: Fetch, arrival: Arrival) -> Generator[Rejects, None, Batch]:
-        source = self.source
-        rows, message, raw = yield from self._rows(fetch, arrival)
-        arrival.columns, arrival.found = rows.columns, present(rows, self._needed)
-        order = np.zeros((len(rows), 2), np.int64)
+    def _decode(self, chunk: Chunk, arrival: Arrival) -> None:
+        decoded, fetch = self._decoded(chunk), arrival.fetch
+        raw = None if chunk.raw is None else pl.Series(chunk.raw)
+        if raw is not None:
+            self._reject_unreadable(decoded, raw, arrival)
+        names, order = self._columns or decoded.names, self._order(decoded.message, fetch)
+        step = MOST_CELLS // (len(names) + 1)
+
+        def batch(names: Sequence[str], start: int, stop: int, tell: Arrival) -> Batch:
+            message, rows = decoded.message[start:stop], decoded.take(names, start, stop)
+            one_each = len(message) == len(fetch.positions) and (np.diff(message) == 1).all()
+            own = raw if raw is None or one_each else raw[message]
+            rows, time = self._with_extras(rows, fetch, message), np.zeros(len(rows), np.int64)
+            made = Batch(rows, time, order[start:stop], origin=self.origin, raw=own)
+            return _gathering(self._checked(made, message, tell), tell.rejects)
+
+        arrival.rows += len(decoded)
+        arrival.columns = [*names, *self._extras]
+        held_whole = self.source.is_table and self.origin.is_topic
+        if len(decoded) <= step or held_whole or raw is None:
+            arrival.batches = [batch(names, 0, len(decoded), arrival)]
+            return
+        # The few columns that can cost a row tell what is rejected and which times were reached.
+        batch(
+            json_rows.roots(names, [*self.needed, *self.source.columns]), 0, len(decoded), arrival
+        )
+        arrival.batches = (
+            batch(names, start, min(start + step, len(decoded)), Arrival(fetch))
+            for start in range(0, len(decoded), step)
+        )
+
+    def _reject_unreadable(self, decoded: Decoded, raw: pl.Series, arrival: Arrival) -> None:
+        unreadable = dict(decoded.unreadable)
+        if self.origin.is_topic:
+            arrival.skipped = 0 if self.source.is_table else raw.null_count()
+            blank = decoded.blank[raw.is_not_null().to_numpy()[decoded.blank]]
+            unreadable |= {"empty message": blank} if len(blank) else {}
+        for reason, which in unreadable.items():
+            positions = arrival.fetch.positions[which]
+            arrival.rejects.append(Rejects(reason, self.origin, positions, raw[which]))
+            arrival.rows += len(which)
+
+    def _order(self, message: Ints, fetch: Fetch) -> Ints:
+        order = np.zeros((len(message), 2), np.int64)
         order[:, 0] = fetch.positions[message]
-        if len(rows) and (np.diff(message) == 0).any():
-            order[:, 1] = np.arange(len(rows)) - np.searchsorted(message, message)
-        rows, faults = _declared(rows, source.columns)
-        batch = Batch(rows, np.zeros(len(rows), np.int64), order, origin=self.origin, raw=raw)
+        if not self.origin.is_topic:
+            # An array on one line may go on for many chunks.
+            order[:, 1] = np.arange(len(message)) + (fetch.marks[0].start << 32)
+        elif (np.diff(message) == 0).any():
+            order[:, 1] = np.arange(len(message)) - np.searchsorted(message, message)
+        return order
+
+    def _with_extras(self, rows: pl.DataFrame, fetch: Fetch, message: Ints) -> pl.DataFrame:
+        if "_key" in self._extras:
+            rows = rows.with_columns(_key=_texts(pl.Series(fetch.keys)[message]))
+        if "_timestamp" in self._extras and fetch.timestamps is not None:
+            rows = rows.with_columns(_timestamp=fetch.timestamps[message])
+        return rows
+
+    def _checked(
+        self, batch: Batch, message: Ints, arrival: Arrival
+    ) -> Generator[Rejects, None, Batch]:
+        source, fetch = self.source, arrival.fetch
+        arrival.found = present(batch.rows, self.needed) if self.trial.missing else self.needed
+        rows, faults = declared.apply(batch.rows, source.columns)
         if source.time:
-            read = times.read(json_rows.column(rows, source.time), self._timezone, source.time_unit)
-            batch, faults = replace(batch, time=read.values, form=read.form), faults | read.faults
+            # As it came, since a time that is declared a float would lose digits.
+            read = self._times(batch.rows)
+            batch, faults = replace(batch, time=read.values, form=read.form), read.faults | faults
         if source.time and fetch.timestamps is not None:
             stamps = fetch.timestamps[message].clip(max=fetch.at // 1_000_000 + 1)
             limits = np.where(stamps < 0, fetch.at, np.minimum(stamps * 1_000_000, fetch.at))
@@ -126,37 +188,22 @@ class Inlet:
             moved = np.where(
                 np.any(list(faults.values()), axis=0), START, np.minimum(batch.time, limits)
             )
-            arrival.reached = _highest(order[:, 0] >> OFFSET_BITS, moved)
-        batch = yield from batch.without(faults)
+            arrival.reached = _highest(batch.order[:, 0] >> OFFSET_BITS, moved)
+        if batch.raw is None and source.columns and any(map(np.any, faults.values())):
+            # A reject must show the value that did not fit, not the null that took its place.
+            batch = replace(batch, raw=json_rows.encode(batch.rows))
+        batch = yield from replace(batch, rows=rows).without(faults)
         batch = yield from batch.keyed(source.key)
         return _as_updates(batch, fetch) if source.is_table and self.origin.is_topic else batch
 
-    def _rows(
-        self, fetch: Fetch, arrival: Arrival
-    ) -> Generator[Rejects, None, tuple[pl.DataFrame, Ints, pl.Series | None]]:
-        """The rows, the message of each, and that message's bytes."""
-        if isinstance(fetch.content, pl.DataFrame):
-            return fetch.content, np.arange(len(fetch.content)), None
-        decoded = json_rows.decode(*columns.buffers(fetch.content))
-        rows, message, raw = decoded.rows, decoded.message, pl.Series(fetch.content)
-        unreadable = dict(decoded.unreadable)
-        if self.origin.is_topic:
-            arrival.skipped = 0 if self.source.is_table else raw.null_count()
-            blank = decoded.blank[raw.is_not_null().to_numpy()[decoded.blank]]
-            unreadable |= {"empty message": blank} if len(blank) else {}
-        for reason, which in unreadable.items():
-            yield Rejects(reason, self.origin, fetch.positions[which], raw[which])
-        if self._columns and rows.columns != self._columns:
-            absent = pl.Series(dtype=columns.JSON).clear(len(rows))
-            rows = pl.DataFrame(
-                {name: rows.get_column(name, default=absent) for name in self._columns}
-            )
-        if "_key" in self._extras:
-            rows = rows.with_columns(_key=_texts(pl.Series(fetch.keys)[message]))
-        if "_timestamp" in self._extras and fetch.timestamps is not None:
-            rows = rows.with_columns(_timestamp=fetch.timestamps[message])
-        one_each = len(message) == len(raw) and not (np.diff(message) == 0).any()
-        return rows, message, raw if one_each else raw[message]
+
+def _gathering(steps: Generator[Rejects, None, Batch], rejects: list[Rejects]) -> Batch:
+    try:
+        while True:
+            rejects.append(next(steps))
+    except StopIteration as done:
+        batch: Batch = done.value
+        return batch
 
 
 def _texts(keys: pl.Series) -> pl.Series:
@@ -180,34 +227,6 @@ def _highest(partitions: Ints, times: Ints) -> dict[int, tuple[int, int]]:
             strict=True,
         )
     )
-
-
-def _declared(
-    rows: pl.DataFrame, types: Mapping[str, type]
-) -> tuple[pl.DataFrame, dict[str, Flags]]:
-    faults = {}
-    for name, kind in types.items():
-        column = json_rows.column(rows, name)
-        typed = columns.text(column)
-        if kind is bool:
-            words = {"true": True, "false": False, "1": True, "0": False}
-            typed = typed.str.to_lowercase().replace_strict(
-                words, default=None, return_dtype=pl.Boolean
-            )
-        elif kind is not str:
-            values, bad = columns.numbers(column)
-            numbers = pl.Series(name, np.where(bad, np.nan, values), nan_to_null=True)
-            whole = numbers.set(numbers.ne_missing(numbers.floor()), None).cast(
-                pl.Int64, strict=False
-            )
-            typed = (
-                numbers if kind is float else typed.cast(pl.Int64, strict=False).fill_null(whole)
-            )
-        faults[f"not {kind.__name__}: {name}"] = typed.is_null().to_numpy() & ~columns.is_missing(
-            column
-        )
-        rows = rows.with_columns(typed)
-    return rows, faults
 
 
 def _as_updates(batch: Batch, fetch: Fetch) -> Batch:

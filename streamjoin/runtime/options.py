@@ -1,25 +1,56 @@
 """How a job is run, apart from what it computes."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from streamjoin.errors import JobError
+from streamjoin.formats import times
 from streamjoin.runtime.exchange import KEY_GROUPS
 
 GUARANTEES = ("exactly-once", "at-least-once")
+DECIMALS = ("point", "comma", "either")
+
+# One value for all inputs, or values by an input's name, with "" for the rest.
+ByInput = str | Path | Mapping[str, str | Path] | None
+
+
+def for_input(option: ByInput, name: str) -> str | None:
+    value = option.get(name, option.get("")) if isinstance(option, Mapping) else option
+    return None if value is None else str(value)
+
+
+def _all(option: ByInput) -> list[str]:
+    values = option.values() if isinstance(option, Mapping) else [option]
+    return [str(value) for value in values if value is not None]
 
 
 @dataclass(frozen=True)
 class Options:
     # Where an input or output that is not bound below is the topic of its own name.
     brokers: str | None = None
-    # By name: a path, "-" or "kafka://HOST:PORT/TOPIC". An input may also be a DataFrame.
+    # By name: a path, "-" or "kafka://HOST:PORT/TOPIC". An input may also be a DataFrame,
+    # a pattern such as "logs/*.csv" or a list of paths.
     inputs: Mapping[str, Any] = field(default_factory=dict)
     outputs: Mapping[str, Any] = field(default_factory=dict)
     rejects: Any = None
-    # Of epoch times, for sources that do not say.
+    # For sources that do not say: the unit of epoch times, the format of others, and the field
+    # whose array holds a message's rows.
     time_unit: str | None = None
+    time_format: ByInput = None
+    readings: ByInput = None
+    # Of text files, and of the numbers in CSV.
+    encoding: ByInput = None
+    decimal: ByInput = None
+    # The URL of a schema registry. It may hold a user and password, so it is never shown.
+    schema_registry: str | None = field(default=None, repr=False)
+    # The path of the schema of messages that are Avro without a registry's framing.
+    avro_schema: ByInput = None
+    # How results are written to topics; and for Avro, the path of a schema to keep to.
+    output_format: str | None = None
+    output_schema: str | Path | None = None
     # Stop at the offsets that are last now: as the end of the job, or to be resumed.
     until_end: bool = False
     catch_up: bool = False
@@ -43,3 +74,34 @@ class Options:
             raise JobError(f"parallelism is from 1 to {KEY_GROUPS}, not {self.parallelism}")
         if self.guarantee not in GUARANTEES:
             raise JobError(f"guarantee is {' or '.join(GUARANTEES)}, not {self.guarantee!r}")
+        self._check_forms()
+
+    def _check_forms(self) -> None:
+        for layout in (None, *_all(self.time_format)):
+            times.check(self.time_unit, layout)
+        for encoding in _all(self.encoding):
+            try:
+                "a".encode(encoding)
+            except LookupError:
+                raise JobError(f"{encoding!r} is no encoding, as cp1252 and utf-16 are") from None
+        if wrong := [each for each in _all(self.decimal) if each not in DECIMALS]:
+            raise JobError(f"decimal is one of {', '.join(DECIMALS)}, not {wrong[0]!r}")
+        if self.output_format not in (None, "json", "avro"):
+            raise JobError(f"output_format is json or avro, not {self.output_format!r}")
+        if self.output_schema is not None and self.output_format == "json":
+            raise JobError("--output-schema is for --output-format avro")
+        if self.writes_avro and self.output_schema is None and not self.registry_url:
+            raise JobError("Avro output needs --schema-registry, or --output-schema, or both")
+
+    def by_input(self) -> list[Mapping[str, Any]]:
+        """The options that are given for inputs by name."""
+        options = self.time_format, self.readings, self.encoding, self.decimal, self.avro_schema
+        return [option for option in options if isinstance(option, Mapping)]
+
+    @property
+    def registry_url(self) -> str | None:
+        return self.schema_registry or os.environ.get("STREAMJOIN_SCHEMA_REGISTRY")
+
+    @property
+    def writes_avro(self) -> bool:
+        return self.output_format == "avro" or self.output_schema is not None

@@ -1,34 +1,41 @@
 """Files, standard input and DataFrames, as topics of one partition whose offsets are chunks."""
 
 import asyncio
+import codecs
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
 import pyarrow as pa
 
-from streamjoin.batch import Origin
+from streamjoin.batch import OFFSET_BITS
 from streamjoin.errors import JobError, RunError
-from streamjoin.formats import chunks
+from streamjoin.formats import chunks, csv_header
 from streamjoin.formats.chunks import Chunk
-from streamjoin.locations import STANDARD, file_format
+from streamjoin.formats.csv_rows import Census, CsvFile, not_utf8
+from streamjoin.formats.source import Reading
+from streamjoin.locations import STANDARD, input_format
 from streamjoin.topics.base import Fetch, Mark
+
+# Reads an input from its start. The first pass, the survey, says which columns it will look at.
+Read = Callable[[Collection[str] | None], Iterator[Chunk]]
+
+_MOST_FILES = 1 << 63 - OFFSET_BITS
+_NAMES_SHOWN = 40
 
 
 class FileReader:
-    def __init__(self, label: str, read: Callable[[], Iterator[Chunk]]) -> None:
-        self._label, self._read = label, read
+    """The content of a fetch is a `Chunk`."""
+
+    def __init__(self, read: Read, only: Collection[str] | None = None) -> None:
+        self._read, self._only = read, only
         self._chunks: Iterator[Chunk] = iter(())
         self._next = -1
-
-    def again(self) -> "FileReader":
-        """Another reader of the same chunks."""
-        return FileReader(self._label, self._read)
 
     async def fetch(self, wanted: Mapping[int, tuple[int, int]], wait: float) -> Fetch:
         """One chunk. Its mark ends where it starts if there are no more."""
@@ -36,46 +43,99 @@ class FileReader:
         chunk = await asyncio.to_thread(self._chunk, position)
         if chunk is None:
             return Fetch({0: Mark(position, position, position)})
-        mark = Mark(position, position + 1, position + 2)
-        return Fetch({0: mark}, chunk.content, chunk.lines, rejects=chunk.rejects)
+        return Fetch({0: Mark(position, position + 1, position + 2)}, chunk, chunk.lines)
 
     def _chunk(self, position: int) -> Chunk | None:
-        try:
-            if position != self._next:
-                self._chunks = self._read()
-                for _ in range(position):
-                    next(self._chunks, None)
-            self._next = position + 1
-            return next(self._chunks, None)
-        except (OSError, pa.ArrowException) as error:
-            cause = str(error).partition("\n")[0]
-            raise RunError(f"cannot read {self._label}: {cause}") from None
+        if position != self._next:
+            self._chunks = self._read(self._only)
+            for _ in range(position):
+                next(self._chunks, None)
+        self._next = position + 1
+        return next(self._chunks, None)
 
     async def close(self) -> None:
         self._chunks = iter(())
 
 
-def open_file(
-    source: Path | pl.DataFrame, origin: Origin, keys: Collection[str], cleanup: ExitStack
-) -> FileReader:
+def open_files(source: Sequence[Path] | pl.DataFrame, reading: Reading, cleanup: ExitStack) -> Read:
+    """Several files are read as if end to end, each with its own header."""
     if isinstance(source, pl.DataFrame):
-        return FileReader(origin.source, partial(chunks.frame_rows, source))
-    label, kind = str(source), file_format(source)
-    if source != STANDARD and (source.is_dir() or not source.exists()):
-        raise JobError(f"there is no file {source}")
-    if source == STANDARD or not source.is_file():
-        # A file is read twice, and a pipe can be read only once.
-        copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), source.name)
-        with (
-            copy.open("wb") as out,
-            sys.stdin.buffer if source == STANDARD else source.open("rb") as pipe,
-        ):
-            shutil.copyfileobj(pipe, out, 1 << 20)
-        source = copy
-    if kind == "csv":
-        from streamjoin.formats.csv_rows import CsvFile
+        return lambda _: chunks.frame_rows(source)
+    if len(source) > _MOST_FILES:
+        raise JobError(f"an input is at most {_MOST_FILES:,} files, not {len(source):,}")
+    census, reads = Census(reading), []
+    for path in source:
+        with _explained(path, reading):
+            reads.append(_open(_on_disk(path, cleanup), _label(path), census))
 
-        return FileReader(label, CsvFile(source, origin, keys).chunks)
-    return FileReader(
-        label, partial(chunks.parquet_rows if kind == "parquet" else chunks.json_lines, source)
-    )
+    def read(only: Collection[str] | None) -> Iterator[Chunk]:
+        for number, (path, each) in enumerate(zip(source, reads, strict=True)):
+            with _explained(path, reading):
+                for chunk in each(only):
+                    yield replace(chunk, lines=chunk.lines | number << OFFSET_BITS)
+        if only is not None:
+            census.settle()
+
+    return read
+
+
+def _label(path: Path) -> str:
+    return "standard input" if path == STANDARD else str(path)
+
+
+@contextmanager
+def _explained(path: Path, reading: Reading) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError:
+        raise JobError(f"{_label(path)} is not {reading.encoding}: give its --encoding") from None
+    except (OSError, pa.ArrowException, pl.exceptions.PolarsError) as error:
+        cause = str(error).partition("\n")[0]
+        raise RunError(f"cannot read {_label(path)}: {cause}") from None
+
+
+def _on_disk(path: Path, cleanup: ExitStack) -> Path:
+    """A file is read twice, and a pipe can be read only once."""
+    if path != STANDARD:
+        if path.is_dir():
+            raise JobError(f"{path} is a folder: name its files, as in '{path / '*.csv'}'")
+        if not path.exists():
+            raise JobError(f"there is no file {path}")
+        if path.is_file():
+            return path
+    copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), path.name)
+    with copy.open("wb") as out, sys.stdin.buffer if path == STANDARD else path.open("rb") as pipe:
+        shutil.copyfileobj(pipe, out, 1 << 20)
+    return copy
+
+
+def _open(path: Path, label: str, census: Census) -> Read:
+    kind, reading = input_format(path), census.reading
+    if kind == "parquet":
+        return lambda only: chunks.parquet_rows(path, only)
+    with chunks.open_text(path, reading.encoding) as stream:
+        head = stream.read(csv_header.HEAD_BYTES)
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise not_utf8(label)
+    opens_as_json = head.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"["))
+    if kind == "csv" or (kind is None and not opens_as_json):
+        header = csv_header.find(head, reading.needed)
+        if header is None:
+            return lambda _: iter(())
+        # Without a header, text that has objects in it is JSON whose first line is damaged.
+        if kind == "csv" or not (header.missing and b"\n{" in head):
+            _check(header, label, reading)
+            file = CsvFile(path, label, header, census)
+            return lambda only: file.chunks(surveying=only is not None)
+    return lambda _: chunks.json_file(path, reading.encoding)
+
+
+def _check(header: csv_header.Header, label: str, reading: Reading) -> None:
+    if not reading.encoding and header.text != header.text.decode(errors="ignore").encode():
+        raise not_utf8(label)
+    if header.missing:
+        found = [repr(cell[:80]) for cell in header.cells if cell]
+        raise JobError(
+            f"{label} has no column {' or '.join(map(repr, header.missing))}; its columns are "
+            f"{', '.join(found[:_NAMES_SHOWN])}{', …' if len(found) > _NAMES_SHOWN else ''}"
+        )

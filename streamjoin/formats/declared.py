@@ -1,0 +1,87 @@
+"""Columns whose types a job declares: in a mapping, a dataclass or a `faust.Record`."""
+
+import dataclasses
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from streamjoin import columns
+from streamjoin.errors import JobError
+from streamjoin.formats import json_rows
+from streamjoin.windows.arrays import Flags
+
+Schema = Mapping[str, type] | type
+_TYPES = (float, int, str, bool)
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+
+
+def types_of(schema: Schema) -> dict[str, type]:
+    """A class's fields of other types, such as lists and times, are carried as they come."""
+    if isinstance(schema, Mapping):
+        for column, kind in schema.items():
+            if _required(kind) not in _TYPES:
+                raise JobError(
+                    f"a column is declared float, int, str or bool, and {column} is {kind!r}"
+                )
+    fields = schema if isinstance(schema, Mapping) else _fields(schema)
+    return {name: _required(kind) for name, kind in fields.items() if _required(kind) in _TYPES}
+
+
+def _fields(schema: Any) -> dict[str, Any]:
+    # Faust is known by the shape of its records, so that it need not be imported.
+    descriptors = getattr(getattr(schema, "_options", None), "descriptors", None)
+    if isinstance(descriptors, Mapping):
+        names = {name: each.input_name for name, each in descriptors.items()}
+        hints = {name: each.type for name, each in descriptors.items()}
+    elif dataclasses.is_dataclass(schema):
+        names = {each.name: each.name for each in dataclasses.fields(schema)}
+        hints = {each.name: each.type for each in dataclasses.fields(schema)}
+    else:
+        raise JobError(
+            f"columns are a dict of types, a dataclass or a faust.Record, not {schema!r}"
+        )
+    holder = type("Fields", (), {"__annotations__": hints, "__module__": schema.__module__})
+    try:
+        return {names[name]: kind for name, kind in typing.get_type_hints(holder).items()}
+    except NameError as error:
+        raise JobError(f"cannot read the types of {schema.__name__}: {error}") from None
+
+
+def _required(kind: Any) -> Any:
+    """`float | None` is `float`, since any value may be missing."""
+    if typing.get_origin(kind) not in (typing.Union, types.UnionType):
+        return kind
+    others = [each for each in typing.get_args(kind) if each is not types.NoneType]
+    return others[0] if len(others) == 1 else kind
+
+
+def apply(rows: pl.DataFrame, kinds: Mapping[str, type]) -> tuple[pl.DataFrame, dict[str, Flags]]:
+    """The rows in those types, and the ones with a value that is not of its type."""
+    faults = {}
+    for name, kind in kinds.items():
+        column = json_rows.column(rows, name)
+        typed = _as(column, kind).alias(name)
+        if typed.null_count() > column.null_count():
+            unfit = typed.is_null().to_numpy() & ~columns.is_missing(column)
+            faults[f"not {kind.__name__}: {name}"] = unfit
+        rows = rows.with_columns(typed)
+    return rows, faults
+
+
+def _as(column: pl.Series, kind: type) -> pl.Series:
+    if kind is str:
+        return columns.text(column)
+    if kind is bool:
+        words = columns.text(column).str.to_lowercase()
+        return words.replace_strict(_BOOLEANS, default=None, return_dtype=pl.Boolean)
+    values, bad = columns.numbers(column)
+    if kind is float:
+        return pl.Series(np.where(bad, np.nan, values), nan_to_null=True)
+    # 21.0 is whole too, where a float holds it exactly.
+    exact = (values == np.floor(values)) & (np.abs(values) < 2**53)
+    whole = pl.Series(np.where(exact, values, np.nan), nan_to_null=True).cast(pl.Int64)
+    return columns.text(column).cast(pl.Int64, strict=False).fill_null(whole)

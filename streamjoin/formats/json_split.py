@@ -1,0 +1,117 @@
+"""Cutting a JSON file into messages: lines, objects spread over lines, or the members of an array.
+
+Nothing is checked here but where brackets balance. What does not balance ends with its line, so a
+damaged message never takes its neighbours with it.
+"""
+
+import numpy as np
+
+from streamjoin import columns
+from streamjoin.windows.arrays import Bytes, Ints, kernel
+
+_QUOTE, _BACKSLASH, _COLON, _COMMA, _SPACE, _NEWLINE = b'"\\:, \n'
+_OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b"{}[]"
+_BROKEN, _CUT_SHORT = -1, -2
+# Deeper than any message may be. It bounds how far a run of broken lines is followed.
+_DEEPEST_SPREAD = 100
+
+
+def split(data: Bytes, *, last: bool) -> tuple[Ints, Ints]:
+    """The offsets of the whole messages, and the line at each, from 0.
+
+    The commas and brackets between an array's members become spaces in `data`.
+    """
+    ends = np.append(np.flatnonzero(data == _NEWLINE), len(data))
+    offsets, lines = (columns.allocate(len(data) + 2, np.int64)[1] for _ in range(2))
+    count = _split(data, ends, last, offsets, lines)
+    return offsets[: count + 1], lines[: count + 1]
+
+
+@kernel
+def _split(data: Bytes, ends: Ints, last: bool, offsets: Ints, lines: Ints) -> int:
+    at = count = line = 0
+    while True:
+        while ends[line] < at and line + 1 < len(ends):
+            line += 1
+        offsets[count], lines[count] = min(at, len(data)), line
+        if at >= len(data):
+            return count
+        end = ends[line]
+        first, whole = _skip(data, at, end), last or end < len(data)
+        starts_line = at == (ends[line - 1] + 1 if line else 0)
+        closer = end - 1 - (first < end and data[end - 1] <= _SPACE)
+        braced = first < end and data[first] == _OPEN_OBJECT and data[closer] == _CLOSE_OBJECT
+        if first == end or (starts_line and braced and whole):
+            stop = end if whole else _CUT_SHORT
+        else:
+            stop = _irregular(data, first, end, starts_line, last)
+        if stop < 0:
+            return count
+        at, count = stop + (stop < len(data) and data[stop] == _NEWLINE), count + 1
+
+
+@kernel
+def _skip(data: Bytes, at: int, end: int) -> int:
+    while at < end and data[at] in (_SPACE, 9, 10, 13):
+        at += 1
+    return at
+
+
+@kernel
+def _irregular(data: Bytes, first: int, end: int, starts_line: bool, last: bool) -> int:
+    """Where the message at `first` stops. `end` is that of its line."""
+    size, byte = len(data), data[first]
+    start, following = _skip(data, first + 1, end), _skip(data, first + 1, size)
+    if following == size and not last:
+        return _CUT_SHORT
+    before_object = following < size and data[following] == _OPEN_OBJECT
+    separates = (
+        (byte == _COMMA and (before_object or start == end or not starts_line))
+        or (byte == _OPEN_ARRAY and before_object)
+        or (byte == _CLOSE_ARRAY and start == end)
+    )
+    if separates and start == end:
+        stop = end
+    elif separates or byte | 0x20 == _OPEN_OBJECT:
+        stop = _value_end(data, start if separates else first, end)
+    else:
+        stop = _BROKEN
+    if stop == _CUT_SHORT and not last:
+        return stop
+    if stop < 0:
+        return end if last or end < size else _CUT_SHORT
+    if separates:
+        data[first] = _SPACE
+    return stop
+
+
+@kernel
+def _value_end(data: Bytes, at: int, end: int) -> int:
+    """The comma, bracket or line end after a value."""
+    depth, before, quoted = 0, _COMMA, False
+    while at < len(data):
+        byte = data[at]
+        if quoted:
+            if byte == _NEWLINE:
+                return _BROKEN
+            quoted = byte != _QUOTE
+            at += byte == _BACKSLASH and at + 1 < len(data) and data[at + 1] != _NEWLINE
+        elif not depth and byte in (_COMMA, _CLOSE_ARRAY, _NEWLINE):
+            return at
+        elif byte | 0x20 == _OPEN_OBJECT:
+            if not depth and before == _CLOSE_OBJECT:
+                return at
+            if before not in (_COMMA, _COLON, _OPEN_ARRAY):
+                return _BROKEN
+            if at > end and depth > _DEEPEST_SPREAD:
+                return _BROKEN
+            depth += 1
+        elif byte | 0x20 == _CLOSE_OBJECT:
+            if not depth:
+                return _BROKEN
+            depth -= 1
+        else:
+            quoted = byte == _QUOTE
+        before = int(byte) if byte > _SPACE else before
+        at += 1
+    return _CUT_SHORT
