@@ -142,6 +142,11 @@ def kinds(column: pl.Series, missing: Sequence[str] = ()) -> Ints:
     return found
 
 
+def has_no_float(column: pl.Series) -> bool:
+    """Whether a float would change a value of a JSON column: round a long id, or drop 007's 0s."""
+    return bool(column.cast(pl.String).str.contains(r'^"?-?(9\d{15}|\d{17,}|0\d+)"?$').any())
+
+
 def typed(column: pl.Series) -> pl.Series:
     """A JSON column in the one type that holds all its values, or unchanged if there is none."""
     if column.dtype != JSON:
@@ -155,9 +160,7 @@ def typed(column: pl.Series) -> pl.Series:
     if found <= {TEXT, QUOTED_NUMBER}:
         return text(column)
     if found <= {WHOLE, FRACTION, QUOTED_NUMBER}:
-        # A float would round an id of 17 digits, and drop the zeros of "007".
-        lossy = tokens.str.contains(r'^"?-?(\d{17,}|0\d+)"?$').any()
-        return column if lossy else text(column).cast(pl.Float64)
+        return column if has_no_float(column) else text(column).cast(pl.Float64)
     if found - {WHOLE, FRACTION} == {TEXT} and (missing := kinds(column, MISSING) == NULL).any():
         numeric = typed(column.set(pl.Series(missing), None))
         return numeric if numeric.dtype.is_numeric() else column
@@ -179,7 +182,26 @@ def plain(rows: pl.DataFrame) -> pl.DataFrame:
 
 def foreign(rows: pl.DataFrame) -> pl.DataFrame:
     """A frame made elsewhere. Its bytes become Base64 text, since Binary means JSON here."""
-    return rows.with_columns(column.bin.encode("base64") for column in rows if column.dtype == JSON)
+    binary = {name: dtype for name, dtype in rows.schema.items() if _holds_bytes(dtype)}
+    return rows.with_columns(
+        _as_base64(pl.selectors.by_name(name).as_expr(), dtype).alias(name)
+        for name, dtype in binary.items()
+    )
+
+
+def _holds_bytes(dtype: Any) -> bool:
+    if isinstance(dtype, pl.Struct):
+        return any(_holds_bytes(field.dtype) for field in dtype.fields)
+    return _holds_bytes(dtype.inner) if isinstance(dtype, pl.List | pl.Array) else dtype == JSON
+
+
+def _as_base64(values: pl.Expr, dtype: Any) -> pl.Expr:
+    if isinstance(dtype, pl.Struct):
+        fields = (each for each in dtype.fields if _holds_bytes(each.dtype))
+        return values.struct.with_fields(_as_base64(pl.field(f.name), f.dtype) for f in fields)
+    if isinstance(dtype, pl.List | pl.Array):
+        return values.cast(pl.List(dtype.inner)).list.eval(_as_base64(pl.element(), dtype.inner))
+    return values.bin.encode("base64")
 
 
 def detached(rows: pl.DataFrame) -> pl.DataFrame:

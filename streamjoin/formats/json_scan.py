@@ -14,13 +14,14 @@ from streamjoin.windows.arrays import Bytes, Flags, Ints, kernel
 DEEPEST = 62
 MOST_COLUMNS = 2_000
 
-NOT_JSON, NOT_OBJECT, NOT_UTF8, TOO_DEEP, TOO_WIDE = range(-1, -6, -1)
+NOT_JSON, NOT_OBJECT, NOT_UTF8, TOO_DEEP, TOO_WIDE, FRAMED = range(-1, -7, -1)
 REASONS = {
     NOT_JSON: "not JSON",
     NOT_OBJECT: "not a JSON object",
     NOT_UTF8: "not UTF-8: for a file, give --encoding",
     TOO_DEEP: f"nested deeper than {DEEPEST}",
     TOO_WIDE: f"more than {MOST_COLUMNS} columns",
+    FRAMED: "not JSON: for Avro, give --schema-registry",
 }
 BLANK = 1
 
@@ -248,7 +249,9 @@ def scan(
                 else NOT_JSON
             )
         if at != end:
-            faults[message] = at if at < 0 else NOT_JSON
+            start = offsets[message]
+            framed = end - start > 5 and not _byte(data, start) | _byte(data, start + 1)
+            faults[message] = FRAMED if framed else at if at < 0 else NOT_JSON
             rows, named, count = before
     return rows, named, count
 

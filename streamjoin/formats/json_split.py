@@ -37,14 +37,13 @@ def _split(data: Bytes, ends: Ints, last: bool, offsets: Ints, lines: Ints) -> i
         if at >= len(data):
             return count
         end = ends[line]
-        first, whole = _skip(data, at, end), last or end < len(data)
-        starts_line = at == (ends[line - 1] + 1 if line else 0)
+        first = _skip(data, at, end)
         closer = end - 1 - (first < end and data[end - 1] <= _SPACE)
-        braced = first < end and data[first] == _OPEN_OBJECT and data[closer] == _CLOSE_OBJECT
-        if first == end or (starts_line and braced and whole):
-            stop = end if whole else _CUT_SHORT
-        else:
-            stop = _irregular(data, first, end, starts_line, last)
+        opens = first < end and data[first] == _OPEN_OBJECT
+        if (opens or first == end) and end == len(data) and not last:
+            return count
+        regular = first == end or (opens and data[closer] == _CLOSE_OBJECT)
+        stop = end if regular else _irregular(data, first, end, last)
         if stop < 0:
             return count
         at, count = stop + (stop < len(data) and data[stop] == _NEWLINE), count + 1
@@ -58,7 +57,7 @@ def _skip(data: Bytes, at: int, end: int) -> int:
 
 
 @kernel
-def _irregular(data: Bytes, first: int, end: int, starts_line: bool, last: bool) -> int:
+def _irregular(data: Bytes, first: int, end: int, last: bool) -> int:
     """Where the message at `first` stops. `end` is that of its line."""
     size, byte = len(data), data[first]
     start, following = _skip(data, first + 1, end), _skip(data, first + 1, size)
@@ -66,16 +65,20 @@ def _irregular(data: Bytes, first: int, end: int, starts_line: bool, last: bool)
         return _CUT_SHORT
     before_object = following < size and data[following] == _OPEN_OBJECT
     separates = (
-        (byte == _COMMA and (before_object or start == end or not starts_line))
+        byte == _COMMA
         or (byte == _OPEN_ARRAY and before_object)
         or (byte == _CLOSE_ARRAY and start == end)
     )
     if separates and start == end:
         stop = end
     elif separates or byte | 0x20 == _OPEN_OBJECT:
-        stop = _value_end(data, start if separates else first, end)
+        stop = _value_end(data, start if separates else first, end, last)
     else:
         stop = _BROKEN
+    if not separates and 0 <= stop < end and data[stop] == _COMMA:
+        # Words after an object and a comma are damage to its line, not an array's next member.
+        after = _skip(data, stop + 1, end)
+        stop = stop if after == end or data[after] == _OPEN_OBJECT else _BROKEN
     if stop == _CUT_SHORT and not last:
         return stop
     if stop < 0:
@@ -86,7 +89,7 @@ def _irregular(data: Bytes, first: int, end: int, starts_line: bool, last: bool)
 
 
 @kernel
-def _value_end(data: Bytes, at: int, end: int) -> int:
+def _value_end(data: Bytes, at: int, end: int, last: bool) -> int:
     """The comma, bracket or line end after a value."""
     depth, before, quoted = 0, _COMMA, False
     while at < len(data):
@@ -114,4 +117,4 @@ def _value_end(data: Bytes, at: int, end: int) -> int:
             quoted = byte == _QUOTE
         before = int(byte) if byte > _SPACE else before
         at += 1
-    return _CUT_SHORT
+    return at if last and not (depth or quoted) else _CUT_SHORT

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import IO
 
 import polars as pl
@@ -34,20 +35,24 @@ class Spool:
             absent = pl.Series(dtype=pl.Null).clear(len(rows))
             yield (rows.get_column(name, default=absent.alias(name)) for name in self._types)
 
-    def write_csv(self, out: IO[bytes]) -> None:
-        if self._types:
-            _as_cells(pl.Series(list(self._types))).to_frame().transpose().write_csv(
-                out, include_header=False
-            )
-        for frame in self._frames():
-            pl.DataFrame([_as_cells(column) for column in frame]).write_csv(
-                out, include_header=False
-            )
+    def write_csv(self, out: IO[bytes], separator: str) -> None:
+        names = _as_cells(pl.Series(list(self._types), dtype=pl.String))
+        header = [names[i : i + 1].alias(str(i)) for i in range(len(names))]
+        for cells in chain([header], (list(map(_as_cells, frame)) for frame in self._frames())):
+            text = io.BytesIO()
+            pl.DataFrame(cells).write_csv(text, include_header=False, separator=separator)
+            out.write(text.getbuffer())
 
     def write_parquet(self, out: IO[bytes]) -> None:
         import pyarrow.parquet
 
         schema = {name: _common(dtypes) for name, dtypes in self._types.items()}
+        # Numbers that were of several types must be checked together, as if in one frame.
+        mixed = [
+            name for name in schema if schema[name] == pl.Float64 and len(self._types[name]) > 1
+        ]
+        for frame in self._frames() if mixed else ():
+            schema |= {c.name: pl.String() for c in frame if c.name in mixed and _would_round(c)}
         empty = pl.DataFrame(schema=schema).to_arrow()
         with pyarrow.parquet.ParquetWriter(out, empty.schema, compression="zstd") as writer:
             for frame in self._frames():
@@ -62,6 +67,10 @@ def _common(dtypes: set[pl.DataType]) -> pl.DataType:
     return pl.Float64() if all(dtype.is_numeric() for dtype in dtypes) else pl.String()
 
 
+def _would_round(column: pl.Series) -> bool:
+    return not column.dtype.is_float() and columns.has_no_float(columns.to_json(column))
+
+
 def _as_type(column: pl.Series, dtype: pl.DataType) -> pl.Series:
     return columns.text(column) if dtype == pl.String else columns.typed(column).cast(dtype)
 
@@ -71,5 +80,6 @@ def _as_cells(column: pl.Series) -> pl.Series:
     if column.dtype.is_numeric():
         return column.fill_nan(None) if column.dtype.is_float() else column
     cells = columns.text(columns.to_json(column) if column.dtype.is_temporal() else column)
-    risky = cells.str.contains(r"^[=+\-@\t\r]") & cells.cast(pl.Float64, strict=False).is_null()
+    number = cells.cast(pl.Float64, strict=False).is_finite().fill_null(False)
+    risky = cells.str.contains(r"^([\t\r]|\s*[=+\-@])") & ~number
     return ("'" + cells).zip_with(risky.fill_null(False), cells).alias(column.name)

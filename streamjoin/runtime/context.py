@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from streamjoin.batch import Origin
 from streamjoin.errors import JobError
@@ -26,6 +26,9 @@ from streamjoin.topics.base import NO_STOP, Cluster, Extent, Reader, Writer
 from streamjoin.topics.files import FileReader, Read, open_files
 from streamjoin.topics.sinks import FileSink, RejectsTopicSink, Sink, StreamSink, TopicSink
 from streamjoin.windows.durations import nanoseconds
+
+if TYPE_CHECKING:
+    from streamjoin.topics.avro import Avro
 
 Connect = Callable[[str, Any], AbstractAsyncContextManager[Cluster]]
 REJECTS = ""
@@ -58,6 +61,7 @@ class Context:
         self._outputs = {**self.binding.outputs, REJECTS: self.binding.rejects}
         self._sinks: dict[str, Sink] = {}
         self._topics: dict[str, tuple[str, int, int]] = {}
+        self._avro: Avro | None = None
         self.max_state = options.max_state or _available_memory() // 2
 
     def _reads_topics(self) -> bool:
@@ -88,7 +92,7 @@ class Context:
             for column in trial.missing
         ]
         needed = tuple(dict.fromkeys([*self.inlets[name].needed, *direct]))
-        keys = {column for node in graph.names for column in node.key} - {*source.time}
+        keys = {*source.key, *(key for node in graph.names if not node.source for key in node.key)}
         # After a join, a column goes by `<input>_<column>`.
         named = {column.removeprefix(f"{source.name}_") for column in used | keys}
         return Reading(
@@ -114,7 +118,10 @@ class Context:
     async def open(self, stack: AsyncExitStack) -> None:
         """Inputs first, so that a wrong call makes nothing."""
         cleanup = stack.enter_context(ExitStack())
-        for place in (*self.binding.inputs.values(), *self._outputs.values()):
+        places = (*self.binding.inputs.values(), *self._outputs.values())
+        if any(isinstance(place, Topic) for place in places):
+            self._open_avro(stack)
+        for place in places:
             if isinstance(place, Topic) and place.brokers not in self.clusters:
                 self.clusters[place.brokers] = await stack.enter_async_context(
                     self._connect(place.brokers, self.options.client_config)
@@ -143,6 +150,15 @@ class Context:
                     await self.home.batch_limit(output.name),
                 )
 
+    def _open_avro(self, stack: AsyncExitStack) -> None:
+        options = self.options
+        if options.registry_url or options.avro_schema or options.writes_avro:
+            from streamjoin.topics.avro import Avro
+
+            inputs = {name: for_input(options.avro_schema, name) for name in self.binding.inputs}
+            self._avro = Avro(options.registry_url, inputs, options.output_schema)
+            stack.push_async_callback(self._avro.close)
+
     async def _survey(self, name: str) -> None:
         await self.inlets[name].survey(self._files[name])
         chunks = len(self.inlets[name].floors) - 1
@@ -166,10 +182,16 @@ class Context:
     def sinks(self, writer: Writer | None) -> Mapping[str, Sink]:
         """Each output's, and under REJECTS the rejects'."""
         return self._sinks | {
-            name: (RejectsTopicSink if name == REJECTS else TopicSink)(writer, *topic)
-            for name, topic in self._topics.items()
-            if writer
+            name: self._topic_sink(name, writer) for name in self._topics if writer
         }
+
+    def _topic_sink(self, name: str, writer: Writer) -> Sink:
+        if name == REJECTS:
+            return RejectsTopicSink(writer, *self._topics[name])
+        sink = TopicSink(writer, *self._topics[name])
+        if self._avro and self.options.writes_avro:
+            return self._avro.sink(sink, self.job.timezone)
+        return sink
 
     async def finish(self) -> None:
         for sink in self._sinks.values():
@@ -177,9 +199,9 @@ class Context:
 
     async def reader(self, inlet: str) -> Reader:
         if topic := self.topic(inlet):
-            return await self.clusters[topic.brokers].reader(
-                topic.name, keys=self.inlets[inlet].wants_keys
-            )
+            own = self.inlets[inlet]
+            reader = await self.clusters[topic.brokers].reader(topic.name, keys=own.wants_keys)
+            return self._avro.reader(reader, own.origin) if self._avro else reader
         return FileReader(self._files[inlet])
 
     def stop_of(self, inlet: str, partition: int) -> int:

@@ -25,6 +25,7 @@ from streamjoin.windows.arrays import Ints
 from streamjoin.windows.durations import END, START, nanoseconds
 
 _CHUNKS_IN_HAND = 2
+_LONGEST_REPEATED = 2_000
 # A batch has a cell for every row and column, however few fields each message had.
 MOST_CELLS = 4 << 20
 
@@ -115,6 +116,8 @@ class Inlet:
     def _decode(self, chunk: Chunk, arrival: Arrival) -> None:
         decoded, fetch = self._decoded(chunk), arrival.fetch
         raw = None if chunk.raw is None else pl.Series(chunk.raw)
+        if raw is None and decoded.unreadable:
+            raw = json_rows.encode(chunk.decode().rows).cast(pl.Binary)
         if raw is not None:
             self._reject_unreadable(decoded, raw, arrival)
         names, order = self._columns or decoded.names, self._order(decoded.message, fetch)
@@ -122,8 +125,7 @@ class Inlet:
 
         def batch(names: Sequence[str], start: int, stop: int, tell: Arrival) -> Batch:
             message, rows = decoded.message[start:stop], decoded.take(names, start, stop)
-            one_each = len(message) == len(fetch.positions) and (np.diff(message) == 1).all()
-            own = raw if raw is None or one_each else raw[message]
+            own = None if raw is None else _raw_of(rows, message, raw)
             rows, time = self._with_extras(rows, fetch, message), np.zeros(len(rows), np.int64)
             made = Batch(rows, time, order[start:stop], origin=self.origin, raw=own)
             return _gathering(self._checked(made, message, tell), tell.rejects)
@@ -195,6 +197,16 @@ class Inlet:
         batch = yield from replace(batch, rows=rows).without(faults)
         batch = yield from batch.keyed(source.key)
         return _as_updates(batch, fetch) if source.is_table and self.origin.is_topic else batch
+
+
+def _raw_of(rows: pl.DataFrame, message: Ints, raw: pl.Series) -> pl.Series:
+    """Each row's message. A long one of many rows is not repeated for each: it has its own text."""
+    if not (np.diff(message) == 0).any():
+        return raw if len(message) == len(raw) else raw[message]
+    shared = (np.bincount(message) > 1)[message]
+    long = (raw.bin.size()[message] > _LONGEST_REPEATED) & pl.Series(shared)
+    own = raw[message]
+    return json_rows.encode(rows).cast(pl.Binary).zip_with(long, own) if long.any() else own
 
 
 def _gathering(steps: Generator[Rejects, None, Batch], rejects: list[Rejects]) -> Batch:

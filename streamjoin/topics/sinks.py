@@ -20,7 +20,7 @@ from streamjoin.errors import JobError, RunError
 from streamjoin.formats import json_rows
 from streamjoin.formats.writing import Spool
 from streamjoin.keys import murmur2
-from streamjoin.locations import file_format
+from streamjoin.locations import file_format, is_compressed, suffix
 from streamjoin.topics.base import Writer
 from streamjoin.windows.arrays import Ints
 
@@ -30,7 +30,7 @@ _FRAMING = 128
 @dataclass(frozen=True)
 class Encoded:
     content: Any
-    # Rows that the sink cannot take.
+    # Rows that the sink cannot take. Writing may add to them.
     rejects: list[Rejects] = field(default_factory=list)
 
 
@@ -65,7 +65,9 @@ class StreamSink:
 
     def _write(self, content: Any) -> None:
         with _explained(self._name):
-            self._stream.write(content)
+            # With PYTHONUNBUFFERED, standard output may take only a part.
+            while len(content):
+                content = content[self._stream.write(content) or 0 :]
             self._stream.flush()
 
     async def finish(self) -> None:
@@ -82,11 +84,18 @@ def _explained(name: object) -> Iterator[None]:
         raise RunError(f"cannot write {name}: {error.strerror or error}") from None
 
 
+def _abandon(file: IO[bytes]) -> None:
+    """Closing flushes, which fails again on a full disk."""
+    with suppress(OSError):
+        file.close()
+
+
 class FileSink:
     """Writes beside the file, and takes its name only when all is written."""
 
     def __init__(self, path: Path, cleanup: ExitStack, *, only_if_needed: bool = False) -> None:
         self._path, self._format = path.resolve(), file_format(path)
+        self._separator = "\t" if suffix(path) == ".tsv" else ","
         self._only_if_needed, self._rows = only_if_needed, 0
         self._partial = self._path.with_name(f".{self._path.name}.{secrets.token_hex(4)}.partial")
         if self._path.is_dir():
@@ -96,16 +105,13 @@ class FileSink:
         except OSError as error:
             raise JobError(f"cannot write {path}: {error.strerror}") from None
         cleanup.callback(self._partial.unlink, missing_ok=True)
-        self._out = pa.output_stream(self._partial, "gzip" if path.suffix == ".gz" else None)
-        cleanup.callback(self._abandon)
+        self._out = pa.output_stream(self._partial, "gzip" if is_compressed(path) else None)
+        cleanup.callback(_abandon, self._out)
         self._spool = None
         if self._format != "json":
-            scratch = tempfile.TemporaryFile(dir=self._path.parent, buffering=0)  # noqa: SIM115
-            self._spool = Spool(cleanup.enter_context(scratch))
-
-    def _abandon(self) -> None:
-        with suppress(OSError):
-            self._out.close()
+            scratch = tempfile.TemporaryFile(dir=self._path.parent)  # noqa: SIM115
+            cleanup.callback(_abandon, scratch)
+            self._spool = Spool(scratch)
 
     def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded:
         self._rows += len(rows)
@@ -126,11 +132,10 @@ class FileSink:
                 # What an earlier run rejected would be taken for this run's.
                 self._path.unlink(missing_ok=True)
                 return
-            if self._spool:
-                write = (
-                    self._spool.write_csv if self._format == "csv" else self._spool.write_parquet
-                )
-                await asyncio.to_thread(write, self._out)
+            if self._spool and self._format == "csv":
+                await asyncio.to_thread(self._spool.write_csv, self._out, self._separator)
+            elif self._spool:
+                await asyncio.to_thread(self._spool.write_parquet, self._out)
             self._out.close()
             if self._path.exists():
                 shutil.copymode(self._path, self._partial)
@@ -161,27 +166,37 @@ class TopicSink:
     """A message for each row, keyed by the key's text and placed as Kafka's Java client would."""
 
     def __init__(self, writer: Writer, topic: str, partitions: int, limit: int) -> None:
-        self._writer, self._topic, self.partitions, self._limit = writer, topic, partitions, limit
+        self._writer, self.name, self.partitions, self._limit = writer, topic, partitions, limit
 
     def encode(
         self, rows: pl.DataFrame, keys: pl.Series | None, places: Ints | None = None
     ) -> Encoded:
+        return self.pack(rows, keys, json_rows.encode(rows), places)
+
+    def pack(
+        self,
+        rows: pl.DataFrame,
+        keys: pl.Series | None,
+        values: pl.Series,
+        places: Ints | None = None,
+    ) -> Encoded:
+        """`values` has each row's message."""
         if places is None:
             # Without a key, one partition keeps the results in order.
             places = (
                 np.zeros(len(rows), np.int64) if keys is None else murmur2(keys) % self.partitions
             )
-        values, rejects = json_rows.encode(rows), []
-        sizes = values.str.len_bytes() + (0 if keys is None else keys.str.len_bytes())
+        sizes = values.cast(pl.Binary).bin.size() + (0 if keys is None else keys.str.len_bytes())
+        rejects = []
         if not (fits := sizes <= self._limit - _FRAMING).all():
-            reason = f"too large: {self._topic} takes {self._limit:,} bytes"
-            rejects = [Rejects(reason, None, None, values.filter(~fits))]
+            reason = f"too large: {self.name} takes {self._limit:,} bytes"
+            rejects = [Rejects(reason, None, None, json_rows.encode(rows.filter(~fits)))]
             values, places = values.filter(fits), places[fits.to_numpy()]
             keys = None if keys is None else keys.filter(fits)
         return Encoded(self._writer.pack(places, keys, values, min(self._limit, 1 << 20)), rejects)
 
     async def write(self, content: Any) -> None:
-        await self._writer.send(self._topic, content)
+        await self._writer.send(self.name, content)
 
     async def finish(self) -> None:
         await self._writer.flush()

@@ -1,0 +1,204 @@
+"""The kernels that read text, against Python's own `json`, `csv` and `datetime`.
+
+They index raw memory, so after changing one, run this with NUMBA_BOUNDSCHECK=1 and a scratch
+NUMBA_CACHE_DIR.
+"""
+
+import csv
+import io
+import json
+import random
+from datetime import UTC, datetime, timedelta, timezone
+from decimal import Decimal
+
+import polars as pl
+import pytest
+
+from streamjoin import columns
+from streamjoin.formats import chunks, json_rows, times
+from tests.reading import read, write
+
+TEXTS = [
+    "",
+    "a",
+    "lab 1",
+    'say "hi"',
+    "back\\slash",
+    "ü",
+    "温度",
+    "😀",
+    "a\nb",
+    "\t",
+    "{[,:]}",
+    "\0",
+]
+NOISE = [bytes([b]) for b in b'{}[]",:\\ \n0123456789.eE+-ntfuNI\x00\x7f\x80\xc3\xed\xf4\xff']
+
+
+def value(rng, depth=0):
+    kind = rng.randrange(8 if depth < 3 else 6)
+    if kind >= 6:
+        inner = [value(rng, depth + 1) for _ in range(rng.randrange(3))]
+        return inner if kind == 6 else {rng.choice(TEXTS): each for each in inner}
+    number = rng.choice([rng.random() * 10 ** rng.randint(-9, 25), float("nan"), -float("inf")])
+    return [None, rng.random() < 0.5, rng.randint(-(2**70), 2**70), 0, number, rng.choice(TEXTS)][
+        kind
+    ]
+
+
+def record(rng):
+    return {rng.choice(TEXTS[:-1]): value(rng) for _ in range(rng.randrange(5))}
+
+
+def spelt(rng, message):
+    spacing = rng.choice([{}, {"separators": (",", ":")}, {"indent": 1}, {"indent": "\t"}])
+    return json.dumps(message, ensure_ascii=rng.random() < 0.5, **spacing).encode()
+
+
+def mutated(rng, text):
+    for _ in range(rng.randint(1, 3)):
+        at = rng.randrange(len(text) + 1)
+        rest = rng.choice([text[at:], text[at + 1 :], text[at + 1 :], b""])
+        text = text[:at] + rng.choice([b"", rng.choice(NOISE)]) + rest
+    return text
+
+
+def present(row):
+    return {name: each for name, each in row.items() if each is not None}
+
+
+def python_reads(text):
+    """The rows of a message, or None if it is unreadable."""
+    try:
+        message = json.loads(text.decode(), parse_constant=lambda _: None)
+    except ValueError:
+        return None if text.strip(b" \t\r\n") else []
+    rows = message if isinstance(message, list) else [message]
+    return list(map(present, rows)) if all(isinstance(row, dict) for row in rows) else None
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_messages_are_read_as_python_reads_them(seed):
+    rng = random.Random(seed)
+    for _ in range(25):
+        texts = [
+            spelt(rng, rng.choice([record(rng), [record(rng), record(rng)]])) for _ in range(200)
+        ]
+        texts = [mutated(rng, text) if rng.random() < 0.6 else text for text in texts]
+        decoded = json_rows.decode(*columns.buffers(pl.Series(texts)))
+        found = [[] for _ in texts]
+        for message, row in zip(decoded.message, json_rows.encode(decoded.rows), strict=True):
+            assert "\n" not in row
+            found[message].append(present(json.loads(row, parse_constant=pytest.fail)))
+        for message in (each for some in decoded.unreadable.values() for each in some):
+            assert not found[message]
+            found[message] = None
+        for text, rows in zip(texts, found, strict=True):
+            # Half a surrogate pair cannot be in a column's name.
+            assert rows == python_reads(text) or (rows and b"\\ud" in text), text
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_json_file_is_cut_alike_wherever_its_chunks_end(seed, tmp_path, monkeypatch):
+    rng = random.Random(seed)
+
+    def pieces(text, size):
+        monkeypatch.setattr(chunks, "CHUNK_BYTES", size)
+        cut = chunks.json_file(write(tmp_path / "in.json", text), None)
+        return [pair for c in cut for pair in zip(c.lines, c.raw.to_pylist(), strict=True)]
+
+    for _ in range(40):
+        messages = [rng.choice([record(rng), [record(rng), record(rng)], []]) for _ in range(8)]
+        text = b"".join(
+            spelt(rng, each) + rng.choice([b"\n", b"\r\n", b"\n\n"]) for each in messages
+        )
+        rows = [row for _, piece in pieces(text, 1 << 20) for row in python_reads(piece)]
+        assert rows == [row for each in messages for row in python_reads(json.dumps(each).encode())]
+        for each in (text, mutated(rng, text), mutated(rng, text)):
+            whole = pieces(each, 1 << 20)
+            assert pieces(each, rng.randint(4, 60)) == whole
+            assert sum(len(piece) for _, piece in whole) == len(each)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_csv_is_read_as_python_reads_it(seed, tmp_path, monkeypatch):
+    rng, cells = random.Random(seed), [*TEXTS[:9], "a,b", "a;b", '"', '""x', "x\r\ny", "a\tb"]
+    for separator in ",;\t":
+        rows = [[f"k{i}", *rng.choices(cells, k=3)] for i in range(40)]
+        text, quoting = io.StringIO(), rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+        ending = rng.choice(["\n", "\r\n"])
+        writer = csv.writer(text, delimiter=separator, quoting=quoting, lineterminator=ending)
+        writer.writerows([["id", "a", "b", "c"], *rows])
+        monkeypatch.setattr(chunks, "CHUNK_BYTES", rng.randint(30, 200))
+        found, rejects = read(write(tmp_path / "in.csv", text.getvalue()), tmp_path, key="id")
+        assert [[cell or "" for cell in row.values()] for row in found] == rows
+        assert not rejects
+
+        header, _, body = text.getvalue().encode().partition(b"\n")
+        for _ in range(10):
+            body = mutated(rng, body[:500]) + body[500:]
+        damaged, options = write(tmp_path / "in.csv", header + b"\n" + body), {"encoding": "utf-8"}
+        in_pieces = read(damaged, tmp_path, options, key="id")
+        monkeypatch.setattr(chunks, "CHUNK_BYTES", 1 << 20)
+        whole = read(damaged, tmp_path, options, key="id")
+        assert in_pieces[0] == whole[0]
+        assert sorted(map(str, in_pieces[1])) == sorted(map(str, whole[1]))
+
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def nanoseconds(moment):
+    return (
+        (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(microseconds=1) * 1_000
+    )
+
+
+def times_of(texts, unit=None):
+    found = times.read(pl.Series("t", texts), "UTC", unit)
+    bad = [any(flags[i] for flags in found.faults.values()) for i in range(len(texts))]
+    return [None if fault else int(time) for time, fault in zip(found.values, bad, strict=True)]
+
+
+def iso_text(rng):
+    zone = rng.choice([None, UTC, timezone(timedelta(minutes=rng.randint(-1439, 1439)))])
+    moment = datetime(1750, 1, 1, tzinfo=zone) + timedelta(days=rng.random() * 160_000)
+    precision = rng.choice(["minutes", "seconds", "milliseconds", "microseconds"])
+    text = moment.isoformat(rng.choice("T "), precision)
+    return rng.choice([text, text, text.replace("+00:00", "Z"), text[:10]])
+
+
+def test_iso_times_are_read_as_python_reads_them():
+    rng = random.Random(0)
+    texts = [iso_text(rng) for _ in range(20_000)]
+    assert times_of(texts) == [nanoseconds(datetime.fromisoformat(text)) for text in texts]
+
+
+def test_a_damaged_time_is_refused_or_is_what_python_reads():
+    rng, texts = random.Random(1), []
+    for text in (iso_text(rng) for _ in range(40_000)):
+        at = rng.randrange(len(text))
+        swapped = text[:at] + rng.choice("0123456789-:+.Zx") + text[at + 1 :]
+        texts.append(rng.choice([swapped, swapped, text[:at]]))
+    accepted = 0
+    for text, time in zip(texts, times_of(texts), strict=True):
+        # Python lacks leap seconds and the hour 24.
+        if time is not None and text[17:19] != "60" and text[11:13] != "24":
+            assert time // 1_000 * 1_000 == nanoseconds(datetime.fromisoformat(text.strip())), text
+            accepted += 1
+    assert 5_000 < accepted < 30_000
+
+
+@pytest.mark.parametrize(("unit", "digits"), [("s", 9), ("ms", 6), ("us", 3), ("ns", 0)])
+def test_epoch_numbers_are_exact_in_every_spelling(unit, digits):
+    rng, texts, expected = random.Random(digits), [], []
+    first, last = (nanoseconds(datetime(year, 1, 2)) for year in (1980, 2199))
+    for _ in range(5_000):
+        step = 10 ** rng.randrange(10)
+        expected.append(rng.randrange(first, last) // step * step)
+        number = Decimal(expected[-1]).scaleb(-digits).normalize()
+        texts.append(rng.choice([f"{number:f}", f"{number:e}", f'"{number:f}"']))
+    assert times_of(texts) == expected
+    assert times_of(texts, unit) == expected
+    assert times_of(["5", "-5", "1e400", "20260101", "1.2.3"]) == [None] * 5
+    assert times_of(["5", "-5", "1e400"], unit) == [5 * 10**digits, -5 * 10**digits, None]
