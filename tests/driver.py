@@ -34,7 +34,7 @@ def readings(rng, count, keys=3, span=60, step=1_000, missing=0.15):
     ]
 
 
-def _batch(source, numbered):
+def batch_of(source, numbered):
     texts = pl.Series([json.dumps(row).encode() for _, row in numbered], dtype=pl.Binary)
     rows = json_rows.decode(*columns.buffers(texts)).rows
     time = np.array([row["ts"] * MS for _, row in numbered], np.int64)
@@ -66,11 +66,11 @@ def drive(job, inputs, seed, restores=0.3):
     # As a file does, every input tells its columns first.
     for node, queue in queues.items():
         if queue:
-            collect(graph.push(node, _batch(node.source, queue[:1]).slice(0, 0)))
+            collect(graph.push(node, batch_of(node.source, queue[:1]).slice(0, 0)))
     watermark = START
     while waiting := [node for node in nodes if queues[node]]:
         node, size = rng.choice(waiting), rng.randint(1, largest)
-        collect(graph.push(node, _batch(node.source, queues[node][:size])))
+        collect(graph.push(node, batch_of(node.source, queues[node][:size])))
         del queues[node][:size]
         if rng.random() < 0.8:
             watermark = min(

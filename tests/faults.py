@@ -90,9 +90,11 @@ class Trial:
         """No worker may end but by our hand."""
         for worker in [each for each in self.workers if each.poll() is not None]:
             self.workers.remove(worker)
-            assert worker.returncode in (0, -signal.SIGKILL, -signal.SIGTERM), (
-                worker.log.read_text()
-            )
+            log = worker.log.read_text()
+            # One that starts while the broker is down gives up at once, as it should.
+            gave_up = log.startswith("Error: no Kafka broker answers")
+            assert gave_up or worker.returncode in (0, -signal.SIGKILL, -signal.SIGTERM), log
+            assert "Traceback" not in log, log
         if not self.workers:
             self.start()
 

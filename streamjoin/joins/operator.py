@@ -60,8 +60,12 @@ class Join(Stateful):
         self._tables = [Table() for _ in plan.names[plan.streams :]]
 
     def needs(self, port: int) -> Sequence[str]:
-        used = self._plan.where_columns().get(port, [])
+        origins = filter(None, map(self.origin_of, self._where.needs if self._where else ()))
+        used = [column for owner, column in origins if owner == port]
         return [*used, *self._plan.bands] if port in self._ports else used
+
+    def origin_of(self, column: str) -> tuple[int, str] | None:
+        return self._plan.origin_of(column)
 
     def forget(self, port: int) -> None:
         self._tables[port - self._plan.streams] = Table()

@@ -139,7 +139,10 @@ class JoinPlan:
                 raise JobError(f"the band on {column} is a number from 0 up, not {width!r}")
         if self.threads is not None and not 1 <= self.threads <= 256:
             raise JobError(f"threads is a number from 1 to 256, not {self.threads}")
-        self.where_columns()
+        for column in () if self.where is None else self.where.meta.root_names():
+            if not (self.origin_of(column) or column in (*self.keys[0], self.time)):
+                prefixes = ", ".join(f"{name}_" for name in self.names)
+                raise JobError(f"where uses {column!r}, but a join's columns begin with {prefixes}")
         windowless = self.window.kind in ("bounded", "lookup")
         if windowless and not (self.keys[0] or self.bands or self.where is not None):
             raise JobError("a join without a window needs a key or a band")
@@ -150,20 +153,13 @@ class JoinPlan:
                 f"these can: {', '.join(('auto', *able))}"
             )
 
-    def where_columns(self) -> dict[int, list[str]]:
-        """For each input, its columns that `where` uses."""
-        used: dict[int, list[str]] = {}
-        for column in set(() if self.where is None else self.where.meta.root_names()):
-            owners = [name for name in self.names if column.startswith(f"{name}_")]
-            if owners:
-                owner = max(owners, key=len)
-                used.setdefault(self.names.index(owner), []).append(column[len(owner) + 1 :])
-            elif column not in (*self.keys[0], self.time):
-                prefixes = ", ".join(f"{name}_" for name in self.names)
-                raise JobError(
-                    f"where uses {column!r}, but the join's columns begin with {prefixes}"
-                )
-        return used
+    def origin_of(self, column: str) -> tuple[int, str] | None:
+        """The input and the column of it that a result's column carries."""
+        owners = [name for name in self.names if column.startswith(f"{name}_")]
+        if not owners or column in (*self.keys[0], self.time):
+            return None
+        owner = max(owners, key=len)
+        return self.names.index(owner), column[len(owner) + 1 :]
 
     def _able(self) -> tuple[str, ...]:
         if self.streams != 2:

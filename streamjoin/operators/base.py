@@ -52,6 +52,10 @@ class Operator(ABC):
         """The columns that it uses of an input."""
         return ()
 
+    def origin_of(self, column: str) -> tuple[int, str] | None:
+        """The input and the column of it that a column of ours carries, if it is one of those."""
+        return None
+
     @abstractmethod
     def process(self, port: int, batch: Batch) -> Output: ...
 

@@ -21,7 +21,9 @@ from streamjoin.windows.arrays import Flags, Ints
 
 _Reading = type[pl.DataType] | None  # None reads a column in the type that it has or implies
 _TYPED = len(columns.KINDS)
+_NESTED = columns.OBJECT, columns.ARRAY
 _MOST_ATTEMPTS = 64
+_NO_SUCH_FIELD = "no such field"
 
 
 def check(expression: object) -> pl.Expr:
@@ -65,7 +67,7 @@ class Expression:
         inputs = rows
         if not self._many:
             found = [json_rows.column(rows, name) for name in self.needs]
-            inputs = pl.DataFrame(found, height=len(rows))
+            inputs = pl.DataFrame(found or None, height=len(rows))
         if self._expression.meta.is_column_selection(allow_aliasing=True):
             return self._select(inputs), {}
         faults: dict[str, Flags] = {}
@@ -103,10 +105,13 @@ class Expression:
         if not len(inputs):
             return
         kinds = [self._kinds(column) for column in inputs]
+        nested = [c for c, k in zip(inputs, kinds, strict=True) if np.isin(k, _NESTED).any()]
         mixed = [each for each in kinds if each.min() != each.max()]
         groups = [np.arange(len(inputs))]
         for each in mixed:
             groups = [g[each[g] == k] for g in groups for k in np.flatnonzero(np.bincount(each[g]))]
+        for shapes in map(_shapes, nested):
+            groups = [g[shapes[g] == shape] for g in groups for shape in np.unique(shapes[g])]
         for group in groups:
             yield tuple(int(each[group[0]]) for each in kinds), group
 
@@ -119,22 +124,25 @@ class Expression:
     def _attempt(
         self, kinds: tuple[int, ...], group: pl.DataFrame, members: Ints
     ) -> Iterator[tuple[Ints, pl.DataFrame | str]]:
-        nested = any(kind not in self._choices and kind != _TYPED for kind in kinds)
+        nested = any(kind in _NESTED for kind in kinds)
         signature = (*kinds, *group.columns, *group.dtypes)
         if nested or signature not in self._readings:
-            self._readings[signature] = self._choose(kinds, group if nested else group.head(1))
+            self._readings[signature] = self._choose(kinds, group.head(1))
         readings = self._readings[signature]
+        if readings == _NO_SUCH_FIELD:
+            yield members, self._nulls(len(group))
+            return
         try:
             if isinstance(readings, str):
                 raise pl.exceptions.SchemaError(readings)
             result = self._run(_read(group, kinds, readings))
         except pl.exceptions.PolarsError as error:
             # One value may be at fault, such as text that is no date, so find it by halves.
-            if len(group) > 1 and (nested or not isinstance(readings, str)):
+            if len(group) > 1 and not isinstance(readings, str):
                 half = len(group) // 2
                 yield from self._attempt(kinds, group[:half], members[:half])
                 yield from self._attempt(kinds, group[half:], members[half:])
-            elif set(kinds) == {NULL} or (nested and "field" in str(error).lower()):
+            elif set(kinds) == {NULL}:
                 yield members, self._nulls(len(group))
             else:
                 yield members, f"{self._expression}: {_gist(error)}"
@@ -148,6 +156,8 @@ class Expression:
         for readings in islice(choices, _MOST_ATTEMPTS):
             try:
                 self._run(_read(sample, kinds, readings).clear())
+            except pl.exceptions.StructFieldNotFoundError:
+                return _NO_SUCH_FIELD
             except pl.exceptions.PolarsError as error:
                 refusal = refusal or _gist(error)
             else:
@@ -174,6 +184,14 @@ class Expression:
             raise JobError(f"{next(iter(faults))} (on each of the first {self._failures:,} rows)")
 
 
+def _shapes(column: pl.Series) -> Ints:
+    """Equal numbers for JSON values that differ only in their texts and digits."""
+    emptied = column.cast(pl.String).str.replace_all(
+        r'("(?:[^"\\]|\\.)*":)|"(?:[^"\\]|\\.)*(")|-?\d+', "$1$2 "
+    )
+    return emptied.rank("dense").fill_null(0).to_numpy()
+
+
 def _gist(error: Exception) -> str:
     return re.sub(r" for \d+ out of \d+ values.*", "", str(error).partition("\n")[0])
 
@@ -191,4 +209,4 @@ def _read(group: pl.DataFrame, kinds: Sequence[int], readings: Sequence[_Reading
             quoted = kind in (TEXT, QUOTED_NUMBER)
             column = columns.text(column) if quoted or column.dtype == JSON else column
             read.append(column.cast(dtype))
-    return pl.DataFrame(read, height=len(group))
+    return pl.DataFrame(read or None, height=len(group))

@@ -38,6 +38,9 @@ class Filter(Operator):
     def needs(self, port: int) -> Sequence[str]:
         return self._condition.needs
 
+    def origin_of(self, column: str) -> tuple[int, str] | None:
+        return 0, column
+
     def process(self, port: int, batch: Batch) -> Output:
         passed = yield from self._condition.holds(batch)
         yield batch if passed.all() else batch.take(np.flatnonzero(passed))
@@ -50,6 +53,9 @@ class KeyBy(Operator):
     def needs(self, port: int) -> Sequence[str]:
         return self._key
 
+    def origin_of(self, column: str) -> tuple[int, str] | None:
+        return 0, column
+
     def process(self, port: int, batch: Batch) -> Output:
         yield (yield from batch.keyed(self._key))
 
@@ -58,7 +64,7 @@ def _with_key(batch: Batch, rows: pl.DataFrame, key: Sequence[str]) -> Batch:
     """The batch with other columns, and in front of them those of its key that they lack."""
     lost = [name for name in key if json_rows.find(rows, name) is None]
     kept = [json_rows.column(batch.rows, name) for name in lost]
-    return replace(batch, rows=pl.DataFrame([*kept, *rows], height=len(batch)), states=None)
+    return replace(batch, rows=pl.DataFrame([*kept, *rows] or None, height=len(batch)), states=None)
 
 
 class Compute(Operator):
@@ -67,9 +73,17 @@ class Compute(Operator):
     def __init__(self, expressions: Sequence[pl.Expr], key: Sequence[str], *, keep: bool) -> None:
         self._expressions = [Expression(each, key) for each in expressions]
         self._key, self._keep = key, keep
+        self._made = {each.meta.output_name(raise_if_undetermined=False) for each in expressions}
 
     def needs(self, port: int) -> Sequence[str]:
         return [name for each in self._expressions for name in each.needs]
+
+    def origin_of(self, column: str) -> tuple[int, str] | None:
+        return (
+            (0, column)
+            if self._keep and not self._made & {None, column, column.partition(".")[0]}
+            else None
+        )
 
     def process(self, port: int, batch: Batch) -> Output:
         computed: dict[str, pl.Series] = {}
@@ -80,9 +94,8 @@ class Compute(Operator):
                 raise JobError(f"two expressions are both named {twice.pop()!r}: name one anew")
             computed |= result.to_dict()
             faults |= failed
-        rows = pl.DataFrame(
-            (batch.rows.to_dict() if self._keep else {}) | computed, height=len(batch)
-        )
+        kept = batch.rows.to_dict() if self._keep else {}
+        rows = pl.DataFrame(kept | computed or None, height=len(batch))
         batch = yield from _with_key(batch, rows, self._key).without(faults)
         yield (yield from batch.keyed(self._key)) if computed.keys() & self._key else batch
 

@@ -94,6 +94,9 @@ class InOrder(Stateful):
 class DropDuplicates(InOrder):
     """Of the rows with one key and time, keeps the first."""
 
+    def origin_of(self, column: str) -> tuple[int, str] | None:
+        return 0, column
+
     def advance(self, watermark: int) -> Output:
         self.watermark = watermark
         if batch := self._waiting.release(watermark):

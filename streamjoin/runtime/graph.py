@@ -62,12 +62,7 @@ class Graph:
         self.stateful = {
             self.names[n]: op for n, op in self.operators.items() if isinstance(op, Stateful)
         }
-        self.trials = {
-            (node, port): Trial(f"the input of {self.names[node]}{_named(each)}", needs)
-            for node, operator in self.operators.items()
-            for port, each in enumerate(node.inputs)
-            if (needs := operator.needs(port))
-        }
+        self.trials = self._trials()
         self.watermark = START
         self.traffic = Traffic()
         self.rows_kept = 0
@@ -102,8 +97,27 @@ class Graph:
             self._trail[node] = max(lags[each] for each in node.inputs)
             lags[node] = self._trail[node] + operator.lag
 
+    def _trials(self) -> dict[Node, Trial]:
+        """Each column is looked for where it first appears: a join's rows may lack an input."""
+        needed: dict[Node, list[str]] = {}
+        for node, operator in self.operators.items():
+            for port, maker in enumerate(node.inputs):
+                for column in operator.needs(port):
+                    at = maker
+                    while at.make and (origin := self.operators[at].origin_of(column)):
+                        at, column = at.inputs[origin[0]], origin[1]
+                    needed.setdefault(at, []).append(column)
+        return {
+            node: Trial(
+                node.source.name if node.source else f"the result of {self.names[node]}", columns
+            )
+            for node, columns in needed.items()
+        }
+
     def push(self, node: Node, batch: Batch) -> Iterator[Emitted]:
         """Send a node's rows on to all that take them."""
+        if (trial := self.trials.get(node)) and trial.missing:
+            trial.see(batch.rows.columns, present(batch.rows, trial.missing), len(batch))
         self.traffic.leaves(node, batch)
         for name in self._outputs[node]:
             yield Result(name, batch)
@@ -116,8 +130,6 @@ class Graph:
                 yield from self.feed(consumer, port, batch)
 
     def feed(self, node: Node, port: int, batch: Batch) -> Iterator[Emitted]:
-        if (trial := self.trials.get((node, port))) and trial.missing:
-            trial.see(batch.rows.columns, present(batch.rows, trial.missing), len(batch))
         self.traffic.enters(node, port, batch)
         self.rows_kept += len(batch) if node.stateful else 0
         yield from self._route(node, self.operators[node].process(port, batch))
@@ -140,12 +152,15 @@ class Graph:
                 if not _is_table(each)
             ]
             reached = max(min(passed), operator.watermark)
-            if reached == END:
-                for port in range(len(node.inputs)):
-                    self.trials.get((node, port), _NO_TRIAL).conclude()
             yield from self._route(node, operator.advance(reached))
             if isinstance(operator, Stateful):
                 operator.tidy()
+        for trial in self.trials.values() if self.ended else ():
+            trial.conclude()
+
+    @property
+    def ended(self) -> bool:
+        return all(each.watermark == END for each in (self, *self.operators.values()))
 
     def _passed(self, node: Node) -> int:
         return self.operators[node].passed() if node in self.operators else self.watermark
@@ -187,15 +202,8 @@ class Graph:
             operator.restore(states[name])
 
 
-_NO_TRIAL = Trial("", ())
-
-
 def _is_table(node: Node) -> bool:
     return node.kind == "table"
-
-
-def _named(node: Node) -> str:
-    return f" ({node.source.name})" if node.source else ""
 
 
 def _follows_state(node: Node) -> bool:

@@ -204,9 +204,7 @@ class Task:
 
     @property
     def done(self) -> bool:
-        if self.graph.watermark == END:
-            return all(operator.watermark == END for operator in self.graph.operators.values())
-        return bool(self._goal) and self._round() > len(self.graph.edges)
+        return self.graph.ended or (bool(self._goal) and self._round() > len(self.graph.edges))
 
     def conclude(self) -> None:
         """Raise if a column that the job needs never came."""
