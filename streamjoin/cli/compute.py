@@ -80,7 +80,7 @@ def join(
 
 
 @click.command()
-@click.argument("given", metavar="IN")
+@click.argument("given", metavar="IN...", nargs=-1, required=True)
 @reading.columns
 @click.option("--window", metavar="W", help="Such as 1h, 1d, 1mo, 100rows or all.")
 @click.option("--slide", metavar="S", help="Such as 10m, 10rows or 1row. Default: the window.")
@@ -98,7 +98,7 @@ def join(
 @reading.forms
 @options.running
 def reduce(
-    given: str,
+    given: Sequence[str],
     agg: Sequence[str],
     rollup: Sequence[str],
     drop_duplicates: bool,
@@ -115,7 +115,7 @@ def reduce(
       streamjoin reduce kafka://localhost:9092/temperature --key room --time ts \\
           --window all --slide 10s --agg mean:value,max:value
     """
-    (stream,), places = reading.declare([given], settings)
+    (stream,), places = reading.declare(reading.as_one(given), settings)
     stream = stream.drop_duplicates() if drop_duplicates else stream
     window = _take(settings, "window", "slide", "gap", "early", "fill", "max_gap", "forget")
     levels = [(output, stream.reduce(**window, **aggregates.parse(agg)))]
@@ -254,6 +254,6 @@ def run(
         load_job(target),
         settings,
         brokers=brokers,
-        inputs=options.pairs("--input", inputs, "NAME=IN"),
+        inputs=dict(reading.named_inputs(inputs)),
         outputs=options.pairs("--output", outputs, "NAME=OUT"),
     )
