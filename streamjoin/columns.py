@@ -6,12 +6,14 @@ depends on which values share a batch. `JSON` is also the type that any two othe
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from streamjoin.formats import json_text
 from streamjoin.windows.arrays import Bytes, Flags, Floats, Ints
 
 JSON = pl.Binary
@@ -29,21 +31,30 @@ def buffers(column: Any) -> tuple[Ints, Bytes]:
     return starts, content
 
 
+def parts(column: pl.Series) -> tuple[Ints, Bytes, Flags]:
+    """As `buffers`, and which values are not null."""
+    present = column.is_not_null().to_numpy() if column.has_nulls() else np.ones(len(column), bool)
+    return *buffers(column), np.require(present, requirements="W")
+
+
 def allocate(length: int, dtype: type[np.generic]) -> tuple[Any, Any]:
     """An Arrow buffer and an array over it. Polars can free it without taking the GIL."""
     buffer = pa.allocate_buffer(length * np.dtype(dtype).itemsize)
     return buffer, np.frombuffer(buffer, dtype)
 
 
-def filled(length: int, room: int, fill: Callable[[Bytes, Ints, Flags], None]) -> pl.Series:
-    """A column of bytes, whose content, offsets and validity a kernel writes."""
+def filled(
+    length: int, room: int, fill: Callable[[Bytes, Ints, Flags], None], *, as_text: bool = False
+) -> pl.Series:
+    """A column of bytes, or of what is known to be UTF-8, that a kernel writes."""
     content, out = allocate(room, np.uint8)
     starts, offsets = allocate(length + 1, np.int64)
     valid = np.empty(length, np.bool_)
     fill(out, offsets, valid)
     validity = None if valid.all() else pa.array(valid).buffers()[1]
-    parts = [validity, starts, content.slice(0, int(offsets[-1]))]
-    return pl.Series(pa.Array.from_buffers(pa.large_binary(), length, parts))
+    memory = [validity, starts, content.slice(0, int(offsets[-1]))]
+    kind = pa.large_string() if as_text else pa.large_binary()
+    return pl.Series(pa.Array.from_buffers(kind, length, memory))
 
 
 def flags(column: pl.Series) -> Flags:
@@ -55,23 +66,21 @@ def text(column: pl.Series) -> pl.Series:
     """Each value as text, without JSON's quotes and escapes: what keys compare by."""
     if column.dtype != JSON:
         return text(to_json(column)) if column.dtype.is_nested() else column.cast(pl.String)
-    tokens = column.cast(pl.String)
-    plain = tokens.str.strip_chars('"')
-    escaped = tokens.str.contains("\\", literal=True)
-    if escaped.any():
-        different = tokens.filter(escaped).unique()
-        # Half a surrogate pair is valid JSON but no text, so it stays as it is written.
-        decoded = different.str.json_path_match("$").fill_null(different)
-        plain = tokens.replace(different, decoded).zip_with(escaped.fill_null(False), plain)
-    return plain
+    starts, data, present = parts(column)
+    fill = partial(json_text.unquote, starts, data, present)
+    return filled(len(column), int(starts[-1] - starts[0]), fill, as_text=True).alias(column.name)
 
 
 def is_missing(column: pl.Series) -> Flags:
     if column.dtype.is_float():
         return flags(column.fill_nan(None).is_null())
     if column.dtype in (JSON, pl.String):
-        return ~flags(~text(column).str.strip_chars().is_in(MISSING))
+        return _is_missing_text(text(column).str.strip_chars())
     return column.is_null().to_numpy()
+
+
+def _is_missing_text(texts: pl.Series) -> Flags:
+    return flags(texts.is_in([*MISSING, None], nulls_equal=True))
 
 
 def numbers(column: pl.Series) -> tuple[Floats, Flags]:
@@ -83,29 +92,31 @@ def numbers(column: pl.Series) -> tuple[Floats, Flags]:
     values = tokens.cast(pl.Float64, strict=False).to_numpy(writable=True)
     bad = np.zeros(len(values), np.bool_)
     if len(odd := np.flatnonzero(~np.isfinite(values))):
-        values[odd] = text(column[odd]).str.strip_chars().cast(pl.Float64, strict=False).to_numpy()
-        bad[odd] = ~np.isfinite(values[odd]) & ~is_missing(column[odd])
+        texts = text(column[odd]).str.strip_chars()
+        values[odd] = texts.cast(pl.Float64, strict=False).to_numpy()
+        bad[odd] = ~np.isfinite(values[odd]) & ~_is_missing_text(texts)
     return values, bad
 
 
-def json_text(name: str, dtype: pl.DataType) -> pl.Expr:
-    """An expression for the JSON text of a column. Null stays null."""
-    column = pl.selectors.by_name(name).as_expr()
-    if dtype.is_float():
-        return pl.when(column.is_finite()).then(column.cast(pl.String))
-    if dtype.is_numeric() or dtype in (JSON, pl.Boolean, pl.Null):
-        return column.cast(pl.String)
-    value = column.dt.to_string("iso:strict") if dtype.is_temporal() else column
-    wrapped = pl.struct(value.alias("v")).struct.json_encode()
-    inner = wrapped.str.strip_prefix('{"v":').str.strip_suffix("}")
-    return pl.when(column.is_not_null()).then(inner).alias(name)
-
-
 def to_json(column: pl.Series) -> pl.Series:
-    if column.dtype == JSON:
+    """Each value as JSON text. Null stays null."""
+    dtype = column.dtype
+    if dtype == JSON:
         return column
-    encoded = column.to_frame().select(json_text(column.name, column.dtype))
-    return encoded.to_series().cast(JSON)
+    if dtype.is_float() and not (finite := column.is_finite()).all():
+        column = column.set(~finite.fill_null(True), None)
+    if dtype.is_numeric() or dtype in (pl.Boolean, pl.Null):
+        return column.cast(pl.String).cast(JSON)
+    if dtype.is_nested():
+        # Polars writes JSON only of a struct.
+        wrapped = column.to_frame("v").to_struct(column.name).struct.json_encode()
+        inner = wrapped.str.strip_prefix('{"v":').str.strip_suffix("}")
+        return inner.set(column.is_null(), None).cast(JSON)
+    texts = column.dt.to_string("iso:strict") if dtype.is_temporal() else column.cast(pl.String)
+    starts, data, present = parts(texts)
+    room = 6 * int(starts[-1] - starts[0]) + 2 * len(column)
+    fill = partial(json_text.quote, starts, data, present)
+    return filled(len(column), room, fill).alias(column.name)
 
 
 def concat(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:

@@ -98,6 +98,18 @@ def test_messages_are_read_as_python_reads_them(seed):
             assert rows == python_reads(text) or (rows and b"\\ud" in text), text
 
 
+def test_text_is_quoted_and_unquoted_as_python_does_it():
+    rng = random.Random(0)
+    letters = [*map(chr, range(0x82)), *"\u07ff\u0800\ud7ff\ue000\uffff\U00010000\U0010ffff😀"]
+    texts = [None, *("".join(rng.choices(letters, k=rng.randrange(6))) for _ in range(5_000))]
+    quoted = columns.to_json(pl.Series(texts)).cast(pl.String).to_list()
+    assert quoted == [None, *(json.dumps(text, ensure_ascii=False) for text in texts[1:])]
+    escaped = pl.Series([None, *(json.dumps(text).encode() for text in texts[1:])])
+    assert columns.text(escaped).to_list() == texts
+    odd = [rb'"\/\u00C4"', rb'"\ud83dx\ude00\ud83d"', rb'["a\n"]', b"1.50"]
+    assert list(columns.text(pl.Series(odd))) == ["/Ä", r"\ud83dx\ude00\ud83d", r'["a\n"]', "1.50"]
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_json_file_is_cut_alike_wherever_its_chunks_end(seed, tmp_path, monkeypatch):
     rng = random.Random(seed)

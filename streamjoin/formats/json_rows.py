@@ -4,12 +4,14 @@ import json
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from streamjoin import columns
-from streamjoin.formats import json_scan
+from streamjoin.formats import json_scan, json_text
 from streamjoin.formats.decoded import Decoded
 from streamjoin.windows.arrays import Bytes, Ints
 
@@ -100,15 +102,37 @@ def _either(first: pl.Series, second: pl.Series) -> pl.Series:
     return columns.to_json(first).fill_null(columns.to_json(second))
 
 
-def encode(rows: pl.DataFrame, ending: str = "") -> pl.Series:
+def encode(rows: pl.DataFrame) -> pl.Series:
     """Each row as a JSON object."""
-    if not rows.width:
-        return pl.repeat("{}" + ending, len(rows), eager=True)
-    pieces = []
-    for i, (name, dtype) in enumerate(rows.schema.items()):
-        label = ("," if i else "{") + json.dumps(name, ensure_ascii=False) + ":"
-        pieces += [pl.lit(label), columns.json_text(name, dtype).fill_null("null")]
-    return rows.select(pl.concat_str(*pieces, pl.lit("}" + ending))).to_series()
+    return pl.Series(_objects(rows, ""))
+
+
+def encode_lines(rows: pl.DataFrame) -> Bytes:
+    offsets, data = columns.buffers(_objects(rows, "\n"))
+    return data[: offsets[-1]]
+
+
+def _objects(rows: pl.DataFrame, ending: str) -> Any:
+    """An Arrow array of text. Each row's place is worked out, and then filled a column at a time."""
+    names = (json.dumps(name, ensure_ascii=False) for name in rows.columns)
+    labels = [_bytes(f"{',' if i else '{'}{name}:") for i, name in enumerate(names)]
+    close = _bytes(("}" if labels else "{}") + ending)
+    values = [columns.parts(columns.to_json(each)) for each in rows]
+    sizes = np.full(len(rows), sum(map(len, [*labels, close])))
+    for starts, _, present in values:
+        json_text.measure(starts, present, sizes)
+    ends, offsets = columns.allocate(len(rows) + 1, np.int64)
+    offsets[0], offsets[1:] = 0, np.cumsum(sizes)
+    content, out = columns.allocate(int(offsets[-1]), np.uint8)
+    cursors = offsets[:-1].copy()
+    for label, value in zip(labels, values, strict=True):
+        json_text.append_field(label, *value, out, cursors)
+    json_text.append_text(close, out, cursors)
+    return pa.Array.from_buffers(pa.large_string(), len(rows), [None, ends, content])
+
+
+def _bytes(text: str) -> Bytes:
+    return np.frombuffer(text.encode(), np.uint8)
 
 
 def column(rows: pl.DataFrame, name: str) -> pl.Series:

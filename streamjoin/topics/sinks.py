@@ -43,11 +43,6 @@ class Sink(Protocol):
         """The run has succeeded."""
 
 
-def _json_lines(rows: pl.DataFrame) -> Encoded:
-    offsets, data = columns.buffers(json_rows.encode(rows, "\n"))
-    return Encoded(data[offsets[0] : offsets[-1]])
-
-
 class StreamSink:
     """JSON Lines to standard output, standard error or a pipe, as they come."""
 
@@ -58,7 +53,7 @@ class StreamSink:
         return self._name
 
     def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded:
-        return _json_lines(rows)
+        return Encoded(json_rows.encode_lines(rows))
 
     async def write(self, content: Any) -> None:
         await asyncio.to_thread(self._write, content)
@@ -117,7 +112,7 @@ class FileSink:
         self._rows += len(rows)
         if self._spool:
             return Encoded(Spool.pack(rows, typed=self._format == "parquet"))
-        return _json_lines(rows)
+        return Encoded(json_rows.encode_lines(rows))
 
     async def write(self, content: Any) -> None:
         with _explained(self._path):
@@ -208,7 +203,7 @@ class RejectsTopicSink(TopicSink):
     ) -> Encoded:
         """A row too long for the topic is cut short. Its position still finds all of it."""
         raw, room = pl.col("raw"), self._limit - 4_096
-        fits = columns.json_text("raw", pl.String()).str.len_bytes() < room
+        fits = columns.to_json(rows["raw"]).bin.size() < room
         # JSON may spend six bytes on a character.
         short = pl.when(fits).then(raw).otherwise(raw.str.head(room // 6) + "…")
         return super().encode(rows.with_columns(short, pl.col("reason").str.head(500)), keys)
