@@ -85,13 +85,10 @@ class Context:
 
     def _reading(self, name: str, graph: Graph, used: set[str]) -> Reading:
         source = self.inlets[name].source
-        direct = [
-            column
-            for (node, port), trial in graph.trials.items()
-            if node.inputs[port] is self.nodes[name]
-            for column in trial.missing
-        ]
-        needed = tuple(dict.fromkeys([*self.inlets[name].needed, *direct]))
+        trial = graph.trials.get(self.nodes[name])
+        needed = tuple(
+            dict.fromkeys([*self.inlets[name].needed, *(trial.missing if trial else ())])
+        )
         keys = {*source.key, *(key for node in graph.names if not node.source for key in node.key)}
         # After a join, a column goes by `<input>_<column>`.
         named = {column.removeprefix(f"{source.name}_") for column in used | keys}
