@@ -113,7 +113,7 @@ def encode_lines(rows: pl.DataFrame) -> Bytes:
 
 
 def _objects(rows: pl.DataFrame, ending: str) -> Any:
-    """An Arrow array of text. Each row's place is worked out, and then filled a column at a time."""
+    """An Arrow array of text. Rows are measured first, then filled a column at a time."""
     names = (json.dumps(name, ensure_ascii=False) for name in rows.columns)
     labels = [_bytes(f"{',' if i else '{'}{name}:") for i, name in enumerate(names)]
     close = _bytes(("}" if labels else "{}") + ending)
