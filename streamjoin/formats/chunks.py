@@ -112,7 +112,7 @@ def parquet_rows(path: Path, only: Collection[str] | None) -> Iterator[Chunk]:
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path) as file:
-        yield from frame_rows(pl.DataFrame(file.schema_arrow.empty_table()))
+        yield from frame_rows(columns.foreign(pl.DataFrame(file.schema_arrow.empty_table())))
         names = file.schema_arrow.names
         wanted = None if only is None else [name for name in names if name in only] or names[:1]
         held: list[pl.DataFrame] = []
