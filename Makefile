@@ -1,8 +1,10 @@
 PYTHON ?= python3
 PORT ?= 9092
+FAULTS ?= 200
+SEED ?= 1
 BIN := .venv/bin
 
-.PHONY: demo test lint broker bench
+.PHONY: demo test lint broker faults bench
 
 demo: .venv/installed
 	@$(BIN)/streamjoin demo
@@ -18,6 +20,9 @@ lint: .venv/installed
 
 broker:
 	@exec $(PYTHON) -m tools.broker $(PORT)
+
+faults: .venv/installed
+	$(BIN)/python -m tests.faults $(FAULTS) $(SEED)
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)
