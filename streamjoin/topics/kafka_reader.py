@@ -5,12 +5,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
 from aiokafka import errors
 from aiokafka.protocol.fetch import FetchRequest
 
-from streamjoin.batch import OFFSET_BITS
 from streamjoin.topics.base import Fetch, Mark, lost_input
 from streamjoin.topics.kafka_client import READ_COMMITTED, Connection, raise_for
 from streamjoin.topics.kafka_records import Records
@@ -95,21 +92,14 @@ class KafkaReader:
         )
 
     def _unpack(self, answers: list[Any], wanted: _Wanted, now: int) -> Fetch:
-        records, marks, counts = Records(self._keys), {}, []
+        records, marks = Records(), {}
         for partition, _, end, _, _, aborted, *_, data in answers:
             start, stop = wanted[partition]
-            before = len(records.values)
-            marks[partition] = Mark(
-                start, records.add(data or b"", aborted or [], start, stop), end
-            )
-            counts.append(len(records.values) - before)
-        partitions = np.repeat(np.array(list(marks), np.int64), counts)
+            reached = records.add(partition, data or b"", aborted or [], start, stop)
+            marks[partition] = Mark(start, reached, end)
         return Fetch(
             marks,
-            pa.array(records.values, pa.large_binary()),
-            partitions << OFFSET_BITS | np.array(records.offsets, np.int64),
-            np.array(records.timestamps, np.int64),
-            pa.array(records.keys, pa.large_binary()) if self._keys else None,
+            *records.arrays(keys=self._keys),
             at=now,
             in_touch_since=self._in_touch_since,
             partitions=len(self._leaders),

@@ -1,67 +1,126 @@
-"""Record batches to arrays and back, through aiokafka's compiled reader and builder.
+"""Record batches to arrays and back.
 
-Its public API makes a Python object and a coroutine step for each message, which costs several
-times what the rest of a job does. Every private name of aiokafka's that we use for messages is
-here, and the contract tests compare what they give with its public API.
+aiokafka checks and describes each batch, and sends ours. But it would make a Python object of each
+message, under the GIL, which costs more than all the rest of a job. Its private names that we use
+for messages are all here, and tested against its public API and against librdkafka.
 """
 
+import struct
 from collections import defaultdict, deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import repeat
-from operator import attrgetter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import polars as pl
-from aiokafka.producer.message_accumulator import BatchBuilder
+from aiokafka import codec
 from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
 from aiokafka.record.memory_records import MemoryRecords
+from aiokafka.record.util import calc_crc32c
 
+from streamjoin import columns
+from streamjoin.batch import OFFSET_BITS
 from streamjoin.errors import RunError
-from streamjoin.windows.arrays import Ints
+from streamjoin.topics import kafka_framing as framing
+from streamjoin.windows.arrays import Bytes, Ints
 
-# The most that framing adds to a message, and to a batch.
-MESSAGE_OVERHEAD, BATCH_OVERHEAD = 22, 64
+# A batch begins with its offset, length, leader epoch, format and CRC. What the CRC covers begins
+# with its attributes, last offset, first and last timestamps, producer, epoch, sequence and count.
+_UNCHECKED, _CHECKED = struct.Struct(">qiibI"), struct.Struct(">hiqqqhii")
+_HEADER = _UNCHECKED.size + _CHECKED.size
+_BEFORE_LENGTH, _FORMAT, _TRANSACTIONAL = 12, 2, 0x10
+_DECOMPRESS = (None, codec.gzip_decode, codec.snappy_decode, codec.lz4_decode, codec.zstd_decode)
 
 
-@dataclass
 class Records:
     """Messages gathered from the partitions of one fetch."""
 
-    with_keys: bool
-    values: list[bytes | None] = field(default_factory=list)
-    keys: list[bytes | None] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)
-    timestamps: list[int] = field(default_factory=list)
+    def __init__(self) -> None:
+        self._payloads: list[Any] = []
+        self._batches: list[tuple[int, ...]] = []
 
-    def add(self, data: bytes, aborted: Sequence[tuple[int, int]], start: int, stop: int) -> int:
+    def add(
+        self, partition: int, data: bytes, aborted: Sequence[tuple[int, int]], start: int, stop: int
+    ) -> int:
         """Take the committed messages in [start, stop). Returns the offset to go on from.
 
         `aborted` has the producer and the first offset of each aborted transaction.
         """
-        batches, position = MemoryRecords(data), start
+        batches, position, end, base = MemoryRecords(data), start, 0, partition << OFFSET_BITS
         to_come, aborting = deque(sorted(aborted, key=lambda each: each[1])), set()
         while batches.has_next() and position < stop:
-            batch = batches.next_batch()
-            if not batch.validate_crc():
-                raise RunError(f"the broker sent a damaged batch after offset {position}")
+            batch, at = batches.next_batch(), end
+            _, length, _, version, _ = _UNCHECKED.unpack_from(data, at)
+            end = at + _BEFORE_LENGTH + length
+            if version != _FORMAT or not batch.validate_crc():
+                raise RunError(f"the batch after offset {position} is damaged, or from Kafka 0.10")
             while to_come and to_come[0][1] <= batch.base_offset:
                 aborting.add(to_come.popleft()[0])
             if batch.is_control_batch:
                 if any(ControlRecord.parse(marker.key) == ABORT_MARKER for marker in batch):
                     aborting.discard(batch.producer_id)
             elif not (batch.is_transactional and batch.producer_id in aborting):
-                records = list(batch)
-                if batch.base_offset < position or batch.next_offset > stop:
-                    records = [each for each in records if position <= each.offset < stop]
-                self.values += map(attrgetter("value"), records)
-                self.keys += map(attrgetter("key"), records) if self.with_keys else ()
-                self.offsets += map(attrgetter("offset"), records)
-                self.timestamps += [each.timestamp or -1 for each in records]
+                payload, decompress = (
+                    memoryview(data)[at + _HEADER : end],
+                    _DECOMPRESS[batch.compression_type],
+                )
+                self._payloads.append(decompress(bytes(payload)) if decompress else payload)
+                count = _CHECKED.unpack_from(data, at + _UNCHECKED.size)[-1]
+                stamp = batch.max_timestamp if batch.timestamp_type else batch.first_timestamp
+                told = count, base + batch.base_offset, stamp, batch.timestamp_type
+                self._batches.append((*told, base + start, base + stop))
             # A batch keeps its last offset even when compaction has removed that message.
             position = max(position, min(batch.next_offset, stop))
         return position
+
+    def arrays(self, *, keys: bool) -> tuple[Any, Ints, Ints, Any]:
+        """The values, positions, timestamps and, if wanted, keys."""
+        data = np.frombuffer(b"".join(self._payloads), np.uint8)
+        batches = np.array(self._batches, np.int64).reshape(-1, len(framing.BATCH_FIELDS))
+        found = np.empty((len(framing.RECORD_FIELDS), batches[:, framing.COUNT].sum()), np.int64)
+        if (count := framing.find(data, batches, found)) < 0:
+            raise RunError("the broker sent a batch whose records do not fit it")
+        positions, stamps, key_at, key_length, value_at, value_length = found[:, :count]
+
+        def gathered(starts: Ints, lengths: Ints) -> Any:
+            fill = partial(framing.gather, data, starts, lengths)
+            return columns.filled(count, int(lengths.sum()) + count, fill).to_arrow()
+
+        return (
+            gathered(value_at, value_length),
+            positions,
+            stamps,
+            gathered(key_at, key_length) if keys else None,
+        )
+
+
+class _Batch:
+    """What aiokafka's producer needs of a batch. `buffer` has room for the header."""
+
+    def __init__(self, buffer: Bytes, count: int, timestamp: int, *, transactional: bool) -> None:
+        self._buffer, self._count = buffer, count
+        self._front = _TRANSACTIONAL * transactional, count - 1, timestamp, timestamp
+
+    def closed(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        pass
+
+    def record_count(self) -> int:
+        return self._count
+
+    def _set_producer_state(self, producer: int, epoch: int, sequence: int) -> None:
+        buffer = self._buffer.data
+        _CHECKED.pack_into(
+            buffer, _UNCHECKED.size, *self._front, producer, epoch, sequence, self._count
+        )
+        checksum = calc_crc32c(buffer[_UNCHECKED.size :])
+        _UNCHECKED.pack_into(buffer, 0, 0, len(buffer) - _BEFORE_LENGTH, -1, _FORMAT, checksum)
+
+    def _build(self) -> memoryview:
+        return self._buffer.data
 
 
 def build(
@@ -74,34 +133,30 @@ def build(
     transactional: bool,
 ) -> list[tuple[int, Any]]:
     """(partition, batch) pairs, the partitions taking turns so that requests carry several."""
-    values = values.cast(pl.Binary)
-    keys = values.clear(len(values)) if keys is None else keys.cast(pl.Binary)
-    order = np.argsort(partitions.astype(np.int16), kind="stable")
-    partitions, keys, values = partitions[order], keys[order], values[order]
-    sizes = (values.bin.size().fill_null(0) + keys.bin.size().fill_null(0)).to_numpy()
-    ends = np.cumsum(sizes + MESSAGE_OVERHEAD, dtype=np.int64)
-    turns: dict[int, list[tuple[int, Any]]] = defaultdict(list)
-    start = turn = 0
-    while start < len(values):
-        partition = int(partitions[start])
-        turn = turn + 1 if start and partitions[start - 1] == partition else 0
-        fitting = np.searchsorted(
-            ends, (ends[start - 1] if start else 0) + limit - BATCH_OVERHEAD, "right"
-        )
-        end = int(min(max(fitting, start + 1), np.searchsorted(partitions, partition, "right")))
-        batch = BatchBuilder(2**31 - 1, 0, is_transactional=int(transactional))
-        messages = keys[start:end].to_list(), values[start:end].to_list()
-        deque(
-            map(
-                batch._builder.append, range(end - start), repeat(timestamp), *messages, repeat([])
-            ),
-            0,
-        )
-        batch._relative_offset = end - start
-        batch.close()
-        turns[turn].append((partition, batch))
-        start = end
-    return [pair for turn in sorted(turns) for pair in turns[turn]]
+    keys = values.clear(len(values)) if keys is None else keys
+    messages = (*_parts(keys), *_parts(values))
+    sizes = messages[2] + messages[5] + framing.OVERHEAD
+
+    def batches(partition: int, rows: Ints) -> Iterator[tuple[int, _Batch]]:
+        left = int(sizes[rows].sum())
+        while len(rows):
+            buffer = np.empty(_HEADER + max(min(left, limit - _HEADER), sizes[rows[0]]), np.uint8)
+            count, size = framing.frame(rows, *messages, buffer[_HEADER:])
+            yield (
+                partition,
+                _Batch(buffer[: _HEADER + size], count, timestamp, transactional=transactional),
+            )
+            rows = rows[count:]
+
+    order, counts = np.argsort(partitions.astype(np.int16), kind="stable"), np.bincount(partitions)
+    each = map(batches, range(len(counts)), np.split(order, np.cumsum(counts)))
+    return [pair for turn in zip_longest(*each) for pair in turn if pair]
+
+
+def _parts(column: pl.Series) -> tuple[Ints, Bytes, Ints]:
+    offsets, data = columns.buffers(column)
+    lengths = np.diff(offsets)
+    return offsets, data, lengths - column.is_null().to_numpy() if column.has_nulls() else lengths
 
 
 class _Sequences(defaultdict[Any, int]):
