@@ -190,29 +190,3 @@ def sorting(time: Ints, order: Ints) -> Ints | None:
             return sorter.to_series().to_numpy().astype(np.int64)
         tied &= rank[1:] == rank[:-1]
     return None
-
-
-class Pile:
-    """Rows that are added a frame at a time, and picked out by number."""
-
-    def __init__(self) -> None:
-        self._frames: list[pl.DataFrame] = []
-        self._whole: pl.DataFrame | None = None
-        self._size = 0
-
-    def add(self, rows: pl.DataFrame) -> None:
-        self._frames.append(rows)
-        self._size += int(rows.estimated_size()) + 16 * rows.width * len(rows)
-        self._whole = None
-        # Merging frames of like size keeps them few, at a logarithmic cost for each row.
-        while len(self._frames) > 4 and len(self._frames[-2]) <= 2 * len(self._frames[-1]):
-            self._frames[-2:] = [columns.concat(self._frames[-2:]).rechunk()]
-
-    @property
-    def rows(self) -> pl.DataFrame:
-        if self._whole is None:
-            self._whole = columns.concat(self._frames) if self._frames else pl.DataFrame()
-        return self._whole
-
-    def size(self) -> int:
-        return self._size

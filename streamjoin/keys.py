@@ -1,13 +1,13 @@
 """Keys: their text, and a dictionary from that text to small whole numbers."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from streamjoin import columns
-from streamjoin.windows.arrays import Bytes, Ints, grown, kernel
+from streamjoin.windows.arrays import Bytes, Flags, Ints, grown, kernel
 
 _SEPARATOR = "\x1f"
 
@@ -52,9 +52,9 @@ class Keys:
             _rehash(smaller, self._table)
 
     def texts(self, numbers: Ints) -> pl.Series:
-        parts = [None, pa.py_buffer(self._ends), pa.py_buffer(self._bytes)]
-        known = pa.Array.from_buffers(pa.large_string(), self.count, parts)
-        return pl.Series(known.take(numbers))
+        room = int((self._ends[numbers + 1] - self._ends[numbers]).sum())
+        fill = partial(_spell, self._ends, self._bytes, np.array(numbers))
+        return columns.filled(len(numbers), room, fill).cast(pl.String)
 
     def size(self) -> int:
         return self._table.nbytes + 8 * self.count + int(self._ends[self.count])
@@ -77,14 +77,14 @@ def _number(
         at, length = offsets[row], offsets[row + 1] - offsets[row]
         mixed = length
         for i in range(length):
-            mixed = mixed * 131 + data[at + i]
+            mixed = mixed * 131 + data[np.uint64(at + i)]
         mixed = (mixed ^ mixed >> 31) * 0x2545F4914F6CDD1D >> 33 & 0x7FFFFFFF
         slot = mixed & mask
         while table[slot]:
             number = (table[slot] & 0xFFFFFFFF) - 1
             if table[slot] >> 32 == mixed and ends[number + 1] - ends[number] == length:
                 i, first = 0, ends[number]
-                while i < length and known[first + i] == data[at + i]:
+                while i < length and known[np.uint64(first + i)] == data[np.uint64(at + i)]:
                     i += 1
                 if i == length:
                     break
@@ -94,12 +94,23 @@ def _number(
                 return row, count
             number = count
             for i in range(length):
-                known[ends[count] + i] = data[at + i]
+                known[ends[count] + i] = data[np.uint64(at + i)]
             ends[count + 1] = ends[count] + length
             count += 1
             table[slot] = mixed << 32 | count
         numbers[row] = number
     return len(numbers), count
+
+
+@kernel
+def _spell(
+    ends: Ints, known: Bytes, numbers: Ints, out: Bytes, offsets: Ints, valid: Flags
+) -> None:
+    at = offsets[0] = 0
+    for row, number in enumerate(numbers):
+        for i in range(ends[number], ends[number + 1]):
+            out[np.uint64(at)], at = known[np.uint64(i)], at + 1
+        offsets[row + 1], valid[row] = at, True
 
 
 @kernel
@@ -130,7 +141,7 @@ def _murmur2(offsets: Ints, data: Bytes, hashes: Ints) -> None:
         while at < end:
             word = 0
             for i in range(min(4, end - at)):
-                word |= int(data[at + i]) << 8 * i
+                word |= int(data[np.uint64(at + i)]) << 8 * i
             if end - at >= 4:
                 word = word * factor & low
                 mixed = (mixed * factor ^ (word ^ word >> 24) * factor) & low

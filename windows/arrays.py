@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numba.core.caching
 import numba.core.event
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +34,18 @@ class _Announcer(numba.core.event.Listener):  # type: ignore[misc]
 numba.core.event.register("numba:compile", _Announcer())
 
 
+class _Cache(numba.core.caching.FunctionCache):  # type: ignore[misc]
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first import its whole compiler, a third of our start-up, to load a file."""
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
+
+# glibc maps each large array anew, and the kernel zeroes it page by page, until one that large has
+# been freed. Freeing this one makes it reuse the memory of all up to its size instead.
+np.empty(31 << 20, np.uint8)
+
+
 def kernel(function: _Function) -> _Function:
     """Compile a function that allocates nothing: its caller hands it every array.
 
@@ -40,8 +53,9 @@ def kernel(function: _Function) -> _Function:
     A kernel may call only kernels of its own file, because the cache does not notice edits
     to other files.
     """
-    compiler = numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False, forceinline=True)
-    return cast(_Function, compiler(function))
+    compiled = numba.njit(nogil=True, error_model="numpy", _nrt=False, forceinline=True)(function)
+    compiled._cache = _Cache(function)
+    return cast(_Function, compiled)
 
 
 def grown(array: _Array, length: int, fill: int = 0) -> _Array:
@@ -49,7 +63,7 @@ def grown(array: _Array, length: int, fill: int = 0) -> _Array:
     if length <= len(array):
         return array
     # Zeroed pages cost no memory until they are written.
-    larger = np.zeros((max(length, len(array) * 3 // 2), *array.shape[1:]), array.dtype)
+    larger = np.zeros((max(length, len(array) * 2), *array.shape[1:]), array.dtype)
     larger[: len(array)] = array
     if fill:
         larger[len(array) :] = fill

@@ -83,7 +83,7 @@ class Join(Stateful):
             batch = yield from batch.without(values.faults)
         if self._window.last:
             # An empty frame tells the store of new columns, which outer rows have as nulls.
-            if not set(batch.rows.columns) <= set(self._store.sides[port].pile.rows.columns):
+            if not set(batch.rows.columns) <= set(self._store.sides[port].pile.header.columns):
                 self._store.sides[port].pile.add(batch.rows.clear())
             self._waiting[port].add(batch)
             return
@@ -208,7 +208,7 @@ class Join(Stateful):
         for port, side in enumerate(store.sides):
             live = np.flatnonzero(~store.expired(port, slice(side.count), self.watermark))
             used[side.key[live]] = True
-            rows = columns.detached(side.pile.rows[live] if len(live) else side.pile.rows.clear())
+            rows = columns.detached(side.pile.take(live))
             order = side.order[live] if side.order.shape[1] else np.empty((len(live), 0), np.int64)
             table = Batch(rows, side.time[live], order, store.key_texts(port, live)).to_table()
             extra = [pl.Series(_MATCHED, side.matched[live])]

@@ -30,12 +30,9 @@ def assemble(
     time = np.maximum.reduce([s.time[found[p]] for p, s in enumerate(store.sides) if p in found])
     front: list[pl.Series] = []
     rest: list[pl.Series] = []
-    held = [side.pile.rows for side in store.sides] + [table.rows for table in tables]
-    for port, (stored, key) in enumerate(zip(held, plan.keys, strict=True)):
-        if port != lead:
-            stored = stored.drop(key, strict=False)
-        present = port in found and stored.width and length
-        rows = stored[found[port]] if present else stored.clear(length)
+    takers = [side.pile.take for side in store.sides] + [table.take for table in tables]
+    for port, (take, key) in enumerate(zip(takers, plan.keys, strict=True)):
+        rows = take(found[port]) if port in found else take(found[lead][:0]).clear(length)
         if port == lead:
             front = [
                 json_rows.column(rows, a).alias(b) for a, b in zip(key, plan.keys[0], strict=True)

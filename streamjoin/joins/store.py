@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from streamjoin.batch import Batch, Pile
+from streamjoin.batch import Batch
 from streamjoin.joins.plan import JoinWindow
 from streamjoin.keys import Keys
+from streamjoin.pile import Pile
 from streamjoin.windows.arrays import Flags, Floats, Ints, grown, kernel
 from streamjoin.windows.durations import END, START
 

@@ -6,10 +6,11 @@ import numpy as np
 import polars as pl
 
 from streamjoin import columns
-from streamjoin.batch import OURS, Batch, Pile
+from streamjoin.batch import OURS, Batch
 from streamjoin.joins import lanes
 from streamjoin.joins.store import RESULTS_AT_ONCE
 from streamjoin.keys import Keys
+from streamjoin.pile import Pile
 from streamjoin.windows.arrays import Ints, grown
 
 # On rows from a topic: the message's key. A row replaces the last with that key, and a tombstone,
@@ -61,14 +62,13 @@ class Table:
             rows = self._lanes.arena[(starts + lengths - ends)[which] + places, lanes.ROW]
             yield which[self._alive[rows]], rows[self._alive[rows]]
 
-    @property
-    def rows(self) -> pl.DataFrame:
-        return self._pile.rows.drop(_JOIN_KEY, MESSAGE_KEY, strict=False)
+    def take(self, rows: Ints) -> pl.DataFrame:
+        return self._pile.take(rows).drop(_JOIN_KEY, MESSAGE_KEY, strict=False)
 
     def save(self) -> pl.DataFrame:
-        if not self._pile.rows.width:
+        if not self._pile.header.width:
             return pl.DataFrame(schema={_JOIN_KEY: pl.String})
-        return columns.detached(self._pile.rows.filter(self._alive[: self.count]))
+        return columns.detached(self._pile.take(np.flatnonzero(self._alive[: self.count])))
 
     def held(self) -> int:
         return self.count + self._keys.count

@@ -6,10 +6,11 @@ import numpy as np
 import polars as pl
 
 from streamjoin import columns
-from streamjoin.batch import KEY, Batch, Pile
+from streamjoin.batch import KEY, Batch
 from streamjoin.formats import json_rows
 from streamjoin.keys import Keys
 from streamjoin.operators.base import State
+from streamjoin.pile import Pile
 from streamjoin.windows.arrays import Ints
 
 
@@ -36,7 +37,7 @@ class Labels:
     def of(self, numbers: Ints) -> list[pl.Series]:
         if not len(numbers):
             return [pl.Series(name, dtype=pl.Null) for name in self._names]
-        return self._pile.rows[numbers].get_columns() if self._names else []
+        return self._pile.take(numbers).get_columns() if self._names else []
 
     def size(self) -> int:
         return self.keys.size() + self._pile.size()

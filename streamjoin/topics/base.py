@@ -55,7 +55,7 @@ class Mark(NamedTuple):
 class Fetch:
     marks: Mapping[int, Mark]
     # Messages (an Arrow array of bytes, null for a tombstone), or rows from a file of columns.
-    content: Any = field(default_factory=lambda: pa.array([], pa.large_binary()))
+    content: Any = field(default_factory=lambda: pa.nulls(0, pa.large_binary()))
     # For each of them: partition << OFFSET_BITS | offset or line. A partition's are together.
     positions: Ints = field(default_factory=lambda: np.empty(0, np.int64))
     # Of messages on topics: their times in milliseconds (negative if none), and their keys.
