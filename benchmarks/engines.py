@@ -48,7 +48,8 @@ def _streamjoin(task: Task) -> Command:
     else:
         inputs = {name: f"kafka://{task.source}/{name}" for name in task.workload.inputs}
         output = f"kafka://{task.source}/{task.output}"
-        ending = [] if task.live else ["--until-end"]
+        # The inputs are in order, and the peers' watermarks are told so too.
+        ending = ["--lateness", "1s", *([] if task.live else ["--until-end"])]
     common = [*inputs.values(), "--key", "sensor", "--time", "ts", "-o", output]
     match task.workload.name:
         case "join" | "join3":

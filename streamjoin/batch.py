@@ -47,27 +47,28 @@ class Rejects:
         return len(self.raw)
 
     def rows(self, operator: str) -> pl.DataFrame:
-        position: pl.Expr | pl.Series = pl.lit(None)
+        def each(text: str | None) -> pl.Series:
+            return pl.Series([text], dtype=pl.String).new_from_index(0, len(self))
+
+        position = pl.Series().clear(len(self))
         if self.origin and self.positions is not None:
             partition, offset = np.divmod(self.positions, 1 << OFFSET_BITS)
-            place = pl.DataFrame({"partition": partition, "offset": offset})
-            position = place.to_struct() if self.origin.is_topic else place["offset"]
-            if self.origin.files:
+            position = pl.Series(offset)
+            if self.origin.is_topic:
+                position = pl.DataFrame({"partition": partition, "offset": offset}).to_struct()
+            elif self.origin.files:
                 file = pl.Series(self.origin.files)[partition]
                 position = pl.DataFrame({"file": file, "line": offset}).to_struct()
         raw = self.raw
         if raw.dtype == pl.Binary:
-            texts = [each.decode(errors="backslashreplace").rstrip("\r\n") for each in raw]
+            texts = [
+                text.decode(errors="backslashreplace").rstrip("\r\n") for text in raw.to_list()
+            ]
             raw = pl.Series(texts, dtype=pl.String)
-        return raw.to_frame("raw").select(
-            reason=pl.lit(self.reason)
-            if self.details is None
-            else f"{self.reason}: " + self.details,
-            operator=pl.lit(operator),
-            source=pl.lit(self.origin and self.origin.source, pl.String),
-            position=position,
-            raw="raw",
-        )
+        reason = each(self.reason) if self.details is None else f"{self.reason}: " + self.details
+        source = each(self.origin and self.origin.source)
+        made = {"reason": reason, "operator": each(operator), "source": source}
+        return pl.DataFrame(made | {"position": position, "raw": raw})
 
 
 @dataclass(frozen=True)
@@ -132,13 +133,13 @@ class Batch:
             return self
         return (yield from self.without({"late": deadlines < watermark}, watermark - earliest))
 
-    def keyed(self, names: Sequence[str]) -> Generator[Rejects, None, "Batch"]:
-        if not names:
-            return replace(self, key=None)
-        key = key_text([json_rows.column(self.rows, name) for name in names])
-        faults = (
-            {f"no key: {', '.join(names)}": key.is_null().to_numpy()} if key.has_nulls() else {}
-        )
+    def keyed(
+        self, names: Sequence[str], faults: Mapping[str, Flags] = {}
+    ) -> Generator[Rejects, None, "Batch"]:
+        """Rows with other `faults` go in the same pass, since each pass copies the batch."""
+        key = key_text([json_rows.column(self.rows, name) for name in names]) if names else None
+        if key is not None and key.has_nulls():
+            faults = {**faults, f"no key: {', '.join(names)}": key.is_null().to_numpy()}
         return (yield from replace(self, key=key).without(faults))
 
     def to_table(self) -> pl.DataFrame:

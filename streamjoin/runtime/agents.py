@@ -96,6 +96,10 @@ class Agents:
                 )
                 await self._queues[feed].put(decoding)
                 self._fetched.set()
+                if all(mark.next >= mark.end for mark in fetch.marks.values()):
+                    # Results wait for the commit anyway, and a step for each message would keep
+                    # a core busy on a trickle.
+                    await asyncio.sleep(self.task.context.options.commit_seconds / 10)
         finally:
             await reader.close()
 

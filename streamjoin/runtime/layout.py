@@ -17,6 +17,7 @@ from streamjoin.batch import KEY
 from streamjoin.errors import JobError
 from streamjoin.locations import Topic
 from streamjoin.operators.base import State
+from streamjoin.operators.reduce import Reduce
 from streamjoin.plan import Node
 from streamjoin.runtime import exchange, journal
 from streamjoin.runtime.agents import pull
@@ -49,8 +50,11 @@ def fingerprint(context: Context) -> list[str]:
             lines.append(f"{name} from {where}: {node.text}")
         elif node.stateful:
             inputs = ", ".join(name for each in node.inputs for name in behind(each))
-            ranked = ", in order" if graph.stateful[name].order_width else ""
-            lines.append(f"{name} of {inputs}: {node.text}{ranked}")
+            # How the state is laid out also depends on whether a later step needs its order.
+            operator = graph.stateful[name]
+            widths = f"order {operator.order_width}"
+            widths += f", state {operator.layout.width}" if isinstance(operator, Reduce) else ""
+            lines.append(f"{name} of {inputs}: {node.text} [{widths}]")
     return lines
 
 

@@ -101,9 +101,11 @@ class Outlet:
 
     async def _reject(self, rejected: Rejected) -> None:
         sink, rejects = self._sinks[REJECTS], rejected.rejects
-        rows = await asyncio.to_thread(rejects.rows, rejected.operator)
+        rows, encoded = await asyncio.to_thread(
+            lambda: (rows := rejects.rows(rejected.operator), sink.encode(rows, None))
+        )
         self._context.stats.rejected(rows, rejects.late_by)
-        await sink.write((await asyncio.to_thread(sink.encode, rows, None)).content)
+        await sink.write(encoded.content)
         self._open.counts.rejects[rejects.reason] += len(rejects)
 
     async def _exchange(self, envelopes: list[exchange.Envelope]) -> None:
