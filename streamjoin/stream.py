@@ -8,6 +8,7 @@ import polars as pl
 
 from streamjoin.errors import JobError, checking
 from streamjoin.operators import expressions, rowwise
+from streamjoin.operators.apply import WHOLE_ROWS, Application, Apply
 from streamjoin.operators.base import Operator, Setup
 from streamjoin.operators.reduce import Reduce, Reduction
 from streamjoin.operators.waiting import DropDuplicates
@@ -110,6 +111,39 @@ class Stream:
                 )
             )
 
+    def apply(
+        self,
+        function: Callable[..., Any],
+        window: Size | None = None,
+        *,
+        slide: Duration | None = None,
+        gap: Duration | None = None,
+        previous: bool = False,
+        early: Duration | None = None,
+        forget: Duration | None = None,
+    ) -> "Stream":
+        """Each key's rows in each window, in order, through a function of a DataFrame.
+
+        It returns a DataFrame, a dict, a list of dicts or None. With `previous`, it is also given
+        its latest result for that key, as a DataFrame, or None.
+        """
+        with checking():
+            application = Application(
+                self.key,
+                Window.of(window, slide, gap, forget),
+                WHOLE_ROWS,
+                None if early is None else positive(early, "early"),
+                function=function,
+                previous=previous,
+                forget=END if forget is None else positive(forget, "forget"),
+            )
+        application.check()
+        _check(application)
+        # The function's name is left out, so that a job still resumes after it is renamed.
+        text = f"{application.window}{', given its previous result' if previous else ''}"
+        stream = self.keeping("apply", text, lambda s: Apply(application, s), uses_order=True)
+        return Stream(replace(stream.node, plan=application), self.name, self.key, "window_end")
+
     def _reduced(self, reduction: Reduction) -> "Reduced":
         _check(reduction)
         fill = f"fill {reduction.fill}" if reduction.fill else ""
@@ -193,18 +227,21 @@ class Reduced(Stream):
 def _check(reduction: Reduction) -> None:
     window = reduction.window
     taken = {*reduction.key, "window_start", "window_end", *(["final"] if reduction.early else [])}
-    if clash := taken & reduction.aggregates.keys():
-        raise JobError(
-            f"an aggregate cannot be named {clash.pop()!r}, which the result already has"
-        )
+    for column in (c for name, each in reduction.aggregates.items() for c in each.columns(name)):
+        if column in taken:
+            raise JobError(f"an aggregate cannot be named {column!r}, which the result already has")
+        taken.add(column)
     if {"window_start", "window_end"} & set(reduction.key):
         raise JobError("a key cannot be named window_start or window_end: give it another name")
     for aggregate in reduction.aggregates.values():
         if window.size == "all" and any(part.keeps_rows for part in aggregate.parts):
-            raise JobError(f"{aggregate} is exact, so on window all it would grow without end")
-        for column in (column for part in aggregate.parts for column in part.columns):
-            if not isinstance(column, str):
-                expressions.check(column)
+            remedy = ": declare its categories" if aggregate.parts[0].kind == "labels" else ""
+            raise JobError(
+                f"{aggregate} is exact, so on window all it would grow without end{remedy}"
+            )
+        for used in (used for part in aggregate.parts for used in part.columns):
+            if not isinstance(used, str):
+                expressions.check(used)
     if reduction.fill not in (None, *get_args(Fill)):
         raise JobError(f"fill is one of {', '.join(get_args(Fill))}, not {reduction.fill!r}")
     if reduction.fill and not window.on_grid:

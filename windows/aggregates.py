@@ -1,10 +1,11 @@
 """Aggregates. Each names the mergeable parts that it needs, and how to finish them."""
 
 import builtins
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import polars as pl
@@ -14,6 +15,13 @@ from streamjoin.windows.arrays import Floats
 
 Column = str | pl.Expr
 
+# Every row is lifted to a whole state, so one part may not be too wide.
+MOST_SLOTS = 256
+
+_Kept = Literal["numbers", "labels", "texts", "rows"]
+_Single = Literal["count", "sum", "min", "max", "first", "last"]
+Kind = Literal[_Single, "top", "bottom", "moments", "pairs", "tally", _Kept]
+
 
 @dataclass(frozen=True, eq=False)
 class Part:
@@ -21,16 +29,28 @@ class Part:
 
     count    the rows in which the column has a value of any type; with no column, all rows
     sum, min, max, first, last    that number, or NaN (0 for sum) where there is none
+    top, bottom    the `size` highest or lowest values, the most extreme first, then NaN
     moments  a `Moments` of the rows in which every column has a value
-    numbers, texts    a `Spans` of the rows themselves, which only finite windows can keep
+    pairs    the same, of the first column minus the second, and of the first
+    tally    how many rows have each combination of the columns' `categories`
+    numbers, labels, texts    a `Spans` of the rows themselves, which only finite windows can keep;
+             as numbers, as text, or as text of which repeats may be left out
+    rows     nothing: the operator keeps whole rows, and reads them itself
     """
 
-    kind: Literal["count", "sum", "min", "max", "first", "last", "moments", "numbers", "texts"]
+    kind: Kind
     columns: tuple[Column, ...] = ()
+    size: int = 1
+    categories: tuple[tuple[str, ...], ...] = ()
+
+    def __post_init__(self) -> None:
+        for column in self.columns:
+            if not isinstance(column, str | pl.Expr):
+                raise TypeError(f"a column is a name or a Polars expression, not {column!r}")
 
     @property
     def keeps_rows(self) -> bool:
-        return self.kind in ("numbers", "texts")
+        return self.kind in get_args(_Kept)
 
 
 @dataclass(frozen=True)
@@ -49,16 +69,43 @@ class Aggregate:
     finish: Callable[..., Any]
     # A count is 0 in a window without rows, whatever fills the other columns.
     counts: bool = False
+    # The keys of the dict that `finish` returns, where they are known beforehand.
+    fields: tuple[str, ...] = ()
+    needs_scipy: bool = False
+
+    def columns(self, name: str) -> list[str]:
+        """The result's columns, when the aggregate is given this name."""
+        return [f"{name}_{field}" for field in self.fields] or [name]
 
     def __str__(self) -> str:
         columns = dict.fromkeys(str(column) for part in self.parts for column in part.columns)
         return f"{self.name}({', '.join(columns)})"
 
 
-def _of(name: str, column: Column, finish: Callable[..., Any], *kinds: Any) -> Aggregate:
-    if not isinstance(column, str | pl.Expr):
-        raise TypeError(f"{name} takes a column name or a Polars expression, not {column!r}")
+def _of(name: str, column: Column, finish: Callable[..., Any], *kinds: Kind) -> Aggregate:
     return Aggregate(name, tuple(Part(kind, (column,)) for kind in kinds), finish)
+
+
+def several(
+    name: str,
+    parts: Sequence[Part],
+    fields: Sequence[str],
+    finish: Callable[..., Any],
+    *,
+    needs_scipy: bool = False,
+) -> Aggregate:
+    """An aggregate whose `finish` returns a column for each field, in order."""
+
+    def named(*states: Any) -> dict[str, Any]:
+        return dict(zip(fields, finish(*states), strict=True))
+
+    return Aggregate(name, tuple(parts), named, fields=tuple(fields), needs_scipy=needs_scipy)
+
+
+def ranks(k: int) -> list[str]:
+    if not (isinstance(k, int) and 1 <= k <= MOST_SLOTS):
+        raise ValueError(f"k is a whole number from 1 to {MOST_SLOTS}, not {k!r}")
+    return [str(rank + 1) for rank in range(k)]
 
 
 def count(column: Column | None = None) -> Aggregate:
@@ -95,6 +142,16 @@ def first(column: Column) -> Aggregate:
 def last(column: Column) -> Aggregate:
     """The latest value; at equal times, the one that comes last in its input."""
     return _of("last", column, np.asarray, "last")
+
+
+def top(column: Column, k: int) -> Aggregate:
+    """The `k` highest values, as the columns `_1` (the highest) to `_k`."""
+    return several(f"top[{k}]", [Part("top", (column,), k)], ranks(k), np.transpose)
+
+
+def bottom(column: Column, k: int) -> Aggregate:
+    """The `k` lowest values, as the columns `_1` (the lowest) to `_k`."""
+    return several(f"bottom[{k}]", [Part("bottom", (column,), k)], ranks(k), np.transpose)
 
 
 def _variance(moments: Moments) -> Floats:
@@ -140,17 +197,28 @@ def aggregate(finish: Callable[..., Any], **inputs: Aggregate) -> Aggregate:
 
     It merges as its inputs do, so it works overlapped, running and rolled up.
     """
-    check(inputs)
+    _check_types(inputs)
 
     def combined(*states: Any) -> Any:
         rest = iter(states)
         return finish(**{name: a.finish(*islice(rest, len(a.parts))) for name, a in inputs.items()})
 
     name = f"aggregate[{', '.join(each.name for each in inputs.values())}]"
-    return Aggregate(name, builtins.sum((each.parts for each in inputs.values()), ()), combined)
+    parts = builtins.sum((each.parts for each in inputs.values()), ())
+    return Aggregate(name, parts, combined, needs_scipy=any(a.needs_scipy for a in inputs.values()))
 
 
-def check(aggregates: Mapping[str, object]) -> None:
+def check(aggregates: Mapping[str, Aggregate]) -> None:
+    _check_types(aggregates)
+    for each in aggregates.values():
+        if each.needs_scipy and not find_spec("scipy"):
+            raise ValueError(
+                f'{each} needs SciPy: run pip install ".[analytics]" in a clone of streamjoin, '
+                "or pip install scipy"
+            )
+
+
+def _check_types(aggregates: Mapping[str, object]) -> None:
     if not aggregates:
         raise ValueError('name at least one aggregate, as in warmth=sj.mean("value")')
     for name, each in aggregates.items():

@@ -1,6 +1,6 @@
 """The rows that exact medians, percentiles and distinct counts need, until their windows close."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import polars as pl
@@ -16,17 +16,19 @@ class KeptRows:
     Where repeats do not matter, rows also have a `pane`, and each value is kept once for each.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, concat: Callable[[Sequence[pl.DataFrame]], pl.DataFrame]) -> None:
+        """`concat` joins frames whose columns may differ."""
+        self._concat = concat
         self._frames: list[pl.DataFrame] = []
 
     def add(self, rows: pl.DataFrame) -> None:
-        self._frames.append(_once(rows.select(sorted(rows.columns))))
+        self._frames.append(_once(rows.select("key", pl.exclude("key"))))
         # Merging frames of like size keeps them few, at a logarithmic cost for each row.
         while len(self._frames) > 1 and len(self._frames[-2]) <= 2 * len(self._frames[-1]):
-            self._frames[-2:] = [_once(pl.concat(self._frames[-2:], rechunk=True))]
+            self._frames[-2:] = [_once(self._concat(self._frames[-2:]).rechunk())]
 
     def rows(self) -> pl.DataFrame:
-        return pl.concat(self._frames) if self._frames else pl.DataFrame()
+        return self._concat(self._frames) if self._frames else pl.DataFrame()
 
     def size(self) -> int:
         return int(sum(frame.estimated_size() for frame in self._frames))
@@ -53,6 +55,12 @@ class KeptRows:
         _locate(keys, positions, closed.key, closed.low, low)
         _locate(keys, positions, closed.key, closed.high, high)
         return rows, lambda names: Spans(rows.select(names), time, low, high, closed.end)
+
+
+def by_key(closed: Closed) -> tuple[Closed, Ints]:
+    """The windows key by key, as `KeptRows.of` takes them, and where each of them now is."""
+    order = np.argsort(closed.key, kind="stable")
+    return Closed(*(field[order] for field in vars(closed).values())), np.argsort(order)
 
 
 def _once(rows: pl.DataFrame) -> pl.DataFrame:

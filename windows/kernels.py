@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from streamjoin.windows.arrays import Floats, Ints, kernel
 
-ADD, LEAST, MOMENTS = range(3)
+ADD, LEAST, MOMENTS, LOWEST = range(4)
 
 
 @kernel
@@ -26,6 +26,22 @@ def merge(ops: Ints, into: Floats, i: int, other: Floats, j: int) -> None:
             lesser = other[j, slot] < into[i, slot]
             for s in range(slot, at + width):
                 into[i, s] = other[j, s] if lesser else into[i, s]
+        elif ops[part, 0] == LOWEST:
+            # The lowest `width` of two sorted lists. Writing from the back needs no spare room.
+            mine = theirs = at
+            for _ in range(width):
+                if other[j, theirs] < into[i, mine]:
+                    theirs += 1
+                else:
+                    mine += 1
+            while theirs > at:
+                s = mine + theirs - at - 1
+                if mine > at and into[i, mine - 1] > other[j, theirs - 1]:
+                    mine -= 1
+                    into[i, s] = into[i, mine]
+                else:
+                    theirs -= 1
+                    into[i, s] = other[j, theirs]
         elif other[j, at]:
             # A count, `width` means and their co-moments, by Chan's pairwise update.
             share = other[j, at] / (into[i, at] + other[j, at])

@@ -1,11 +1,15 @@
 """Aggregates that need a window's rows themselves."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
 
 from streamjoin.windows.arrays import Floats, Ints, kernel
+
+_CELLS_AT_ONCE = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,14 @@ class Spans:
         return Spans(
             self.values.filter(kept), self.time[kept], before[self.low], before[self.high], self.end
         )
+
+
+def canonical(texts: pl.Series) -> pl.Series:
+    """The texts by which values are told apart: 21, 21.0 and "21" are one, but "007" is not 7."""
+    number = texts.cast(pl.Float64, strict=False) + 0.0
+    fractional = texts.str.contains("[.eE]") & number.is_finite()
+    shortest = number.cast(pl.String).str.strip_suffix(".0")
+    return shortest.zip_with(fractional.fill_null(False), texts)
 
 
 def quantile(spans: Spans, fraction: float) -> Floats:
@@ -94,6 +106,50 @@ def _select(tree: Ints, rank: int) -> int:
             rank -= tree[code]
         step //= 2
     return code
+
+
+def tallies(spans: Spans) -> Iterator[tuple[int, pl.DataFrame]]:
+    """For a run of windows at a time: how many they are, and a row for each combination of values
+    that one of them has: its `window` within the run, its `count`, and the values `0`, `1`…"""
+    spans = spans.complete()
+    values = spans.values.rename({name: str(i) for i, name in enumerate(spans.values.columns)})
+    different = values.unique().with_row_index("code")
+    coded = values.join(different, values.columns, maintain_order="left")["code"]
+    codes = np.array(coded, np.int64)
+    most = np.minimum(spans.high - spans.low, len(different))
+    cuts = np.flatnonzero(np.diff(np.cumsum(most) // _CELLS_AT_ONCE)) + 1
+    for a, b in pairwise([0, *cuts.tolist(), len(most)]):
+        counts, held, places = np.zeros((3, len(different)), np.int64)
+        out = np.empty((3, most[a:b].sum()), np.int64)
+        cells = _tally(codes, spans.low[a:b], spans.high[a:b], counts, held, places, out)
+        window, code, count = out[:, :cells]
+        tally = pl.DataFrame({"window": window, "count": count.astype(np.float64)})
+        yield b - a, tally.hstack(different.drop("code")[code])
+
+
+@kernel
+def _tally(
+    codes: Ints, low: Ints, high: Ints, counts: Ints, held: Ints, places: Ints, out: Ints
+) -> int:
+    """`held` lists the codes in the current span, and `places` says where in it each one is."""
+    start = end = different = cells = 0
+    for span in range(len(low)):
+        for row in range(start, min(low[span], end)):
+            counts[codes[row]] -= 1
+            if not counts[codes[row]]:
+                different -= 1
+                places[held[different]] = places[codes[row]]
+                held[places[codes[row]]] = held[different]
+        for row in range(max(end, low[span]), high[span]):
+            if not counts[codes[row]]:
+                held[different], places[codes[row]] = codes[row], different
+                different += 1
+            counts[codes[row]] += 1
+        start, end = low[span], high[span]
+        for i in range(different):
+            out[0, cells], out[1, cells], out[2, cells] = span, held[i], counts[held[i]]
+            cells += 1
+    return cells
 
 
 def time_weighted_mean(spans: Spans) -> Floats:

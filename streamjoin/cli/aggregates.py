@@ -1,31 +1,112 @@
-"""Aggregates as the command line writes them."""
+"""Aggregates as the command line writes them: `NAME[:COLUMN...][:OPTION=VALUE...]`."""
 
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import streamjoin as sj
 from streamjoin.errors import JobError, checking
 
-NAMES = "count sum mean min max first last var std median distinct twmean"
+_PLAIN = "count sum mean min max first last var std median distinct twmean"
+# Each with an example of how it is written.
+_ANALYTIC = {
+    "cov": "X:Y",
+    "corr": "X:Y",
+    "corr_test": "X:Y",
+    "slope": "X:Y",
+    "intercept": "X:Y",
+    "r2": "X:Y",
+    "regression": "X1:X2:Y",
+    "mean_interval": "X:level=0.99",
+    "difference_interval": "X:Y",
+    "proportion_interval": "X",
+    "t_test": "X:Y:paired=true",
+    "z_test": "X:mean=20:sigma=0.5",
+    "chi2_fit": "X:open=1:shut=3",
+    "chi2_test": "X:Y",
+    "top": "X:k=3",
+    "bottom": "X:k=3",
+    "most_common": "X:k=3",
+}
+NAMES = " ".join([_PLAIN, *_ANALYTIC])
 
 
-def maker(name: str) -> Any:
-    """What makes the aggregate of this name, from its columns."""
+def _flag(text: str) -> bool:
+    return bool(["false", "true"].index(text))
+
+
+def _listed(text: str) -> list[str]:
+    return text.split("/")
+
+
+_OPTIONS: dict[str, tuple[Callable[[str], object], str]] = {
+    "k": (int, "a whole number"),
+    "sigma": (lambda text: [float(each) for each in _listed(text)], "a number, or two as in 1/2"),
+    "alternative": (str, "text"),
+    **dict.fromkeys(["mean", "level"], (float, "a number")),
+    **dict.fromkeys(["paired", "equal_var", "yates", "p_values"], (_flag, "true or false")),
+    **dict.fromkeys(["categories", "x_categories", "y_categories"], (_listed, "as in a/b/c")),
+}
+
+
+def maker(name: str, names: str = _PLAIN) -> Any:
+    """What makes the aggregate of this name from one column. `names` are offered if none does."""
     if percent := re.fullmatch(r"p(\d+(?:\.\d+)?)", name):
         return lambda column: sj.percentile(column, float(percent[1]))
-    if name not in NAMES.split():
-        raise JobError(f"{name!r} is no aggregate; these are: {NAMES}, and such as p95")
+    if name not in _PLAIN.split():
+        raise JobError(f"{name!r} is no aggregate here; these are: {names}, and such as p95")
     return getattr(sj, {"twmean": "time_weighted_mean"}.get(name, name))
 
 
 def parse(given: Sequence[str]) -> dict[str, "sj.Aggregate"]:
     results = {}
+    texts: dict[str, str] = {}
     for text in (each.strip() for listed in given for each in listed.split(",")):
-        name, _, column = text.partition(":")
-        make = maker(name)
-        if not column and name != "count":
-            raise JobError(f"--agg {name} needs a column, as in {name}:value")
+        name, _, rest = text.partition(":")
         with checking():
-            results[f"{column}_{name}" if column else name] = make(column or None)
+            columns, aggregate = (_analytic if name in _ANALYTIC else _plain)(name, rest)
+        label = "_".join([*columns, name])
+        if texts.setdefault(label, text) != text:
+            raise JobError(f"--agg {texts[label]} and {text} would both be named {label}")
+        results[label] = aggregate
     return results
+
+
+def _plain(name: str, column: str) -> tuple[list[str], "sj.Aggregate"]:
+    make = maker(name, NAMES)
+    if not column and name != "count":
+        raise JobError(f"--agg {name} needs a column, as in {name}:value")
+    return [column] if column else [], make(column or None)
+
+
+def _analytic(name: str, rest: str) -> tuple[list[str], "sj.Aggregate"]:
+    make, pieces = getattr(sj, name), rest.split(":")
+    columns = [piece for piece in pieces if "=" not in piece]
+    settings = dict(piece.rsplit("=", 1) for piece in pieces if "=" in piece)
+    signature = inspect.signature(make)
+    arguments: list[object] = list(columns)
+    if name == "regression" and len(columns) > 2:
+        arguments = [columns[:-1], columns[-1]]
+    if name == "chi2_fit":
+        weights = {each: _read(each, text, float, "a weight") for each, text in settings.items()}
+        arguments, settings = [*columns, weights], {}
+    known = [each for each in signature.parameters if each in _OPTIONS]
+    if unknown := [each for each in settings if each not in known]:
+        offered = ", ".join(known) or "none"
+        raise JobError(f"--agg {name} has no option {unknown[0]!r}; it has {offered}")
+    options = {each: _read(each, text, *_OPTIONS[each]) for each, text in settings.items()}
+    try:
+        if not all(columns) or len(arguments) > len(signature.parameters) - len(known):
+            raise TypeError
+        signature.bind(*arguments, **options)
+    except TypeError:
+        raise JobError(f"--agg {name} is written as in {name}:{_ANALYTIC[name]}") from None
+    return columns, make(*arguments, **options)
+
+
+def _read(option: str, text: str, read: Callable[[str], object], wanted: str) -> object:
+    try:
+        return read(text)
+    except ValueError:
+        raise JobError(f"in --agg, {option} is {wanted}, not {text!r}") from None

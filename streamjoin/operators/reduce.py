@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
+from streamjoin import columns
 from streamjoin.batch import FORM, KEY, Batch
 from streamjoin.errors import RunError
 from streamjoin.formats import json_rows, times
@@ -26,7 +27,7 @@ from streamjoin.windows.engines import (
     states_of,
 )
 from streamjoin.windows.filling import Fill, Filler
-from streamjoin.windows.kept import KeptRows
+from streamjoin.windows.kept import KeptRows, by_key
 from streamjoin.windows.kinds import Window
 from streamjoin.windows.layout import Layout, identity
 
@@ -66,6 +67,7 @@ class Reduce(Stateful):
         self.lag = (
             bound if bound < END and (reduction.fill or window.kind in ("session", "tuple")) else 0
         )
+        self._columns = [c for name, a in reduction.aggregates.items() for c in a.columns(name)]
         self._form: str | None = None
         self._passed = START
         self._changed: list[pl.Series] = []
@@ -80,7 +82,7 @@ class Reduce(Stateful):
             None if spec.window.kind == "time" else CountedWindows(spec.window, self.layout)
         )
         self._filler = Filler(grid, spec.fill, self._longest_fill) if grid and spec.fill else None
-        self._waiting, self._kept = Waiting(), KeptRows()
+        self._waiting, self._kept = Waiting(), KeptRows(columns.concat)
 
     def needs(self, port: int) -> Sequence[str]:
         inner = [name for each in self._expressions.values() for name in each.needs]
@@ -98,7 +100,8 @@ class Reduce(Stateful):
             first, last = self._grid.windows_of(batch.time)
             deadlines = self._grid.bounds(first)[1] - 1
         values = BatchValues(batch.rows, self._expressions)
-        states, kept = self.layout.lift(values, batch.time, batch.order), self.layout.keep(values)
+        states = self.layout.lift(values, batch.time, batch.order)
+        kept = self._to_keep(batch, values)
         faults = values.faults | {"late": deadlines < self.watermark}
         late_by = self.watermark - int(deadlines.min())
         good = yield from batch.without(faults, late_by)
@@ -120,10 +123,13 @@ class Reduce(Stateful):
                 replace(good, rows=pl.DataFrame([*labels, state_column(states), *kept]))
             )
 
+    def _to_keep(self, batch: Batch, values: BatchValues) -> list[pl.Series]:
+        return self.layout.keep(values)
+
     def _keep(
         self, keys: Ints, positions: Ints, batch: Batch, kept: list[pl.Series], panes: Ints | None
     ) -> None:
-        if not kept or not len(keys):
+        if not self.layout.kept or not len(keys):
             return
         fields = {"key": keys, "position": positions, "time": batch.time}
         if panes is not None and all(part.kind == "texts" for part in self.layout.kept):
@@ -196,6 +202,7 @@ class Reduce(Stateful):
 
     def _results(self, closed: Closed) -> Output:
         kept, finished = self._finish(closed)
+        self._columns = [column.name for column in finished]
         order = self.layout.order(closed.states)
         batch = self._batch(closed.key, closed.start, closed.end, finished, order)
         if self._setup.rolled_up:
@@ -212,24 +219,21 @@ class Reduce(Stateful):
         states = batch.states
         for rows in self._filler.fill(results, [f"value {name}" for name in counted]):
             start, end = self._grid.bounds(rows["number"].to_numpy())
-            columns = [rows[name].alias(column.name) for name, column in values.items()]
+            filled = [rows[name].alias(column.name) for name, column in values.items()]
             order = (
                 rows.select(list(ranks)).to_numpy() if ranks else np.empty((len(rows), 0), np.int64)
             )
             yield replace(
-                self._batch(rows["key"].to_numpy(), start, end, columns, order), states=states
+                self._batch(rows["key"].to_numpy(), start, end, filled, order), states=states
             )
             states = None
 
     def _finish(self, closed: Closed) -> tuple[pl.DataFrame, list[pl.Series]]:
         if not self.layout.kept:
             return pl.DataFrame(), self.layout.finish(closed.states, None)
-        # Rows are read key by key, while results stay in time order.
-        by_key = np.argsort(closed.key, kind="stable")
-        grouped = Closed(*(field[by_key] for field in vars(closed).values()))
+        grouped, back = by_key(closed)
         kept, spans = self._kept.of(grouped)
         finished = self.layout.finish(grouped.states, spans)
-        back = np.argsort(by_key)
         return kept, [column[back] for column in finished]
 
     def _batch(
@@ -249,7 +253,7 @@ class Reduce(Stateful):
     def _header(self) -> Batch:
         """No rows, so that even an output without results has its columns."""
         none = np.empty(0, np.int64)
-        values = [pl.Series(name, dtype=pl.Null) for name in self._spec.aggregates]
+        values = [pl.Series(name, dtype=pl.Null) for name in self._columns]
         return self._batch(none, none, none, values, np.empty((0, self.order_width), np.int64))
 
     def _earliest_to_come(self) -> int:
@@ -268,7 +272,7 @@ class Reduce(Stateful):
         self._next_early = now + self._spec.early
         # What a copy of the changed keys would emit if the input ended here.
         setup = replace(self._setup, rolled_up=False, watched=False, layout=self.layout)
-        copy = Reduce(replace(self._spec, fill=None), setup)
+        copy = type(self)(replace(self._spec, fill=None), setup)
         copy.watermark = self.watermark
         copy.restore(
             {
@@ -324,7 +328,7 @@ class Reduce(Stateful):
         for engine in (self._panes, self._counted):
             if engine:
                 engine.restore(tables)
-        if len(tables["kept"]):
+        if "position" in tables["kept"]:
             self._kept.add(tables["kept"])
         if self._filler:
             self._filler.restore(tables["filled"])

@@ -9,8 +9,9 @@ from streamjoin import columns
 from streamjoin.formats import json_rows
 from streamjoin.operators.expressions import Expression
 from streamjoin.windows.aggregates import Column
-from streamjoin.windows.arrays import Flags, Floats
+from streamjoin.windows.arrays import Flags, Floats, Ints
 from streamjoin.windows.layout import identity
+from streamjoin.windows.spans import canonical
 
 
 class BatchValues:
@@ -49,11 +50,14 @@ class BatchValues:
         return ~columns.is_missing(self._column(column))
 
     def texts(self, column: Column) -> pl.Series:
-        """21, 21.0 and "21" are one value, but "007" is not 7."""
-        found = self._column(column)
-        texts = columns.text(found)
-        number = texts.cast(pl.Float64, strict=False) + 0.0
-        fractional = texts.str.contains("[.eE]") & number.is_finite()
-        shortest = number.cast(pl.String).str.strip_suffix(".0")
-        texts = shortest.zip_with(fractional.fill_null(False), texts)
+        texts = canonical(columns.text(self._column(column)))
         return texts.set(pl.Series(~self.present(column)), None)
+
+    def codes(self, column: Column, categories: tuple[str, ...]) -> Ints:
+        """Each value's place among the categories; -1 where it is missing, or none of them."""
+        texts, places = self.texts(column), np.arange(len(categories))
+        codes = texts.replace_strict(categories, places, default=-1, return_dtype=pl.Int64)
+        if (unknown := (codes < 0) & texts.is_not_null()).any():
+            reason = f"unknown category: {column} is none of {', '.join(categories)}"
+            self.faults[reason] = unknown.to_numpy()
+        return codes.to_numpy()
