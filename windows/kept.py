@@ -16,9 +16,11 @@ class KeptRows:
     Where repeats do not matter, rows also have a `pane`, and each value is kept once for each.
     """
 
-    def __init__(self, concat: Callable[[Sequence[pl.DataFrame]], pl.DataFrame]) -> None:
-        """`concat` joins frames whose columns may differ."""
-        self._concat = concat
+    def __init__(
+        self, concat: Callable[[Sequence[pl.DataFrame]], pl.DataFrame], *, in_order: bool
+    ) -> None:
+        """`concat` joins frames whose columns may differ. Each key's rows may come `in_order`."""
+        self._concat, self._in_order = concat, in_order
         self._frames: list[pl.DataFrame] = []
 
     def add(self, rows: pl.DataFrame) -> None:
@@ -44,12 +46,17 @@ class KeptRows:
     def of(self, closed: Closed) -> tuple[pl.DataFrame, Callable[[list[str]], Spans]]:
         """The rows of these windows, which come key by key, and a reader of their columns."""
         rows = self.rows()
+        if self._in_order:
+            # NumPy's stable sort merges runs, so rows that were sorted last time cost one pass.
+            rows = rows[np.argsort(rows["key"].to_numpy(), kind="stable")]
+            self._frames = [rows]
         keys, positions = rows["key"].to_numpy(), rows["position"].to_numpy()
         reach = np.zeros(max(keys.max(), closed.key.max()) + 1, np.int64) + positions.min()
         reach[closed.key] = closed.high
         rows = rows.filter((positions < reach[keys]) & (positions >= closed.low.min()))
-        order = [f"order {i}" for i in range(rows.width) if f"order {i}" in rows]
-        rows = rows.sort("key", "position", *order)
+        if not self._in_order:
+            order = [f"order {i}" for i in range(rows.width) if f"order {i}" in rows]
+            rows = rows.sort("key", "position", *order)
         keys, positions, time = (np.array(rows[name]) for name in ("key", "position", "time"))
         low, high = np.empty((2, len(closed.key)), np.int64)
         _locate(keys, positions, closed.key, closed.low, low)

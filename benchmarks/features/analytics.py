@@ -76,12 +76,15 @@ def _correlation(folder: Path, count: int) -> list[Row]:
 
 
 def _rooms(features: list[str], count: int, seed: int) -> pl.DataFrame:
-    """Readings in the ranges of the occupancy data, with a label that is 1% noise."""
+    """Readings in the ranges of the occupancy data, with a little noise in their label.
+
+    The noise sets the size of the trees, which should be that of those fitted to the real data.
+    """
     random = np.random.default_rng(seed)
     occupied = random.random(count) < 0.35
     usual, rise = np.array([[20.8, 24, 20, 550, 0.0037], [1.6, 3, 470, 460, 0.0009]])
     values = usual + rise * (occupied[:, None] + random.normal(0, 0.3, (count, len(features))))
-    label = (occupied ^ (random.random(count) < 0.01)).astype(np.int64)
+    label = (occupied ^ (random.random(count) < 0.004)).astype(np.int64)
     return pl.DataFrame(values.round(4), features).with_columns(Occupancy=label)
 
 
@@ -91,17 +94,33 @@ def _scoring(folder: Path, count: int) -> list[Row]:
     rows = _rooms(recipe["FEATURES"], count, 1).drop("Occupancy")
     rows.write_ndjson(given := folder / "rooms.jsonl")
     matrix, written = rows.to_numpy(), folder / "scored.jsonl"
-    ours = _on_files(recipe["make_job"](model), given, written)
-    seconds = _seconds({"ours": ours, "alone": lambda: model.predict(matrix)})
-    if not np.array_equal(pl.read_ndjson(written)["occupied"], model.predict(matrix)):
-        raise RunError("the scoring recipe does not predict what its model does")
+    job = recipe["make_job"](model)
+
+    def script() -> None:
+        read = pl.read_ndjson(given)
+        read.with_columns(occupied=model.predict(read.to_numpy())).write_ndjson(folder / "whole")
+
+    seconds = _seconds(
+        {
+            "files": _on_files(job, given, written),
+            "frames": lambda: job.collect(readings=rows),
+            "predict": lambda: model.predict(matrix),
+            "script": script,
+        }
+    )
+    predicted = model.predict(matrix)
+    for scored in (pl.read_ndjson(written), job.collect(readings=rows)["scored"]):
+        if not np.array_equal(scored["occupied"], predicted):
+            raise RunError("the scoring recipe does not predict what its model does")
+
+    def ratio(ours: str, theirs: str) -> str:
+        return f"{seconds[ours] / seconds[theirs]:.2f}×"
+
     return [
-        ("random-forest scoring, JSON Lines", f"{count / seconds['ours']:,.0f} rows/s", ""),
-        (
-            "that time against scikit-learn's for one array in memory",
-            f"{seconds['ours'] / seconds['alone']:.2f}×",
-            "at most 1.3×",
-        ),
+        ("random-forest scoring, JSON Lines", f"{count / seconds['files']:,.0f} rows/s", ""),
+        ("that time against one `predict` on an array", ratio("files", "predict"), "at most 1.3×"),
+        ("the same, from and to a DataFrame", ratio("frames", "predict"), "at most 1.3×"),
+        ("JSON Lines, against Polars with one `predict`", ratio("files", "script"), ""),
     ]
 
 

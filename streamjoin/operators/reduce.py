@@ -82,7 +82,7 @@ class Reduce(Stateful):
             None if spec.window.kind == "time" else CountedWindows(spec.window, self.layout)
         )
         self._filler = Filler(grid, spec.fill, self._longest_fill) if grid and spec.fill else None
-        self._waiting, self._kept = Waiting(), KeptRows(columns.concat)
+        self._waiting, self._kept = Waiting(), KeptRows(columns.concat, in_order=grid is None)
 
     def needs(self, port: int) -> Sequence[str]:
         inner = [name for each in self._expressions.values() for name in each.needs]
