@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from typing import Any
 
 import polars as pl
 
@@ -10,7 +10,8 @@ from streamjoin.errors import JobError, checking
 from streamjoin.operators import expressions, rowwise
 from streamjoin.operators.apply import WHOLE_ROWS, Application, Apply
 from streamjoin.operators.base import Operator, Setup
-from streamjoin.operators.reduce import Reduce, Reduction
+from streamjoin.operators.reduce import Reduce
+from streamjoin.operators.reduction import Reduction
 from streamjoin.operators.waiting import DropDuplicates
 from streamjoin.plan import Node, Placement
 from streamjoin.windows import aggregates
@@ -138,14 +139,13 @@ class Stream:
                 forget=END if forget is None else positive(forget, "forget"),
             )
         application.check()
-        _check(application)
         # The function's name is left out, so that a job still resumes after it is renamed.
         text = f"{application.window}{', given its previous result' if previous else ''}"
         stream = self.keeping("apply", text, lambda s: Apply(application, s), uses_order=True)
         return Stream(replace(stream.node, plan=application), self.name, self.key, "window_end")
 
     def _reduced(self, reduction: Reduction) -> "Reduced":
-        _check(reduction)
+        reduction.check()
         fill = f"fill {reduction.fill}" if reduction.fill else ""
         longest = f"up to {spell(reduction.max_gap)}" if reduction.max_gap < END else ""
         results = ", ".join(f"{name}={each}" for name, each in reduction.aggregates.items())
@@ -222,31 +222,3 @@ class Reduced(Stream):
                     f"a rollup is from and to time windows that do not overlap, not {each}"
                 )
         return self._reduced(Reduction(self.key, coarser, self.reduction.aggregates, rollup=True))
-
-
-def _check(reduction: Reduction) -> None:
-    window = reduction.window
-    taken = {*reduction.key, "window_start", "window_end", *(["final"] if reduction.early else [])}
-    for column in (c for name, each in reduction.aggregates.items() for c in each.columns(name)):
-        if column in taken:
-            raise JobError(f"an aggregate cannot be named {column!r}, which the result already has")
-        taken.add(column)
-    if {"window_start", "window_end"} & set(reduction.key):
-        raise JobError("a key cannot be named window_start or window_end: give it another name")
-    for aggregate in reduction.aggregates.values():
-        if window.size == "all" and any(part.keeps_rows for part in aggregate.parts):
-            remedy = ": declare its categories" if aggregate.parts[0].kind == "labels" else ""
-            raise JobError(
-                f"{aggregate} is exact, so on window all it would grow without end{remedy}"
-            )
-        for used in (used for part in aggregate.parts for used in part.columns):
-            if not isinstance(used, str):
-                expressions.check(used)
-    if reduction.fill not in (None, *get_args(Fill)):
-        raise JobError(f"fill is one of {', '.join(get_args(Fill))}, not {reduction.fill!r}")
-    if reduction.fill and not window.on_grid:
-        raise JobError(f"only windows that slide by time can be empty and so filled, not {window}")
-    if reduction.max_gap < END and not reduction.fill:
-        raise JobError("max_gap is the longest gap to fill, and goes with fill")
-    if reduction.early and window.kind == "trailing":
-        raise JobError("a slide of 1row has no open windows to emit early")

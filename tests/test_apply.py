@@ -89,6 +89,11 @@ def test_results_feed_other_windows_in_the_order_given(seed):
     assert_same(drive(job, {"in": rows}, seed)["out"], expected)
 
 
+def test_a_function_that_never_has_a_result_is_no_mistake():
+    job = sj.Job("j", {"out": SOURCE.apply(lambda rows: None, "1m").reduce("1h", n=sj.sum("odd"))})
+    assert job.collect(**{"in": pl.DataFrame({"k": "a", "ts": T})})["out"].is_empty()
+
+
 def test_columns_may_have_any_name_and_type():
     frame = pl.DataFrame(
         {

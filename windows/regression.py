@@ -21,7 +21,9 @@ def _of_two(name: str, x: Column, y: Column, finish: Callable[[Moments], Floats]
 def _correlation(moments: Moments) -> Floats:
     products = moments.products
     spread = np.sqrt(products[:, 0, 0] * products[:, 1, 1])
-    return np.where(spread > 0, np.clip(products[:, 0, 1] / spread, -1, 1), np.nan)
+    return np.where(
+        np.isfinite(spread) & (spread > 0), np.clip(products[:, 0, 1] / spread, -1, 1), np.nan
+    )
 
 
 def cov(x: Column, y: Column) -> Aggregate:

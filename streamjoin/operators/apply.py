@@ -14,7 +14,8 @@ from streamjoin.batch import KEY, Batch
 from streamjoin.errors import JobError, RunError
 from streamjoin.formats import python_rows
 from streamjoin.operators.base import Output, Setup, State
-from streamjoin.operators.reduce import Reduce, Reduction
+from streamjoin.operators.reduce import Reduce
+from streamjoin.operators.reduction import Reduction
 from streamjoin.operators.values import BatchValues
 from streamjoin.windows.aggregates import Aggregate, Part
 from streamjoin.windows.arrays import Ints, ranges
@@ -46,6 +47,7 @@ class Application(Reduction):
                 "apply keeps a window's rows, so on window all it would grow without end: "
                 "use a finite window, and previous=True to carry a result forward"
             )
+        super().check()
         arguments = ["rows", *["previous"] * self.previous]
         try:
             # Some compiled functions have no signature to check.
@@ -72,9 +74,12 @@ class Apply(Reduce):
         self._application = application
         self._previous: dict[str, _Previous] = {}
         self._previous_size = 0
-        self._columns = []
         # A window's result rows are in the order in which the function gave them.
         self.order_width += setup.ranked
+
+    def _header(self) -> Output:
+        """None: only its results tell its columns, and later steps must not find them missing."""
+        yield from ()
 
     def _to_keep(self, batch: Batch, values: BatchValues) -> list[pl.Series]:
         return [column.alias(_THEIRS + column.name) for column in batch.rows]

@@ -1,7 +1,7 @@
 """Aggregates over windows of every kind."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -13,9 +13,9 @@ from streamjoin.formats import json_rows, times
 from streamjoin.operators.base import Output, Setup, State, Stateful
 from streamjoin.operators.expressions import Expression
 from streamjoin.operators.labels import Labels
+from streamjoin.operators.reduction import Reduction
 from streamjoin.operators.values import BatchValues
 from streamjoin.operators.waiting import Waiting
-from streamjoin.windows.aggregates import Aggregate
 from streamjoin.windows.arrays import Ints
 from streamjoin.windows.durations import END, START
 from streamjoin.windows.engines import (
@@ -26,22 +26,11 @@ from streamjoin.windows.engines import (
     state_column,
     states_of,
 )
-from streamjoin.windows.filling import Fill, Filler
+from streamjoin.windows.filling import Filler
 from streamjoin.windows.kept import KeptRows, by_key
-from streamjoin.windows.kinds import Window
 from streamjoin.windows.layout import Layout, identity
 
-
-@dataclass(frozen=True)
-class Reduction:
-    key: tuple[str, ...]
-    window: Window
-    aggregates: Mapping[str, Aggregate]
-    early: int | None = None
-    fill: Fill | None = None
-    max_gap: int = END
-    # Whether it merges the states of a finer reduction, rather than rows.
-    rollup: bool = False
+__all__ = ["Reduce", "Reduction"]
 
 
 class Reduce(Stateful):
@@ -55,11 +44,10 @@ class Reduce(Stateful):
         self.order_width = self.layout.order(np.empty((0, self.layout.width))).shape[1]
         window = reduction.window
         self._grid = window.grid(setup.timezone) if window.on_grid else None
-        used = [c for a in reduction.aggregates.values() for p in a.parts for c in p.columns]
-        self._names = [column for column in used if isinstance(column, str)]
+        self._names = [column for column in reduction.used if isinstance(column, str)]
         self._expressions = {
             identity(each): Expression(each, reduction.key)
-            for each in used
+            for each in reduction.used
             if not isinstance(each, str)
         }
         self._longest_fill = min(reduction.max_gap, window.silence)
@@ -67,7 +55,7 @@ class Reduce(Stateful):
         self.lag = (
             bound if bound < END and (reduction.fill or window.kind in ("session", "tuple")) else 0
         )
-        self._columns = [c for name, a in reduction.aggregates.items() for c in a.columns(name)]
+        self._columns = reduction.columns
         self._form: str | None = None
         self._passed = START
         self._changed: list[pl.Series] = []
@@ -165,7 +153,7 @@ class Reduce(Stateful):
         if any_closed and self.layout.kept:
             self._release_rows()
         if ending:
-            yield self._header()
+            yield from self._header()
         self._passed = max(self._passed, min(watermark, self._earliest_to_come()))
 
     def _close(self, watermark: int) -> Iterator[Closed]:
@@ -250,11 +238,11 @@ class Reduce(Stateful):
         key = self._labels.keys.texts(keys) if self._spec.key else None
         return Batch(rows, time, order, key, self._form)
 
-    def _header(self) -> Batch:
+    def _header(self) -> Output:
         """No rows, so that even an output without results has its columns."""
         none = np.empty(0, np.int64)
         values = [pl.Series(name, dtype=pl.Null) for name in self._columns]
-        return self._batch(none, none, none, values, np.empty((0, self.order_width), np.int64))
+        yield self._batch(none, none, none, values, np.empty((0, self.order_width), np.int64))
 
     def _earliest_to_come(self) -> int:
         if not self._setup.watched or self.watermark == END:
