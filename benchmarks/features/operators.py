@@ -37,7 +37,7 @@ def seconds_and_results(
         batches = []
         for node in nodes:
             frame = inputs[node.source.name]
-            rows = frame[slice(*frame["ts"].search_sorted([start, start + step]))]
+            rows = frame[slice(*np.searchsorted(frame["ts"].to_numpy(), [start, start + step]))]
             order = np.zeros((len(rows), 2), np.int64)
             key = rows[node.source.key[0]] if node.source.key else None
             batches.append(Batch(rows, rows["ts"].to_numpy() * MS, order, key, "ms"))
