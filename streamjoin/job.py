@@ -18,7 +18,8 @@ from streamjoin.windows.durations import Duration, nanoseconds, positive, zone
 
 if TYPE_CHECKING:
     from streamjoin.runtime.stats import Counts
-    from streamjoin.runtime.worker import Worker
+    from streamjoin.service.running import Running
+    from streamjoin.service.worker import ServiceWorker
 
 
 class Results(dict[str, pl.DataFrame]):
@@ -70,13 +71,21 @@ class Job:
                         "so it cannot be rolled up: reduce the rows themselves"
                     )
 
-    def worker(self, **options: Any) -> "Worker":
+    def worker(
+        self, *, http: int | str | None = None, stuck_after: Duration = "1m", **options: Any
+    ) -> "ServiceWorker":
         """A worker to `run` and to `stop`. The options are those of `docs/api.md`."""
         from streamjoin.runtime.context import Context
         from streamjoin.runtime.options import Options
-        from streamjoin.runtime.worker import Worker
+        from streamjoin.service.worker import ServiceWorker
 
-        return Worker(Context(self, Options(**options)))
+        return ServiceWorker(Context(self, Options(**options)), http, stuck_after)
+
+    def start(self, **options: Any) -> "Running":
+        """The job, running for the length of an `async with`. `async for` reads its results."""
+        from streamjoin.service.running import Running
+
+        return Running(self, options)
 
     async def serve(self, **options: Any) -> "Counts":
         """Run until the input ends. Cancelling stops the job cleanly, with a snapshot."""

@@ -1,12 +1,11 @@
 """The `streamjoin` command. Nothing heavy is imported until a command runs."""
 
-import logging
 import os
 import sys
 
 import click
 
-from streamjoin.cli import compute, demo, feed, manage
+from streamjoin.cli import compute, demo, feed, logs, manage, options
 from streamjoin.errors import JobError, RunError
 
 
@@ -25,25 +24,16 @@ for each in (
     *(feed.simulate, feed.replay, demo.demo),
     *(manage.explain, manage.status, manage.reset),
 ):
-    command.add_command(each)
-
-
-class _ToStandardError(logging.Handler):
-    """Looks `sys.stderr` up each time, since a progress display takes it over."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+    # `explain` passes options that it does not know on to the command that it explains.
+    command.add_command(each if each in (manage.explain, demo.demo) else options.deployed(each))
 
 
 def main() -> None:
-    log = logging.getLogger("streamjoin")
-    log.addHandler(_ToStandardError())
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    logs.start()
     try:
         command(prog_name="streamjoin")
     except (JobError, RunError) as error:
-        log.error("Error: %s", error)
+        logs.log.error("Error: %s", error)
         sys.exit(2 if isinstance(error, JobError) else 1)
     except BrokenPipeError:
         # Whoever read our output has had enough. Python must not try to flush it at exit.

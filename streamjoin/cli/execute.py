@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from streamjoin.cli import options
+from streamjoin.cli import logs, options
 from streamjoin.errors import JobError
+from streamjoin.service.addresses import Address
 
 if TYPE_CHECKING:
     from streamjoin.job import Job
@@ -36,10 +37,11 @@ def execute(job: "Job", settings: dict[str, Any], **places: Any) -> None:
         click.echo(explain(job, parallelism=given["parallelism"], **load))
         return
     worker = job.worker(**places, **given)
+    logs.about["job"] = job.name
     if workers == 1:
         run_until_stopped(lambda: serve(worker), worker.stop)
     elif worker.context.binding.resumable:
-        sys.exit(_start_workers(workers, given["parallelism"]))
+        sys.exit(_start_workers(workers, given["parallelism"], worker.address))
     else:
         raise JobError("workers are for jobs from topics to topics; others use every core as it is")
 
@@ -49,7 +51,8 @@ async def serve(worker: "Worker") -> None:
 
     async with showing(worker.context):
         await worker.run()
-    log.info("%s", worker.context.stats.summary())
+    stats = worker.context.stats
+    log.info("%s", stats.summary(), extra={"fields": vars(stats.counts)})
 
 
 def run_until_stopped(
@@ -77,17 +80,22 @@ def run_until_stopped(
     asyncio.run(watched())
 
 
-def _start_workers(count: int, parallelism: int) -> int:
+def _start_workers(count: int, parallelism: int, http: Address | None) -> int:
     """Run this same command in several processes. If one fails, the others are stopped."""
     import subprocess
     import time
 
     command = [sys.executable, "-m", "streamjoin", *sys.argv[1:]]
     command += ["--workers", "1", "--parallelism", str(parallelism)]
+    # Each has a page of its own, on the ports from the given one up.
+    pages = [
+        ["--http", str(Address(http.host, http.port and http.port + number))] if http else []
+        for number in range(count)
+    ]
     # In a group of their own, they get a terminal's Ctrl-C once, from us.
     children = [
-        subprocess.Popen(command, process_group=0, env=os.environ | {"TERM": "dumb"})
-        for _ in range(count)
+        subprocess.Popen(command + page, process_group=0, env=os.environ | {"TERM": "dumb"})
+        for page in pages
     ]
 
     def stop(*_: object) -> None:

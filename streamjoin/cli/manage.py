@@ -57,7 +57,7 @@ def _find(job: str | None, name: str | None, brokers: str | None) -> Topic:
 @_which_job
 @click.option("--json", "as_json", is_flag=True, help="A line of JSON for each task.")
 def status(as_json: bool, **which: str | None) -> None:
-    """Show each task's owner, lag, watermark, state size and rejects.
+    """Show each task's owner, lag, watermark, state and rejects, and why it has no output.
 
     \b
     Examples:
@@ -66,8 +66,8 @@ def status(as_json: bool, **which: str | None) -> None:
     """
     import asyncio
 
-    from streamjoin.cli.progress import watermark_text
     from streamjoin.runtime import control
+    from streamjoin.runtime.stats import moment
     from streamjoin.windows.durations import START
 
     job = _find(**which)
@@ -82,7 +82,7 @@ def status(as_json: bool, **which: str | None) -> None:
             for name in ("rows_in", "rows_out", "rejects")
         ]
         state = f"{sum(task.get('state', {}).values()) / 1e6:,.1f} MB"
-        watermark = watermark_text(task.get("watermark", START))
+        watermark = moment(task.get("watermark", START))
         table.append(
             [str(task["task"]), task["owner"] or "none", f"{task['lag']:,}", watermark, state]
         )
@@ -90,6 +90,14 @@ def status(as_json: bool, **which: str | None) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    for task in tasks:
+        whose = f" from task {task['task']}" if len(tasks) > 1 else ""
+        if task.get("held_by"):
+            click.echo(f"The watermark follows {task['held_by']}.")
+        for output, why in task.get("why", {}).items():
+            click.echo(f"No output to {output}{whose}: {why['text']}")
+        if not task["owner"] and task["lag"]:
+            click.echo(f"No output{whose}: no worker is running it")
 
 
 @click.command()

@@ -1,12 +1,14 @@
 """Options that several commands share, and reading their values."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
 
+from streamjoin.cli import logs
 from streamjoin.errors import JobError
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -32,6 +34,39 @@ timezone = click.option(
     "--timezone", metavar="ZONE", help="Of times without an offset, and of days. Default: UTC."
 )
 rejects = click.option("--rejects", metavar="OUT", help="Default: beside the output.")
+http = click.option(
+    "--http", metavar="[HOST:]PORT", help="Serve /metrics, /healthz and a live page; on loopback."
+)
+
+
+def _use_client_config(_context: click.Context, _option: click.Parameter, path: str | None) -> None:
+    # Every client looks there, whichever command makes it.
+    if path:
+        os.environ["STREAMJOIN_CLIENT_CONFIG"] = path
+
+
+def _use_log_format(_context: click.Context, _option: click.Parameter, name: str | None) -> None:
+    if name == "json":
+        logs.use_json()
+
+
+deployed = together(
+    click.option(
+        "--client-config",
+        metavar="FILE",
+        help="Kafka client properties, for TLS and SASL.",
+        callback=_use_client_config,
+        expose_value=False,
+    ),
+    click.option(
+        "--log-format",
+        type=click.Choice(["text", "json"]),
+        envvar="STREAMJOIN_LOG_FORMAT",
+        help="Of standard error. Default: text.",
+        callback=_use_log_format,
+        expose_value=False,
+    ),
+)
 
 running = together(
     duration("--lateness", "How far behind its partition a row may be. Default: 1m."),
@@ -48,6 +83,8 @@ running = together(
     click.option("--workers", type=click.IntRange(1), metavar="N", help="Processes to start here."),
     click.option("--guarantee", type=click.Choice(["exactly-once", "at-least-once"])),
     click.option("--accept-changes", is_flag=True, help="Resume though steps repeat differently."),
+    http,
+    duration("--stuck-after", "/healthz fails after this long without progress. Default: 1m."),
 )
 
 

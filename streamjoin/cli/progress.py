@@ -5,18 +5,12 @@ import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 
+from streamjoin.cli import logs
 from streamjoin.locations import STANDARD
 from streamjoin.runtime.context import Context
-from streamjoin.windows.durations import END, SECOND, START
-
-
-def watermark_text(watermark: int) -> str:
-    if watermark in (START, END) or watermark < 0:
-        return "finished" if watermark == END else "none yet"
-    return datetime.fromtimestamp(watermark // SECOND, UTC).isoformat()
+from streamjoin.runtime.stats import moment
 
 
 @asynccontextmanager
@@ -25,7 +19,7 @@ async def showing(context: Context) -> AsyncIterator[None]:
     results_shown = sys.stdout.isatty() and any(
         isinstance(o, Path) and o == STANDARD for o in outputs
     )
-    if results_shown or not sys.stderr.isatty():
+    if results_shown or logs.is_json() or not sys.stderr.isatty():
         yield
         return
     from rich.console import Console
@@ -59,9 +53,7 @@ async def showing(context: Context) -> AsyncIterator[None]:
                 ]
                 if context.binding.live and tasks:
                     parts.append(f"lag {sum(task['lag'] for task in tasks):,}")
-                    parts.append(
-                        f"watermark {watermark_text(min(task['watermark'] for task in tasks))}"
-                    )
+                    parts.append(f"watermark {moment(min(task['watermark'] for task in tasks))}")
                 elif tasks:
                     done, total = map(sum, zip(*(task["read"] for task in tasks), strict=True))
                     progress.update(line, completed=done, total=total)

@@ -20,6 +20,7 @@ from streamjoin.topics.kafka_client import READ_COMMITTED, Connection, raise_for
 from streamjoin.topics.kafka_group import GroupMember
 from streamjoin.topics.kafka_reader import KafkaReader
 from streamjoin.topics.kafka_writer import KafkaWriter
+from streamjoin.topics.security import client_settings
 
 log = logging.getLogger("streamjoin")
 
@@ -33,6 +34,7 @@ class KafkaCluster:
         self.brokers = brokers
         # What every client of this cluster is made with.
         self.settings: dict[str, Any] = {"bootstrap_servers": brokers, "client_id": "streamjoin"}
+        self.settings |= client_settings(client_config)
 
     async def __aenter__(self) -> Self:
         """Fails at once if no broker answers. From then on, an outage is waited out."""
@@ -47,6 +49,10 @@ class KafkaCluster:
 
     def now(self) -> int:
         return time.time_ns()
+
+    @property
+    def outage_seconds(self) -> float:
+        return self._connection.outage_seconds()
 
     async def admin(self, request: Callable[[Any], Awaitable[_Result]]) -> _Result:
         async def attempt() -> _Result:

@@ -1,0 +1,90 @@
+"""Prometheus metrics, read off the worker when they are asked for and at no other time."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from streamjoin.runtime.diagnosis import places
+from streamjoin.runtime.stats import COMMIT_BUCKETS
+from streamjoin.windows.durations import END, SECOND, START
+
+if TYPE_CHECKING:
+    from streamjoin.service.worker import ServiceWorker
+
+
+class Metrics(Collector):
+    def __init__(self, worker: "ServiceWorker") -> None:
+        self._worker, self._context = worker, worker.context
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._counts()
+        yield from self._gauges()
+        stats = self._context.stats
+        commits = HistogramMetricFamily(
+            "streamjoin_commit_seconds", "How long commits take.", labels=["job_name"]
+        )
+        buckets = zip(map(floatToGoString, COMMIT_BUCKETS), accumulate(stats.commits), strict=True)
+        commits.add_metric([self._context.job.name], list(buckets), stats.commit_seconds)
+        yield commits
+
+    def _family(self, name: str, text: str, labels: str, values: Mapping[Any, float]) -> Metric:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        # Prometheus has a label `job` of its own.
+        family = kind(f"streamjoin_{name}", text, labels=["job_name", *labels.split()])
+        for key, value in values.items():
+            own = key if isinstance(key, tuple) else (key,)
+            family.add_metric([self._context.job.name, *map(str, own)], value)
+        return family
+
+    def _counts(self) -> Iterator[Metric]:
+        counts, binding = self._context.stats.counts, self._context.binding
+        # The particulars of a reason may be a sensor's name, of which there is no end.
+        rejects = Counter({"late": 0, "future": 0})
+        for reason, count in counts.rejects.items():
+            rejects[reason.partition(":")[0]] += count
+        for name, text, label, counter, known in (
+            ("rows_in", "Rows read.", "input", counts.rows_in, binding.inputs),
+            ("rows_out", "Results committed.", "output", counts.rows_out, binding.outputs),
+            ("rejects", "Rows rejected.", "reason", rejects, rejects),
+            ("tombstones", "Tombstones skipped.", "input", counts.skipped, binding.inputs),
+        ):
+            yield self._family(f"{name}_total", text, label, {key: counter[key] for key in known})
+
+    def _gauges(self) -> Iterator[Metric]:
+        worker, tasks = self._worker, self._context.stats.tasks
+        lag = {
+            (source, number): max(partition.end - partition.position, 0)
+            for agents in worker.working.values()
+            for source, number, partition in places(agents.task)
+        }
+        delay = {
+            index: (self._context.now() - task["watermark"]) / SECOND
+            for index, task in tasks.items()
+            if START < task["watermark"] < END and self._context.clusters
+        }
+        state = {(i, name): n for i, task in tasks.items() for name, n in task["state"].items()}
+        quiet = {
+            (index, output, why["cause"]): 1
+            for index, task in tasks.items()
+            for output, why in task["why"].items()
+        }
+        yield self._family("lag_messages", "Offsets not yet read.", "input partition", lag)
+        yield self._family(
+            "watermark_delay_seconds", "How far the watermark is behind the clock.", "task", delay
+        )
+        yield self._family("state_bytes", "The size of the state.", "task operator", state)
+        yield self._family(
+            "no_output", "1 while rows come in and none go out.", "task output cause", quiet
+        )
+        yield self._family("tasks", "Tasks at work here.", "", {(): len(worker.working)})
+        yield self._family("healthy", "0 if stuck.", "", {(): not worker.problem()})
