@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -16,15 +16,13 @@ from prometheus_client.utils import floatToGoString
 
 from streamjoin.runtime.diagnosis import places
 from streamjoin.runtime.stats import COMMIT_BUCKETS
+from streamjoin.service.health import Health
 from streamjoin.windows.durations import END, SECOND, START
-
-if TYPE_CHECKING:
-    from streamjoin.service.worker import ServiceWorker
 
 
 class Metrics(Collector):
-    def __init__(self, worker: "ServiceWorker") -> None:
-        self._worker, self._context = worker, worker.context
+    def __init__(self, health: Health) -> None:
+        self._health, self._context = health, health.worker.context
 
     def collect(self) -> Iterator[Metric]:
         yield from self._counts()
@@ -61,7 +59,7 @@ class Metrics(Collector):
             yield self._family(f"{name}_total", text, label, {key: counter[key] for key in known})
 
     def _gauges(self) -> Iterator[Metric]:
-        worker, tasks = self._worker, self._context.stats.tasks
+        worker, tasks = self._health.worker, self._context.stats.tasks
         lag = {
             (source, number): max(partition.end - partition.position, 0)
             for agents in worker.working.values()
@@ -87,4 +85,4 @@ class Metrics(Collector):
             "no_output", "1 while rows come in and none go out.", "task output cause", quiet
         )
         yield self._family("tasks", "Tasks at work here.", "", {(): len(worker.working)})
-        yield self._family("healthy", "0 if stuck.", "", {(): not worker.problem()})
+        yield self._family("healthy", "0 if stuck.", "", {(): not self._health.problem()})

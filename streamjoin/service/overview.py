@@ -1,14 +1,13 @@
 """What the live page shows of a worker, apart from its results."""
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from streamjoin.plan import in_order
 from streamjoin.runtime.diagnosis import holder, places
+from streamjoin.runtime.worker import Worker
+from streamjoin.service.health import Health
 from streamjoin.windows.durations import END, START, nanoseconds
-
-if TYPE_CHECKING:
-    from streamjoin.service.worker import ServiceWorker
 
 _PARTITIONS_SHOWN = 16
 
@@ -17,14 +16,15 @@ def _milliseconds(instant: int) -> int | None:
     return instant // 1_000_000 if START < instant < END else None
 
 
-def overview(worker: "ServiceWorker") -> dict[str, Any]:
+def overview(health: Health) -> dict[str, Any]:
+    worker = health.worker
     context, stats = worker.context, worker.context.stats
     statuses = stats.tasks.values()
     return {
         "job": context.job.name,
         "worker": context.worker,
-        "role": worker.role,
-        "problem": worker.problem(),
+        "role": health.role(),
+        "problem": health.problem(),
         "tasks": sorted(worker.assigned),
         "parallelism": context.options.parallelism,
         "timezone": context.job.timezone,
@@ -47,7 +47,7 @@ def overview(worker: "ServiceWorker") -> dict[str, Any]:
     }
 
 
-def _nodes(worker: "ServiceWorker") -> list[dict[str, Any]]:
+def _nodes(worker: Worker) -> list[dict[str, Any]]:
     job, statuses = worker.context.job, worker.context.stats.tasks.values()
     traffic = [agents.task.graph.traffic for agents in worker.working.values()]
     names = in_order(stream.node for stream in job.outputs.values())
@@ -58,6 +58,7 @@ def _nodes(worker: "ServiceWorker") -> list[dict[str, Any]]:
             "source": node.source and node.source.name,
             "inputs": [names[each] for each in node.inputs],
             "outputs": [output for output, stream in job.outputs.items() if stream.node is node],
+            "key": next((each.key for each in job.outputs.values() if each.node is node), ()),
             "rows": sum(each.made[node] for each in traffic),
             "state": sum(s["state"].get(name, 0) for s in statuses) if node.stateful else None,
         }
@@ -65,7 +66,7 @@ def _nodes(worker: "ServiceWorker") -> list[dict[str, Any]]:
     ]
 
 
-def _partitions(worker: "ServiceWorker") -> dict[str, Any]:
+def _partitions(worker: Worker) -> dict[str, Any]:
     """Those furthest behind, if there are many."""
     idle, rows = nanoseconds(worker.context.job.idle, "idle"), []
     for agents in worker.working.values():

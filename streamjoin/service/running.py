@@ -60,7 +60,7 @@ class Running:
         self._task = asyncio.create_task(self.worker.run())
         self._task.add_done_callback(self._ended)
         try:
-            while self.worker.role == "starting" and not self._task.done():
+            while self.worker.health.role() == "starting" and not self._task.done():
                 await asyncio.wait([self._task], timeout=0.02)
         except asyncio.CancelledError:
             await self._stop()
@@ -159,10 +159,10 @@ class Running:
         """For the application's own health check: why the job has failed or is stuck."""
         if self._task.done() and not self._task.cancelled() and self._task.exception():
             return str(self._task.exception())
-        return self.worker.problem()
+        return self.worker.health.problem()
 
     def collector(self) -> "Metrics":
         """The job's metrics, to register with the application's own Prometheus registry."""
         from streamjoin.service.metrics import Metrics
 
-        return Metrics(self.worker)
+        return Metrics(self.worker.health)

@@ -6,7 +6,6 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -15,12 +14,10 @@ from prometheus_client import CollectorRegistry, ProcessCollector, exposition
 from streamjoin.batch import Batch
 from streamjoin.errors import RunError
 from streamjoin.service.addresses import Address
+from streamjoin.service.health import Health
 from streamjoin.service.metrics import Metrics
 from streamjoin.service.overview import overview
 from streamjoin.service.recent import Recent
-
-if TYPE_CHECKING:
-    from streamjoin.service.worker import ServiceWorker
 
 log = logging.getLogger("streamjoin")
 # A client that does not speak HTTP is no event in the life of the job.
@@ -50,18 +47,18 @@ def _is_loopback(host: str | None) -> bool:
 
 
 class _Site:
-    def __init__(self, worker: "ServiceWorker", address: Address) -> None:
-        self._worker, self._address = worker, address
-        self._recent = {name: Recent() for name in worker.context.job.outputs}
+    def __init__(self, health: Health, address: Address) -> None:
+        self._health, self._address = health, address
+        self._recent = {name: Recent() for name in health.worker.context.job.outputs}
         self._registry = CollectorRegistry()
-        self._registry.register(Metrics(worker))
+        self._registry.register(Metrics(health))
         ProcessCollector(registry=self._registry)
         self.app = web.Application(middlewares=[self._guard])
         self.app.add_routes(
             [
                 *(web.get(path, self._file) for path in _FILES),
                 web.get("/metrics", self._metrics),
-                web.get("/healthz", self._health),
+                web.get("/healthz", self._healthz),
                 web.get("/overview", self._overview),
                 web.get("/results", self._results),
             ]
@@ -89,13 +86,13 @@ class _Site:
         encode, kind = exposition.choose_encoder(request.headers.get("Accept", ""))
         return web.Response(body=encode(self._registry), headers={"Content-Type": kind})
 
-    async def _health(self, _: web.Request) -> web.Response:
-        if problem := self._worker.problem():
+    async def _healthz(self, _: web.Request) -> web.Response:
+        if problem := self._health.problem():
             return web.Response(status=503, text=f"stuck: {problem}\n")
-        return web.Response(text=f"ok: {self._worker.role}\n")
+        return web.Response(text=f"ok: {self._health.role()}\n")
 
     async def _overview(self, _: web.Request) -> web.Response:
-        return web.json_response(overview(self._worker))
+        return web.json_response(overview(self._health))
 
     async def _results(self, request: web.Request) -> web.Response:
         query = request.query
@@ -109,9 +106,9 @@ class _Site:
 
 
 @asynccontextmanager
-async def serving(worker: "ServiceWorker", address: Address) -> AsyncIterator[str]:
+async def serving(health: Health, address: Address) -> AsyncIterator[str]:
     """Gives the page's URL."""
-    site, listeners = _Site(worker, address), worker.context.stats.listeners
+    site, listeners = _Site(health, address), health.worker.context.stats.listeners
     runner = web.AppRunner(site.app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     listeners.append(site.remember)

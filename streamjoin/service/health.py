@@ -1,0 +1,30 @@
+"""What a worker is doing, and whether it is stuck."""
+
+import time
+
+from streamjoin.runtime.worker import Worker
+
+
+class Health:
+    def __init__(self, worker: Worker, stuck_seconds: float = 60) -> None:
+        self.worker, self._stuck_seconds = worker, stuck_seconds
+
+    def role(self) -> str:
+        worker, context = self.worker, self.worker.context
+        if worker.assigned:
+            return "running" if worker.working.keys() >= worker.assigned else "recovering"
+        opened = len(context.extents) == len(context.inlets) and all(context.extents.values())
+        return "standing by" if opened and context.binding.resumable else "starting"
+
+    def problem(self) -> str | None:
+        """Why the job is stuck, if it is. Quiet input, a backlog and standing by are not that."""
+        context = self.worker.context
+        for brokers, cluster in context.clusters.items():
+            if (seconds := getattr(cluster, "outage_seconds", 0)) > self._stuck_seconds:
+                return f"Kafka at {brokers} has not answered for {seconds:.0f} s"
+        # On topics, a task ends a step about twice a second, with or without rows.
+        for index, status in context.stats.tasks.items():
+            seconds = time.time() - status["at"]
+            if index in self.worker.working and seconds > self._stuck_seconds:
+                return f"task {index} has not finished a step for {seconds:.0f} s"
+        return None
