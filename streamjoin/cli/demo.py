@@ -75,7 +75,7 @@ async def _steps(topics: "sj.MemoryTopics", *, live: bool) -> AsyncIterator[int]
 def _faulty(step: int, now: int) -> dict[str, Any] | str:
     """What real sensors also send, so that the page has rejects to show."""
     faults: list[dict[str, Any] | str] = [
-        {"room": "room-2", "ts": now - 7_200_000, "value": 20.5},
+        {"room": "room-2", "ts": now - 2_400_000, "value": 20.5},
         '{"room": "room-5", "ts": 17',
         {"ts": now, "value": 22.1},
     ]

@@ -19,8 +19,8 @@ class _ToStandardError(logging.Handler):
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        entry = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
-        entry |= {"pid": record.process} | about | getattr(record, "fields", {})
+        entry = {"time": time, "level": record.levelname.lower(), "pid": record.process}
+        entry |= {"message": record.getMessage()} | about | getattr(record, "fields", {})
         if record.exc_info:
             entry["exception"] = self.formatException(record.exc_info)
         return json.dumps(entry)

@@ -47,7 +47,8 @@ class Running:
         outputs = options.get("outputs", {})
         unplaced = set() if options.get("brokers") else job.outputs.keys() - outputs.keys()
         nowhere = {name: _Nowhere() for name in unplaced}
-        self.worker = job.worker(**options | {"outputs": {**outputs, **nowhere}})
+        options = options | {"outputs": {**outputs, **nowhere}}
+        self.worker = job.worker(**options)
         self.worker.context.stats.listeners.append(self._deliver)
         self._readers: dict[str, list[list[pl.DataFrame]]] = {name: [] for name in job.outputs}
         self._changed = asyncio.Event()

@@ -109,14 +109,14 @@ class _Site:
 async def serving(health: Health, address: Address) -> AsyncIterator[str]:
     """Gives the page's URL."""
     site, listeners = _Site(health, address), health.worker.context.stats.listeners
-    runner = web.AppRunner(site.app, access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(site.app, access_log=None, shutdown_timeout=1, max_line_size=1 << 20)
     await runner.setup()
     listeners.append(site.remember)
     try:
         try:
             await web.TCPSite(runner, *address).start()
         except OSError as error:
-            cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror or error
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
             raise RunError(f"cannot listen on {address}: {cause}") from None
         url = f"http://{Address(address.host, runner.addresses[0][1])}/"
         log.info("The live page is at %s", url, extra={"fields": {"url": url}})

@@ -2,7 +2,7 @@
 
 import { brief, byId, bytes, element, shape, show } from "./text.js";
 
-const HEIGHT = 66, ROW = 78, GAP = 48, NARROWEST = 150, WIDEST = 270;
+const HEIGHT = 82, ROW = 92, GAP = 48, NARROWEST = 150, WIDEST = 270;
 
 function boxesOf(state, rate) {
   const steps = state.nodes.map((node) => ({

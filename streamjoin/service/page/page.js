@@ -53,7 +53,7 @@ function showFigures(state) {
 function showTables(state) {
   const partitions = state.partitions.map(({ source, number, time, lag, idle, holds }) => [
     source, String(number), time === null ? "no rows yet" : moment(time), whole(lag),
-    holds ? pill("warn", "holds the watermark") : idle ? pill("faint", "idle") : "",
+    holds ? pill("info", "holds the watermark") : idle ? pill("faint", "idle") : "",
   ]);
   showTable("partitions", ["input", "partition", "event time", "lag", ""], partitions, "This worker reads none.");
   byId("more").textContent = state.more_partitions ? `the slowest; ${whole(state.more_partitions)} more are not shown` : "";

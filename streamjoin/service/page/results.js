@@ -10,6 +10,8 @@ const STEPS = [1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 10800, 2160
 let following = { serial: 0, series: new Map() };
 let job = { nodes: [] };
 
+const inOrder = new Intl.Collator("en", { numeric: true }).compare;
+
 function choices(id, names) {
   const select = byId(id), known = [...select.options].map(({ value }) => value);
   select.append(...names.filter((name) => !known.includes(name)).map((name) => new Option(name, name)));
@@ -24,7 +26,7 @@ export async function showResults(state = job) {
   const { serial, points } = await ask(`results?${query}`);
   if (asked !== following || serial < asked.serial) return;
   asked.serial = serial;
-  for (const [key, time, json] of points) {
+  for (const [key, time, json] of points.sort(([a], [b]) => inOrder(a, b))) {
     const rows = asked.series.get(key) ?? asked.series.set(key, new Map()).get(key);
     rows.set(time, JSON.parse(json));
     if (rows.size > POINTS_KEPT) rows.delete(rows.keys().next().value);
@@ -40,7 +42,7 @@ const isTime = (value, time) => isNumber(value) && [1e3, 1, 1e-3, 1e-6].find((un
 function draw() {
   const series = [...following.series].map(([key, rows], i) => ({
     key, colour: COLOURS[i], rows: [...rows].sort(([a], [b]) => a - b),
-  })).sort((a, b) => a.key.localeCompare(b.key, "en", { numeric: true }));
+  })).sort((a, b) => inOrder(a.key, b.key));
   const latest = series.map(({ rows }) => rows.at(-1));
   const names = [...new Set(latest.flatMap(([, row]) => Object.keys(row)))];
   const keys = job.nodes.find((node) => node.outputs.includes(byId("output").value)).key;

@@ -1,0 +1,17 @@
+FROM python:3.11-slim AS build
+WORKDIR /source
+COPY . .
+RUN python -m venv /opt/streamjoin \
+ && /opt/streamjoin/bin/pip install --no-cache-dir --constraint constraints.txt '.[analytics]'
+
+FROM python:3.11-slim
+COPY --from=build /opt/streamjoin /opt/streamjoin
+RUN useradd --uid 10001 --create-home streamjoin
+USER 10001
+WORKDIR /home/streamjoin
+ENV PATH=/opt/streamjoin/bin:$PATH NUMBA_CACHE_DIR=/home/streamjoin/.kernels
+# Compiles the usual kernels now, and not at each start of a container.
+RUN streamjoin demo > /dev/null
+COPY examples examples
+ENTRYPOINT ["streamjoin"]
+CMD ["--help"]
