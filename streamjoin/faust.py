@@ -25,7 +25,7 @@ log = logging.getLogger("streamjoin")
 _topics: WeakKeyDictionary[Node, Any] = WeakKeyDictionary()
 
 
-def source(topic: Any, *, key: Names = None, time: str | None = None, **options: Any) -> Stream:
+def source(topic: Any, *, key: Names = None, time: Names = None, **options: Any) -> Stream:
     """`sj.source` for a Faust topic. Its `value_type`, if a Record, declares the columns."""
     stream = sources.source(_name(topic), key=key, time=time, **_schema(topic) | options)
     _topics[stream.node] = topic

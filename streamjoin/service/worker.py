@@ -7,6 +7,7 @@ from streamjoin.runtime.context import Context
 from streamjoin.runtime.worker import Worker
 from streamjoin.service.addresses import address
 from streamjoin.service.health import Health
+from streamjoin.topics import client_logs
 from streamjoin.windows.durations import SECOND, Duration, positive
 
 
@@ -27,4 +28,5 @@ class ServiceWorker(Worker):
                 from streamjoin.service.web import serving
 
                 self.url = await stack.enter_async_context(serving(self.health, self.address))
-            await super().run()
+            with client_logs.quietly():
+                await super().run()

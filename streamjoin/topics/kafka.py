@@ -15,6 +15,7 @@ from aiokafka.protocol.admin import CreateTopicsRequest, DeleteGroupsRequest
 from aiokafka.protocol.offset import OffsetRequest
 
 from streamjoin.errors import RunError
+from streamjoin.topics import client_logs
 from streamjoin.topics.base import Extent
 from streamjoin.topics.kafka_client import READ_COMMITTED, Connection, raise_for
 from streamjoin.topics.kafka_group import GroupMember
@@ -23,6 +24,7 @@ from streamjoin.topics.kafka_writer import KafkaWriter
 from streamjoin.topics.security import client_settings
 
 log = logging.getLogger("streamjoin")
+client_logs.install()
 
 _EARLIEST, _LATEST = -2, -1
 _DEFAULT_BATCH_LIMIT = 1 << 20

@@ -1,7 +1,6 @@
 """Why a cluster does not let us in. aiokafka only logs the cause, so we knock once ourselves."""
 
 import asyncio
-import logging
 import ssl
 from collections.abc import Mapping
 from typing import Any
@@ -12,16 +11,6 @@ from aiokafka.protocol.metadata import MetadataRequest
 
 _PATIENCE_MS = 2_000
 _NOT_SECURITY = ("bootstrap_servers", "client_id")
-
-
-def _keeps_secrets(record: logging.LogRecord) -> bool:
-    return not any(type(each).__name__.startswith("SaslAuth") for each in record.args or ())
-
-
-# aiokafka logs each failed attempt as an error. We say once what matters.
-logging.getLogger("aiokafka").addHandler(logging.NullHandler())
-# At the debug level it logs every request, the one with the password among them.
-logging.getLogger("aiokafka.conn").addFilter(_keeps_secrets)
 
 
 async def why_refused(settings: Mapping[str, Any]) -> str | None:
