@@ -58,7 +58,9 @@ def host(app: Any, job: Job, **options: Any) -> None:
 
     The options are those of `Job.serve`; `inputs`, `outputs` and `rejects` take Faust topics too.
     """
-    _read_committed(app)
+    # Faust's other driver, on librdkafka, reads only what is committed as it is.
+    if isinstance(app.transport, driver.Transport):
+        app.transport.Consumer = _CommittedConsumer
 
     @app.service
     class StreamJoin(mode.Service):  # type: ignore[misc]
@@ -111,19 +113,7 @@ class _CommittedThread(driver.AIOKafkaConsumerThread):  # type: ignore[misc]
 
 
 class _CommittedConsumer(driver.Consumer):  # type: ignore[misc]
+    """Outside its exactly-once mode, Faust shows agents aborted results, and has no setting."""
+
     def _new_consumer_thread(self) -> Any:
         return _CommittedThread(self, loop=self.loop, beacon=self.beacon)
-
-
-def _read_committed(app: Any) -> None:
-    """Outside its exactly-once mode, Faust shows agents aborted results, and has no setting."""
-    make = app._new_transport
-
-    def new_transport() -> Any:
-        transport = make()
-        # Its other driver, on librdkafka, reads only what is committed as it is.
-        if isinstance(transport, driver.Transport):
-            transport.Consumer = _CommittedConsumer
-        return transport
-
-    app._new_transport = new_transport

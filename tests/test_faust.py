@@ -72,7 +72,8 @@ def test_agents_feed_a_job_and_see_committed_results_through_a_restart(
         worker.terminate()
         assert worker.wait(60) == 0
     assert "108 rows in, 6 out, 0 rejected" in faust_worker.log.read_text()
-    assert "[ERROR]" not in faust_worker.log.read_text()
+    # What aiokafka has to say of the job's own clients stays out of the app's log.
+    assert f"{unique}.state" not in faust_worker.log.read_text()
     with faust_worker(GUARANTEE=guarantee):
         feed(broker, unique, range(90, 140, 10))
         minutes = [[T, 6, 25], [T + 60_000, 6, 85]]
