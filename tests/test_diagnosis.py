@@ -60,6 +60,17 @@ async def test_a_join_without_results(a, b, cause, words, caplog):
         assert await why(topics) == []
 
 
+async def test_an_input_that_falls_silent_is_named():
+    async with sj.in_memory(paired("pairs"), now=NOON) as topics:
+        for name in "ab":
+            await topics.send(name, rows(0))
+        assert await why(topics) == []
+        await topics.send("a", rows(30))
+        assert await why(topics) == [
+            ("input", "the join has had no rows from b since its last result")
+        ]
+
+
 async def test_an_empty_partition_is_named_until_it_is_passed_over():
     async with sj.in_memory(hourly(idle="5m"), partitions=3, now=NOON) as topics:
         for partition in (0, 2):

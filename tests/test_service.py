@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import os
 import signal
 import socket
 import subprocess
 import threading
+from contextlib import ExitStack, suppress
 
 import pytest
 from click.testing import CliRunner
@@ -15,7 +17,6 @@ from streamjoin.cli import command
 from streamjoin.service.addresses import address
 from tests.serving import ended, get, metric, paired, until
 from tests.support import T, cli, create_topic, parse, produce, spawn, wait_until, write_jsonl
-from tools.broker import free_port
 
 
 def test_an_address_is_loopback_unless_it_says_otherwise():
@@ -90,8 +91,18 @@ async def test_health_fails_while_a_step_hangs(broker, unique):
         await until(lambda: get(health)[0] == 200)
 
 
+def two_ports():
+    """Below those that the system gives to outgoing connections, of which there will be many."""
+    for port in range(20_000 + os.getpid() % 5_000, 30_000, 2):
+        with suppress(OSError), ExitStack() as bound:
+            for each in (port, port + 1):
+                bound.enter_context(socket.create_server(("127.0.0.1", each)))
+            return port
+    raise AssertionError("no two ports in a row are free")
+
+
 def test_each_worker_has_a_page_and_logs_json(broker, unique):
-    source, port = create_topic(broker, f"{unique}a"), free_port()
+    source, port = create_topic(broker, f"{unique}a"), two_ports()
     produce(broker, f"{unique}a", [{"ts": T}, {"ts": T}, b"line\nbreak"])
     call = ["reduce", source, "--time", "ts", "--window", "1m", "--agg", "count", "--http", port]
     call += ["-o", f"kafka://{broker.address}/{unique}", "--workers", 2, "--parallelism", 1]
@@ -103,7 +114,8 @@ def test_each_worker_has_a_page_and_logs_json(broker, unique):
             wait_until(lambda: sorted(get(f"{url}healthz")[1] for url in urls) == roles)
         finally:
             process.send_signal(signal.SIGINT)
-        lines = parse(process.communicate(timeout=60)[1])
+            print(logged := process.communicate(timeout=60)[1])
+    lines = parse(logged)
     assert {line["job"] for line in lines} == {unique} and len({e["pid"] for e in lines}) == 2
     assert sum(sum(line["rows_in"].values()) for line in lines if "rows_in" in line) == 3
     assert any(line["level"] == "warning" and "not JSON" in line["message"] for line in lines)

@@ -42,7 +42,7 @@ class _Mark:
     """The counts when an output last had rows."""
 
     made: Counter[Node] = field(default_factory=Counter)
-    given: Counter[Node] = field(default_factory=Counter)
+    given: Counter[Node | tuple[Node, int]] = field(default_factory=Counter)
     rejected: Counter[str] = field(default_factory=Counter)
     quiet_from: int | None = None
 
@@ -157,10 +157,10 @@ class Diagnosis:
         if upstream or not given:
             return upstream
         step = f"{name} ({node.text})" if node.text else name
-        if isinstance(node.plan, JoinPlan):
+        if isinstance(node.plan, JoinPlan) and node.plan.how == "inner":
             if self._mismatches.get(node, (0,))[0] != traffic.given[node]:
-                self._mismatches[node] = traffic.given[node], self._mismatch(node, node.plan)
-            if node.plan.how == "inner" and (mismatch := self._mismatches[node][1]):
+                self._mismatches[node] = traffic.given[node], self._mismatch(node, node.plan, mark)
+            if mismatch := self._mismatches[node][1]:
                 return mismatch
         operator = task.graph.operators[node]
         if operator.pending() > operator.watermark:
@@ -171,10 +171,16 @@ class Diagnosis:
             return Reason("window", f"{step} needs more rows for its next result")
         return Reason("condition", f"{step} lets no row through")
 
-    def _mismatch(self, node: Node, plan: JoinPlan) -> Reason | None:
+    def _mismatch(self, node: Node, plan: JoinPlan, mark: _Mark) -> Reason | None:
         arrivals = [self._traffic.arrivals[node, port] for port in range(len(plan.names))]
         if silent := [name for name, rows in zip(plan.names, arrivals, strict=True) if not rows]:
             return Reason("input", f"the join has had no rows from {', '.join(silent)}")
+        for port in range(plan.streams if plan.window.kind == "time" else 0):
+            if self._traffic.given[node, port] == mark.given[node, port]:
+                name = plan.names[port]
+                return Reason(
+                    "input", f"the join has had no rows from {name} since its last result"
+                )
         first, *others = (each.frame().sort("time") for each in arrivals)
         for port, other in enumerate(others, 1):
             pair = plan.names[0], plan.names[port]

@@ -40,7 +40,8 @@ class Arrivals:
 class Traffic:
     def __init__(self) -> None:
         self.made: Counter[Node] = Counter()
-        self.given: Counter[Node] = Counter()
+        # By node, and by each of its inputs.
+        self.given: Counter[Node | tuple[Node, int]] = Counter()
         self.arrivals: defaultdict[tuple[Node, int], Arrivals] = defaultdict(Arrivals)
 
     def leaves(self, node: Node, batch: Batch) -> None:
@@ -48,5 +49,6 @@ class Traffic:
 
     def enters(self, node: Node, port: int, batch: Batch) -> None:
         self.given[node] += len(batch)
+        self.given[node, port] += len(batch)
         if node.kind == "join" and len(batch):
             self.arrivals[node, port].add(batch)
