@@ -17,7 +17,7 @@ from streamjoin.formats import json_text
 from streamjoin.windows.arrays import Bytes, Flags, Floats, Ints
 
 JSON = pl.Binary
-MISSING = ["", "NA", "NaN", "nan"]
+MISSING = json_text.MISSING
 
 
 def buffers(column: Any) -> tuple[Ints, Bytes]:
@@ -31,10 +31,13 @@ def buffers(column: Any) -> tuple[Ints, Bytes]:
     return starts, content
 
 
-def parts(column: pl.Series) -> tuple[Ints, Bytes, Flags]:
+def parts(column: Any) -> tuple[Ints, Bytes, Flags]:
     """As `buffers`, and which values are not null."""
-    present = column.is_not_null().to_numpy() if column.has_nulls() else np.ones(len(column), bool)
-    return *buffers(column), np.require(present, requirements="W")
+    array = column.to_arrow() if isinstance(column, pl.Series) else column
+    if not array.null_count:
+        return *buffers(array), np.ones(len(array), np.bool_)
+    bits = np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little")
+    return *buffers(array), bits[array.offset : array.offset + len(array)].view(np.bool_)
 
 
 def allocate(length: int, dtype: type[np.generic]) -> tuple[Any, Any]:
@@ -45,16 +48,17 @@ def allocate(length: int, dtype: type[np.generic]) -> tuple[Any, Any]:
 
 def filled(
     length: int, room: int, fill: Callable[[Bytes, Ints, Flags], None], *, as_text: bool = False
-) -> pl.Series:
-    """A column of bytes, or of what is known to be UTF-8, that a kernel writes."""
+) -> Any:
+    """An Arrow array of bytes, or of what is known to be UTF-8, that a kernel writes."""
     content, out = allocate(room, np.uint8)
     starts, offsets = allocate(length + 1, np.int64)
     valid = np.empty(length, np.bool_)
     fill(out, offsets, valid)
     validity = None if valid.all() else pa.array(valid).buffers()[1]
     memory = [validity, starts, content.slice(0, int(offsets[-1]))]
-    kind = pa.large_string() if as_text else pa.large_binary()
-    return pl.Series(pa.Array.from_buffers(kind, length, memory))
+    return pa.Array.from_buffers(
+        pa.large_string() if as_text else pa.large_binary(), length, memory
+    )
 
 
 def flags(column: pl.Series) -> Flags:
@@ -68,19 +72,19 @@ def text(column: pl.Series) -> pl.Series:
         return text(to_json(column)) if column.dtype.is_nested() else column.cast(pl.String)
     starts, data, present = parts(column)
     fill = partial(json_text.unquote, starts, data, present)
-    return filled(len(column), int(starts[-1] - starts[0]), fill, as_text=True).alias(column.name)
+    return pl.Series(
+        column.name, filled(len(column), int(starts[-1] - starts[0]), fill, as_text=True)
+    )
 
 
 def is_missing(column: pl.Series) -> Flags:
     if column.dtype.is_float():
         return flags(column.fill_nan(None).is_null())
     if column.dtype in (JSON, pl.String):
-        return _is_missing_text(text(column).str.strip_chars())
+        found = np.empty(len(column), np.bool_)
+        json_text.missing(*parts(text(column)), found)
+        return found
     return column.is_null().to_numpy()
-
-
-def _is_missing_text(texts: pl.Series) -> Flags:
-    return flags(texts.is_in([*MISSING, None], nulls_equal=True))
 
 
 def numbers(column: pl.Series) -> tuple[Floats, Flags]:
@@ -94,29 +98,34 @@ def numbers(column: pl.Series) -> tuple[Floats, Flags]:
     if len(odd := np.flatnonzero(~np.isfinite(values))):
         texts = text(column[odd]).str.strip_chars()
         values[odd] = texts.cast(pl.Float64, strict=False).to_numpy()
-        bad[odd] = ~np.isfinite(values[odd]) & ~_is_missing_text(texts)
+        bad[odd] = ~np.isfinite(values[odd]) & ~is_missing(texts)
     return values, bad
 
 
 def to_json(column: pl.Series) -> pl.Series:
     """Each value as JSON text. Null stays null."""
+    return column if column.dtype == JSON else pl.Series(column.name, json_texts(column)).cast(JSON)
+
+
+def json_texts(column: pl.Series) -> Any:
+    """As `to_json`, but whichever of Polars and Arrow has them, for `parts`."""
     dtype = column.dtype
     if dtype == JSON:
         return column
     if dtype.is_float() and not (finite := column.is_finite()).all():
         column = column.set(~finite.fill_null(True), None)
     if dtype.is_numeric() or dtype in (pl.Boolean, pl.Null):
-        return column.cast(pl.String).cast(JSON)
+        return column.cast(pl.String)
     if dtype.is_nested():
         # Polars writes JSON only of a struct.
         wrapped = column.to_frame("v").to_struct(column.name).struct.json_encode()
         inner = wrapped.str.strip_prefix('{"v":').str.strip_suffix("}")
-        return inner.set(column.is_null(), None).cast(JSON)
+        return inner.set(column.is_null(), None)
     texts = column.dt.to_string("iso:strict") if dtype.is_temporal() else column.cast(pl.String)
     starts, data, present = parts(texts)
     room = 6 * int(starts[-1] - starts[0]) + 2 * len(column)
     fill = partial(json_text.quote, starts, data, present)
-    return filled(len(column), room, fill).alias(column.name)
+    return filled(len(column), room, fill)
 
 
 def concat(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
@@ -193,6 +202,8 @@ def plain(rows: pl.DataFrame) -> pl.DataFrame:
 
 def foreign(rows: pl.DataFrame) -> pl.DataFrame:
     """A frame made elsewhere. Its bytes become Base64 text, since Binary means JSON here."""
+    wrapped = (column for column in rows if isinstance(column.dtype, pl.BaseExtension))
+    rows = rows.with_columns(column.ext.storage() for column in wrapped)
     binary = {name: dtype for name, dtype in rows.schema.items() if _holds_bytes(dtype)}
     return rows.with_columns(
         _as_base64(pl.selectors.by_name(name).as_expr(), dtype).alias(name)

@@ -215,6 +215,8 @@ def test_pandas_as_a_spreadsheet_leaves_it():
         {"day": [date(2026, 1, 1)], "at": [time(5, 6)], "value": [Decimal("1.5")]}
     )
     assert daily(spread, ["day", "at"])["out"]["total"].to_list() == [1.5]
+    periods = pd.DataFrame({"ts": pd.period_range("2026-01-01", periods=2), "value": [1, 2]})
+    assert daily(periods)["out"]["total"].to_list() == [1, 2]
     with pytest.raises(sj.JobError, match="no path, topic or DataFrame"):
         daily(5)
 

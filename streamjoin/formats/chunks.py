@@ -65,7 +65,7 @@ def text_chunks(
             rest = data[used:size].tobytes()
             if len(rest) > LONGEST_MESSAGE:
                 chunk, after = _too_long(rest, line), line + 1
-                while not (end := re.search(b"\r?\n", rest)) and rest:
+                while not (end := re.search(b"\r\n?|\n", rest)) and rest:
                     rest = stream.read(CHUNK_BYTES)
                 rest = rest[end.end() :] if end else b""
             yield chunk
@@ -76,7 +76,8 @@ def text_chunks(
 
 def _too_long(text: bytes, line: int) -> Chunk:
     raw = pa.array([text[:_BYTES_SHOWN].partition(b"\n")[0] + "…".encode()], pa.large_binary())
-    decoded = Decoded([], np.empty(0, np.int64), lambda *_: [], {_TOO_LONG: np.zeros(1, np.int64)})
+    reason = _TOO_LONG + ": a quote or bracket is not closed" * (b"\n" in text[:-1])
+    decoded = Decoded([], np.empty(0, np.int64), lambda *_: [], {reason: np.zeros(1, np.int64)})
     return Chunk(np.array([line]), raw, lambda: decoded)
 
 

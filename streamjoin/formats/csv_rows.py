@@ -146,10 +146,8 @@ class CsvFile:
             mode = csv_scan.AS_NUMBERS if surveying else census.mode(name)
             room = int(np.abs(spans[:, column, 1]).sum() - spans[:, column, 0].sum()) + len(spans)
             fill = partial(csv_scan.copy, data, spans, column, mode, self._marks)
-            cells = columns.filled(len(spans), room, fill).alias(name)
-            made.append(
-                cells if not surveying and census.is_numbers(name) else cells.cast(pl.String)
-            )
+            as_text = surveying or not census.is_numbers(name)
+            made.append(pl.Series(name, columns.filled(len(spans), room, fill, as_text=as_text)))
         return made
 
 

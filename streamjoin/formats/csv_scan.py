@@ -6,6 +6,7 @@ the line nor the text of a row that is rejected later. Here a damaged row ends w
 
 import numpy as np
 
+from streamjoin.formats.json_text import MISSING_WORDS
 from streamjoin.windows.arrays import Bytes, Flags, Ints, kernel
 
 BLANK, RAGGED, UNCLOSED = 1, -1, -2
@@ -20,7 +21,6 @@ AS_KEY, AS_TEXT, AS_NUMBERS = range(3)
 
 _QUOTE, _SPACE, _NEWLINE, _RETURN, _MINUS, _PLUS, _DOT, _COMMA, _ZERO, _NINE = b'" \n\r-+.,09'
 _E = ord("e")
-_MISSING = tuple(int.from_bytes(word, "little") for word in (b"NA", b"NaN", b"nan"))
 
 
 @kernel
@@ -135,7 +135,7 @@ def _kind(data: Bytes, at: int, end: int, marks: int) -> int:
         word = 0
         for i in range(min(end - at, 4)):
             word |= _byte(data, at + i) << 8 * i
-        return MISSING if word in _MISSING and end - at < 4 else TEXT
+        return MISSING if word in MISSING_WORDS and end - at < 4 else TEXT
     start = at + (_byte(data, at) == _MINUS)
     at, kind = _digits(data, start, end), NUMBER
     whole, zero = at - start, at > start and _byte(data, start) == _ZERO

@@ -1,6 +1,7 @@
 """What users pass as a DataFrame, as one of Polars."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import polars as pl
@@ -32,13 +33,15 @@ def _from_pandas(frame: Any) -> pl.DataFrame:
     levels = [name for name in frame.index.names if name and name not in frame.columns]
     if levels or (frame.index.dtype.kind == "M" and not frame.index.name):
         frame = frame.reset_index(levels or None)
-    made = []
-    for name, values in frame.items():
-        try:
-            typed = pl.DataFrame({str(name): pa.array(values, from_pandas=True)})
-            made.append(columns.foreign(typed).to_series())
-        except (pa.ArrowException, OverflowError):
-            # Arrow takes one type a column, where a spreadsheet leaves words among numbers.
-            mixed = values.astype(object).where(values.notna(), None).tolist()
-            made.append(python_rows.column(str(name), mixed))
+    made = [_from_pandas_column(str(name), values) for name, values in frame.items()]
     return pl.DataFrame(made or None, height=len(frame))
+
+
+def _from_pandas_column(name: str, values: Any) -> pl.Series:
+    with suppress(pa.ArrowException, OverflowError):
+        array = pa.array(values, from_pandas=True)
+        # Periods and intervals would become the bare numbers that they are stored as.
+        if not isinstance(array.type, pa.ExtensionType):
+            return columns.foreign(pl.DataFrame({name: array})).to_series()
+    # Arrow takes one type a column, where a spreadsheet leaves words among numbers.
+    return python_rows.column(name, values.astype(object).where(values.notna(), None).tolist())

@@ -67,7 +67,7 @@ def _name(token: bytes) -> str:
 def _values(data: Bytes, cells: Ints, cell_of: Ints) -> pl.Series:
     size = cells[-1, json_scan.CELL_END] - cells[0, json_scan.CELL_START] if len(cells) else 0
     fill = partial(json_scan.copy, data, cells, cell_of)
-    return columns.filled(len(cell_of), int(size) * 4 // 3 + 1, fill)
+    return pl.Series(columns.filled(len(cell_of), int(size) * 4 // 3 + 1, fill))
 
 
 def spread(outer: Decoded, field: str) -> Decoded:
@@ -117,7 +117,7 @@ def _objects(rows: pl.DataFrame, ending: str) -> Any:
     names = (json.dumps(name, ensure_ascii=False) for name in rows.columns)
     labels = [_bytes(f"{',' if i else '{'}{name}:") for i, name in enumerate(names)]
     close = _bytes(("}" if labels else "{}") + ending)
-    values = [columns.parts(columns.to_json(each)) for each in rows]
+    values = [columns.parts(columns.json_texts(each)) for each in rows]
     sizes = np.full(len(rows), sum(map(len, [*labels, close])))
     for starts, _, present in values:
         json_text.measure(starts, present, sizes)

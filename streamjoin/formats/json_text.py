@@ -11,6 +11,10 @@ _QUOTE, _BACKSLASH, _SPACE, _U, _NINE = b'"\\ u9'
 _LETTERS, _CONTROLS = tuple(b"bfnrt"), tuple(b"\b\f\n\r\t")
 _HEX, _NULL = tuple(b"0123456789abcdef"), tuple(b"null")
 
+MISSING = ["", "NA", "NaN", "nan"]
+# Each as a number, its first letter lowest. None is longer than three.
+MISSING_WORDS = tuple(int.from_bytes(text.encode(), "little") for text in MISSING)
+
 
 @kernel
 def _copy(data: Bytes, start: int, end: int, out: Bytes, n: int) -> int:
@@ -106,6 +110,21 @@ def _unescape(data: Bytes, at: int, end: int, out: Bytes, n: int) -> tuple[int, 
     for i in range(more):
         out[n + 1 + i] = 0x80 | code >> 6 * (more - 1 - i) & 0x3F
     return after, n + 1 + more
+
+
+@kernel
+def missing(starts: Ints, data: Bytes, present: Flags, found: Flags) -> None:
+    """Of text, which may have white space around it."""
+    for row in range(len(found)):
+        at, end = starts[row], starts[row + 1]
+        while at < end and data[at] <= _SPACE:
+            at += 1
+        while at < end and data[end - 1] <= _SPACE:
+            end -= 1
+        word = 0
+        for i in range(min(end - at, 4)):
+            word |= int(data[at + i]) << 8 * i
+        found[row] = not present[row] or (end - at < 4 and word in MISSING_WORDS)
 
 
 @kernel

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from streamjoin.windows.arrays import Bytes, Ints, kernel
+from streamjoin.formats.json_text import MISSING_WORDS
+from streamjoin.windows.arrays import Bytes, Flags, Ints, kernel
 from streamjoin.windows.durations import DAY, EARLIEST, LATEST, SECOND
 
 # The first four are also the power of a thousand that the unit has to the second.
 SECONDS, MILLISECONDS, MICROSECONDS, NANOSECONDS, ZONED, LOCAL = range(6)
-UNREADABLE, NO_UNIT, OUT_OF_RANGE = -1, -2, -3
+UNREADABLE, NO_UNIT, OUT_OF_RANGE, MISSING = -1, -2, -3, -4
 BY_SIZE = -1
 
 _1980 = 3_652 * DAY
@@ -24,7 +25,7 @@ def _byte(data: Bytes, at: int) -> int:
 
 
 @kernel
-def scan(data: Bytes, offsets: Ints, unit: int, times: Ints, forms: Ints) -> None:
+def scan(offsets: Ints, data: Bytes, present: Flags, unit: int, times: Ints, forms: Ints) -> None:
     """A LOCAL time is written as if its zone were UTC."""
     for row in range(len(times)):
         at, end = offsets[row], offsets[row + 1]
@@ -33,13 +34,23 @@ def scan(data: Bytes, offsets: Ints, unit: int, times: Ints, forms: Ints) -> Non
         while at < end and _byte(data, end - 1) in (_QUOTE, _SPACE):
             end -= 1
         mark = _byte(data, at + 4) if end - at >= 10 else 0
-        # With the year first, 2026/03/04 is no less clear than 2026-03-04.
-        if mark in (_MINUS, _SLASH) and _byte(data, at + 7) == mark:
+        if not present[row] or (end - at < 4 and _word(data, at, end) in MISSING_WORDS):
+            time, form = 0, MISSING
+        elif mark in (_MINUS, _SLASH) and _byte(data, at + 7) == mark:
+            # With the year first, 2026/03/04 is no less clear than 2026-03-04.
             time, form = _iso(data, at, end)
         else:
             time, form = _epoch(data, at, end, unit)
         times[row] = time
         forms[row] = form if form < 0 or EARLIEST <= time < LATEST else OUT_OF_RANGE
+
+
+@kernel
+def _word(data: Bytes, at: int, end: int) -> int:
+    word = 0
+    for i in range(end - at):
+        word |= _byte(data, at + i) << 8 * i
+    return word
 
 
 @kernel

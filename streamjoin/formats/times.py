@@ -16,23 +16,24 @@ from streamjoin import columns
 from streamjoin.errors import JobError
 from streamjoin.formats import time_scan
 from streamjoin.windows.arrays import Flags, Ints
-from streamjoin.windows.durations import EARLIEST, LATEST, UNITS
+from streamjoin.windows.durations import EARLIEST, END, LATEST, UNITS
 
 EPOCH_UNITS = ("s", "ms", "us", "ns")
 
-_MISSING, _CLOCK_CHANGE, _UNFIT = -4, -5, -6
+_CLOCK_CHANGE, _UNFIT = -5, -6
 _REASONS = {
     time_scan.UNREADABLE: "bad time: {name} is not ISO 8601 or an epoch; give --time-format",
     _UNFIT: "bad time: {name} does not fit the format {layout}",
     time_scan.NO_UNIT: "bad time: {name} is no epoch time from 1980 to 2200; give --time-unit",
     time_scan.OUT_OF_RANGE: "bad time: {name} is outside the years 1740 to 2200",
-    _MISSING: "no time: {name}",
+    time_scan.MISSING: "no time: {name}",
     _CLOCK_CHANGE: "bad time: a clock change in {zone} skips or repeats {name}; add its offset",
 }
 
 
 @dataclass(frozen=True)
 class Times:
+    # END where there is none.
     values: Ints
     # The form of the first readable one.
     form: str | None
@@ -57,24 +58,22 @@ def read(
         forms = np.full(len(column), time_scan.ZONED if dtype.time_zone else time_scan.LOCAL)
         forms[(ticks < EARLIEST // tick) | (ticks >= LATEST // tick)] = time_scan.OUT_OF_RANGE
         if len(odd := np.flatnonzero(column.is_null().to_numpy())):
-            forms[odd] = np.where(columns.is_missing(given[odd]), _MISSING, _UNFIT)
+            forms[odd] = np.where(columns.is_missing(given[odd]), time_scan.MISSING, _UNFIT)
     else:
         tokens = column if dtype == columns.JSON else columns.text(column)
-        offsets, data = columns.buffers(tokens.fill_null("") if tokens.has_nulls() else tokens)
         values, forms = np.empty((2, len(column)), np.int64)
         code = EPOCH_UNITS.index(unit) if unit else time_scan.BY_SIZE
-        time_scan.scan(data, offsets, code, values, forms)
-        if len(odd := np.flatnonzero(forms == time_scan.UNREADABLE)):
-            forms[odd[columns.is_missing(column[odd])]] = _MISSING
+        time_scan.scan(*columns.parts(tokens), code, values, forms)
     if timezone != "UTC" and len(local := np.flatnonzero(forms == time_scan.LOCAL)):
         clock = pl.Series(values[local]).cast(pl.Datetime("ns"))
         zoned = clock.dt.replace_time_zone(timezone, ambiguous="null", non_existent="null")
         values[local] = zoned.to_physical().fill_null(0).to_numpy()
         forms[local[zoned.is_null().to_numpy()]] = _CLOCK_CHANGE
     good = forms >= 0
+    values[unread := np.flatnonzero(~good)] = END
     faults = {
         _REASONS[fault].format(name=column.name, zone=timezone, layout=layout): forms == fault
-        for fault in np.unique(forms[~good]).tolist()
+        for fault in sorted(set(forms[unread].tolist()))
     }
     if not good.any():
         return Times(values, None, faults)

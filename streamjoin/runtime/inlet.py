@@ -89,9 +89,7 @@ class Inlet:
         found = [*decoded.names, *present(rows, paths)]
         if not self.source.time:
             return decoded.names, found, START
-        read = self._times(rows)
-        readable = ~np.any(list(read.faults.values()), axis=0) if read.faults else True
-        return decoded.names, found, int(read.values.min(initial=END, where=readable))
+        return decoded.names, found, int(self._times(rows).values.min(initial=END))
 
     def _decoded(self, chunk: Chunk) -> Decoded:
         decoded, readings = chunk.decode(), self.source.readings
@@ -194,8 +192,7 @@ class Inlet:
         if batch.raw is None and source.columns and any(map(np.any, faults.values())):
             # A reject must show the value that did not fit, not the null that took its place.
             batch = replace(batch, raw=json_rows.encode(batch.rows))
-        batch = yield from replace(batch, rows=rows).without(faults)
-        batch = yield from batch.keyed(source.key)
+        batch = yield from replace(batch, rows=rows).keyed(source.key, faults)
         return _as_updates(batch, fetch) if source.is_table and self.origin.is_topic else batch
 
 
