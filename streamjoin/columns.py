@@ -203,12 +203,20 @@ def plain(rows: pl.DataFrame) -> pl.DataFrame:
 def foreign(rows: pl.DataFrame) -> pl.DataFrame:
     """A frame made elsewhere. Its bytes become Base64 text, since Binary means JSON here."""
     wrapped = (column for column in rows if isinstance(column.dtype, pl.BaseExtension))
-    rows = rows.with_columns(column.ext.storage() for column in wrapped)
+    rows = rows.with_columns(map(_unwrapped, wrapped))
     binary = {name: dtype for name, dtype in rows.schema.items() if _holds_bytes(dtype)}
     return rows.with_columns(
         _as_base64(pl.selectors.by_name(name).as_expr(), dtype).alias(name)
         for name, dtype in binary.items()
     )
+
+
+def _unwrapped(column: pl.Series) -> pl.Series:
+    """A UUID becomes its usual text, so that it meets the same key from JSON."""
+    dtype, stored = column.dtype, column.ext.storage()
+    if not isinstance(dtype, pl.BaseExtension) or dtype.ext_name() != "arrow.uuid":
+        return stored
+    return stored.bin.encode("hex").str.replace("(.{8})(.{4})(.{4})(.{4})", "$1-$2-$3-$4-")
 
 
 def _holds_bytes(dtype: Any) -> bool:

@@ -9,6 +9,7 @@ from datetime import date, datetime, time
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
+import duckdb
 import pandas as pd
 import polars as pl
 import pytest
@@ -237,6 +238,12 @@ def test_parquet_of_many_row_groups_and_types(tmp_path, monkeypatch):
     assert (rows[1]["blob"], rows[1]["device"]) == ("/w==", {"id": 1, "blob": "/w=="})
     with pytest.raises(sj.RunError, match="cannot read"):
         read(write(tmp_path / "in.parquet", "no"), tmp_path)
+
+
+def test_a_uuid_in_parquet_is_its_text(tmp_path):
+    device = "76998745-e74f-4690-9fec-61ad120cd9f5"
+    duckdb.sql(f"COPY (SELECT '{device}'::UUID AS id) TO '{tmp_path / 'in.parquet'}'")
+    assert read(tmp_path / "in.parquet", tmp_path, key="id")[0] == [{"id": device}]
 
 
 @dataclass
