@@ -18,6 +18,8 @@ from streamjoin.windows.arrays import Bytes, Flags, Floats, Ints
 
 JSON = pl.Binary
 MISSING = json_text.MISSING
+# A kernel that writes the bytes of values, their offsets, and which are not null.
+Fill = Callable[[Bytes, Ints, Flags], None]
 
 
 def buffers(column: Any) -> tuple[Ints, Bytes]:
@@ -46,19 +48,22 @@ def allocate(length: int, dtype: type[np.generic]) -> tuple[Any, Any]:
     return buffer, np.frombuffer(buffer, dtype)
 
 
-def filled(
-    length: int, room: int, fill: Callable[[Bytes, Ints, Flags], None], *, as_text: bool = False
-) -> Any:
-    """An Arrow array of bytes, or of what is known to be UTF-8, that a kernel writes."""
+def filled(length: int, room: int, fill: Fill, *, as_text: bool = False) -> pl.Series:
+    """A column of bytes, or of what is known to be UTF-8, that a kernel writes."""
+    return pl.Series(_filled(length, room, fill, as_text=as_text))
+
+
+def _filled(length: int, room: int, fill: Fill, *, as_text: bool = False) -> Any:
     content, out = allocate(room, np.uint8)
     starts, offsets = allocate(length + 1, np.int64)
-    valid = np.empty(length, np.bool_)
+    valid, validity = np.empty(length, np.bool_), None
     fill(out, offsets, valid)
-    validity = None if valid.all() else pa.array(valid).buffers()[1]
-    memory = [validity, starts, content.slice(0, int(offsets[-1]))]
-    return pa.Array.from_buffers(
-        pa.large_string() if as_text else pa.large_binary(), length, memory
-    )
+    if not valid.all():
+        # pa.array would do this too, but imports pandas.
+        validity, bits = allocate((length + 7) // 8, np.uint8)
+        bits[:] = np.packbits(valid, bitorder="little")
+    kind = pa.large_string() if as_text else pa.large_binary()
+    return pa.Array.from_buffers(kind, length, [validity, starts, content[: int(offsets[-1])]])
 
 
 def flags(column: pl.Series) -> Flags:
@@ -72,9 +77,7 @@ def text(column: pl.Series) -> pl.Series:
         return text(to_json(column)) if column.dtype.is_nested() else column.cast(pl.String)
     starts, data, present = parts(column)
     fill = partial(json_text.unquote, starts, data, present)
-    return pl.Series(
-        column.name, filled(len(column), int(starts[-1] - starts[0]), fill, as_text=True)
-    )
+    return filled(len(column), int(starts[-1] - starts[0]), fill, as_text=True).alias(column.name)
 
 
 def is_missing(column: pl.Series) -> Flags:
@@ -125,7 +128,7 @@ def json_texts(column: pl.Series) -> Any:
     starts, data, present = parts(texts)
     room = 6 * int(starts[-1] - starts[0]) + 2 * len(column)
     fill = partial(json_text.quote, starts, data, present)
-    return filled(len(column), room, fill)
+    return _filled(len(column), room, fill)
 
 
 def concat(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
@@ -203,20 +206,12 @@ def plain(rows: pl.DataFrame) -> pl.DataFrame:
 def foreign(rows: pl.DataFrame) -> pl.DataFrame:
     """A frame made elsewhere. Its bytes become Base64 text, since Binary means JSON here."""
     wrapped = (column for column in rows if isinstance(column.dtype, pl.BaseExtension))
-    rows = rows.with_columns(map(_unwrapped, wrapped))
+    rows = rows.with_columns(column.ext.storage() for column in wrapped)
     binary = {name: dtype for name, dtype in rows.schema.items() if _holds_bytes(dtype)}
     return rows.with_columns(
         _as_base64(pl.selectors.by_name(name).as_expr(), dtype).alias(name)
         for name, dtype in binary.items()
     )
-
-
-def _unwrapped(column: pl.Series) -> pl.Series:
-    """A UUID becomes its usual text, so that it meets the same key from JSON."""
-    dtype, stored = column.dtype, column.ext.storage()
-    if not isinstance(dtype, pl.BaseExtension) or dtype.ext_name() != "arrow.uuid":
-        return stored
-    return stored.bin.encode("hex").str.replace("(.{8})(.{4})(.{4})(.{4})", "$1-$2-$3-$4-")
 
 
 def _holds_bytes(dtype: Any) -> bool:

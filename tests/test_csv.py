@@ -100,11 +100,12 @@ def test_a_point_among_decimal_commas_is_never_guessed(tmp_path):
     assert [row["value"] for row in read(path, tmp_path, time="ts")[0]] == ["0.5", "1.234"]
 
 
-def test_grouped_digits_need_the_decimal_mark_named(tmp_path):
+def test_grouped_digits_need_the_decimal_mark_named(tmp_path, caplog):
     path = write(tmp_path / "in.csv", f'ts,room,value\n{T},lab,"1,234,567.5"\n{T},lab,0.5\n')
     assert [reject["reason"] for reject in run("reduce", path, *MEANS)[1]] == [
         "not a number: value"
     ]
+    assert "line 2: 1,234,567.5 in value is text: if it is a number, give --decimal" in caplog.text
     assert reduced(path, "--decimal", "point")[0]["value_mean"] == 1234568 / 2
 
 

@@ -113,17 +113,25 @@ def parquet_rows(path: Path, only: Collection[str] | None) -> Iterator[Chunk]:
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path) as file:
-        yield from frame_rows(columns.foreign(pl.DataFrame(file.schema_arrow.empty_table())))
+        yield from frame_rows(_from_arrow(pa.Table.from_batches([], file.schema_arrow)))
         names = file.schema_arrow.names
         wanted = None if only is None else [name for name in names if name in only] or names[:1]
         held: list[pl.DataFrame] = []
         first = 1
         for batch in file.iter_batches(CHUNK_ROWS, columns=wanted, use_threads=False):
             # Where Arrow ends a batch depends on the columns read, and a chunk's end must not.
-            held.append(columns.foreign(pl.DataFrame(batch)))
+            held.append(_from_arrow(batch))
             if sum(map(len, held)) >= CHUNK_ROWS:
                 rows = pl.concat(held)
                 yield from frame_rows(rows[:CHUNK_ROWS], first)
                 held, first = [rows[CHUNK_ROWS:]], first + CHUNK_ROWS
         if held:
             yield from frame_rows(pl.concat(held), first)
+
+
+def _from_arrow(table: Any) -> pl.DataFrame:
+    """A UUID becomes its usual text, so that it meets the same key from JSON."""
+    rows, groups = pl.DataFrame(table), "(.{8})(.{4})(.{4})(.{4})"
+    ids = (rows[field.name] for field in table.schema if field.type == pa.uuid())
+    texts = (each.bin.encode("hex").str.replace(groups, "$1-$2-$3-$4-") for each in ids)
+    return columns.foreign(rows.with_columns(texts))

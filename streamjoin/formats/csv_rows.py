@@ -1,6 +1,8 @@
 """Reading CSV. A column is numbers if all its cells are, so the first pass counts them."""
 
 import codecs
+import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +22,8 @@ from streamjoin.formats.decoded import Decoded
 from streamjoin.formats.source import Reading
 from streamjoin.windows.arrays import Bytes, Ints
 
+log = logging.getLogger("streamjoin")
+
 _NOT_UTF8 = -9
 _REASONS = {
     csv_scan.RAGGED: "wrong number of fields: the header has {width}",
@@ -36,8 +40,10 @@ class Census:
     reading: Reading
     # For each column, how many cells of each kind.
     counts: dict[str, Ints] = field(default_factory=dict)
-    # For each column, where it has a number such as 1.234 that could be read in two ways.
+    # For each column, where it has a number such as 1.234 that could be read in two ways;
+    # and one such as 1,234.5 that is not read until the decimal mark is known.
     doubts: dict[str, str] = field(default_factory=dict)
+    unread: dict[str, str] = field(default_factory=dict)
 
     def is_numbers(self, name: str) -> bool:
         return self.mode(name) == csv_scan.AS_NUMBERS and not self.counts[name][TEXT]
@@ -50,6 +56,8 @@ class Census:
         return csv_scan.AS_NUMBERS if mostly else csv_scan.AS_TEXT
 
     def settle(self) -> None:
+        for where in self.unread.values():
+            log.warning("%s is text: if it is a number, give --decimal point or comma", where)
         numeric = [name for name in self.counts if self.mode(name) == csv_scan.AS_NUMBERS]
         if any(self.counts[name][COMMA_NUMBER] for name in numeric):
             for name in numeric:
@@ -120,13 +128,25 @@ class CsvFile:
     def _count(self, data: Bytes, spans: Ints, lines: Ints) -> None:
         counts, examples = np.zeros((2, len(self._names), len(csv_scan.KINDS)), np.int64)
         csv_scan.tally(data, spans, self._marks, counts, examples)
+        reading = self._census.reading
+
+        def example(column: int, kind: int) -> tuple[str, str]:
+            row, name = examples[column, kind], self._names[column]
+            value = self._columns(True, data, spans, [name], row, row + 1)[0].item()
+            return value, f"{self._label}, line {lines[row]}: {value} in {name}"
+
         for column, name in enumerate(self._names):
             self._census.counts[name] += counts[column]
-            if counts[column, GROUPED] and not self._census.reading.decimal:
-                row = examples[column, GROUPED]
-                value = self._columns(True, data, spans, [name], row, row + 1)[0].item()
-                where = f"{self._label}, line {lines[row]}: {value} in {name}"
-                self._census.doubts.setdefault(name, where)
+            if not reading.decimal and counts[column, GROUPED]:
+                self._census.doubts.setdefault(name, example(column, GROUPED)[1])
+            if (
+                not reading.decimal
+                and counts[column, TEXT]
+                and name in reading.named - reading.texts
+            ):
+                value, where = example(column, TEXT)
+                if re.fullmatch(r"-?\d[\d.]*,\d[\d.,]*", value):
+                    self._census.unread.setdefault(name, where)
 
     def _kept(self) -> list[str]:
         """Without a name, a first column only numbers the rows, and an empty one is nothing."""
@@ -147,7 +167,7 @@ class CsvFile:
             room = int(np.abs(spans[:, column, 1]).sum() - spans[:, column, 0].sum()) + len(spans)
             fill = partial(csv_scan.copy, data, spans, column, mode, self._marks)
             as_text = surveying or not census.is_numbers(name)
-            made.append(pl.Series(name, columns.filled(len(spans), room, fill, as_text=as_text)))
+            made.append(columns.filled(len(spans), room, fill, as_text=as_text).alias(name))
         return made
 
 

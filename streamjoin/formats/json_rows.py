@@ -67,7 +67,7 @@ def _name(token: bytes) -> str:
 def _values(data: Bytes, cells: Ints, cell_of: Ints) -> pl.Series:
     size = cells[-1, json_scan.CELL_END] - cells[0, json_scan.CELL_START] if len(cells) else 0
     fill = partial(json_scan.copy, data, cells, cell_of)
-    return pl.Series(columns.filled(len(cell_of), int(size) * 4 // 3 + 1, fill))
+    return columns.filled(len(cell_of), int(size) * 4 // 3 + 1, fill)
 
 
 def spread(outer: Decoded, field: str) -> Decoded:
