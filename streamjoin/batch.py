@@ -66,7 +66,7 @@ class Rejects:
             ]
             raw = pl.Series(texts, dtype=pl.String)
         reason = each(self.reason) if self.details is None else f"{self.reason}: " + self.details
-        source = each(self.origin and self.origin.source)
+        source = each(self.origin.source if self.origin else None)
         made = {"reason": reason, "operator": each(operator), "source": source}
         return pl.DataFrame(made | {"position": position, "raw": raw})
 

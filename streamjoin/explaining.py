@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from streamjoin.job import Job
 from streamjoin.joins.plan import JoinPlan
-from streamjoin.operators.reduce import Reduce, Reduction
+from streamjoin.operators.apply import Application
+from streamjoin.operators.reduce import Reduce
+from streamjoin.operators.reduction import Reduction
 from streamjoin.plan import Node
 from streamjoin.runtime.graph import Graph
 from streamjoin.windows.durations import END, SECOND, nanoseconds
@@ -108,7 +110,8 @@ def _reduce(
         or window.size == "all"
         or (reduction.fill and reduction.max_gap == END)
     )
-    notes = [_FOR_EVER] if endless and window.silence == END else []
+    carries = isinstance(reduction, Application) and reduction.previous and reduction.forget == END
+    notes = [_FOR_EVER] if carries or (endless and window.silence == END) else []
     return results, states * 8 * (5 + operator.layout.width) + kept + keys * _KEY_BYTES, notes
 
 

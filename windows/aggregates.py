@@ -78,7 +78,11 @@ class Aggregate:
         return [f"{name}_{field}" for field in self.fields] or [name]
 
     def __str__(self) -> str:
-        columns = dict.fromkeys(str(column) for part in self.parts for column in part.columns)
+        # Stored jobs are known by this text, and how Polars prints an expression may change.
+        used = (column for part in self.parts for column in part.columns)
+        columns = dict.fromkeys(
+            c if isinstance(c, str) else f"f({', '.join(c.meta.root_names())})" for c in used
+        )
         return f"{self.name}({', '.join(columns)})"
 
 

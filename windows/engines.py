@@ -6,6 +6,7 @@ Keys are small whole numbers. Saved state is tables whose `key` column holds tho
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -50,14 +51,14 @@ def state_column(states: Floats) -> pl.Series:
 class _Queued:
     """The arrays behind `kernels.Queues`."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, item_fields: int) -> None:
         self.width = layout.width
         self.key_count = 0
-        self.queues = k.Queues(
+        self.queues: Any = k.Queues(
             layout.ops,
             np.zeros((0, len(k.KEY_FIELDS)), np.int64),
             np.zeros((0, layout.width)),
-            np.zeros((1, len(k.ITEM_FIELDS)), np.int64),
+            np.zeros((1, item_fields), np.int64),
             np.zeros((1, layout.width)),
             np.zeros(len(k.POOL_FIELDS), np.int64),
         )
@@ -65,10 +66,15 @@ class _Queued:
     def reserve(self, keys: Ints) -> None:
         """Make room to push an item for each of `keys`."""
         self.key_count = max(self.key_count, int(keys.max(initial=-1)) + 1)
-        ops, by_key, back, items, states, pool = self.queues
-        room = int(pool[k.HELD]) + len(keys) + 1
-        by_key, back = grown(by_key, self.key_count), grown(back, self.key_count)
-        self.queues = k.Queues(ops, by_key, back, grown(items, room), grown(states, room), pool)
+        room = int(self.queues.pool[k.HELD]) + len(keys) + 1
+        # One at a time, so that only one array is ever held twice.
+        for name, length in {
+            "keys": self.key_count,
+            "back": self.key_count,
+            "items": room,
+            "states": room,
+        }.items():
+            self.queues = self.queues._replace(**{name: grown(getattr(self.queues, name), length)})
 
     def buffers(self, rows: int) -> tuple[Ints, Floats]:
         return np.empty((len(k.OUT_FIELDS), rows), np.int64), np.empty((rows, self.width))
@@ -84,7 +90,10 @@ class _Queued:
         fields = {"stamp": k.STAMP, "time": k.TIME, "position": k.POSITION}
         return pl.DataFrame(
             {"key": key, "front": front.astype(bool)}
-            | {name: items[item, field] for name, field in fields.items()}
+            | {
+                name: items[item, at] if at < items.shape[1] else 0 * item
+                for name, at in fields.items()
+            }
             | {"rows": keys[key, k.ROWS], "seen": keys[key, k.SEEN]}
         ).with_columns(state_column(self.queues.states[item]))
 
@@ -104,7 +113,7 @@ class GridWindows:
         self.grid = grid
         self.first_open = grid.first_open(watermark)
         self._ops = layout.ops
-        self._queued = _Queued(layout)
+        self._queued = _Queued(layout, k.TIME)
         self._live = _NOTHING
         self._latest = START
         self._earliest = END
@@ -169,10 +178,15 @@ class GridWindows:
                 self._queued.queues, live, lives, panes, states, self.first_open, until, out, totals
             )
             panes, states, self._live = panes[used:], states[used:], live[:lives]
-            if n:
-                number = out[k.OUT_WINDOW, :n]
+            for at in range(0, n, RESULTS_AT_ONCE):
+                some = slice(at, min(at + RESULTS_AT_ONCE, n))
+                number = out[k.OUT_WINDOW, some]
                 start, end = self.grid.bounds(number)
-                yield Closed(out[k.OUT_KEY, :n], number, start, end, start, end, totals[:n])
+                yield Closed(out[k.OUT_KEY, some], number, start, end, start, end, totals[some])
+
+    def live_keys(self) -> int:
+        with_panes = np.bincount(self._panes[: self._count, k.KEY])
+        return max(len(self._live), int(np.count_nonzero(with_panes)))
 
     def pending(self) -> int:
         return self.grid.end(self._latest) if self._latest >= self.first_open else START
@@ -200,7 +214,7 @@ class CountedWindows:
     """Tuple windows, sessions, a window for each row, and totals since the start."""
 
     def __init__(self, window: Window, layout: Layout) -> None:
-        self._queued = _Queued(layout)
+        self._queued = _Queued(layout, len(k.ITEM_FIELDS))
         span = size = slide = 0
         if window.kind == "tuple":
             size, slide = (extent.length for extent in window.extents())
@@ -244,6 +258,9 @@ class CountedWindows:
         keys = self._queued.queues.keys[: self._queued.key_count]
         held = np.flatnonzero(keys[:, k.HEAD])
         return held, keys[held, k.SEEN]
+
+    def live_keys(self) -> int:
+        return len(self._held()[0])
 
     def unfinished(self) -> Ints:
         """The time of the last row of each key that has rows in no result yet."""

@@ -117,6 +117,7 @@ class Queues(NamedTuple):
 
 
 HEAD, PIVOT, TAIL, ROWS, SEEN = KEY_FIELDS = range(5)
+# Panes on a grid have only the fields before TIME.
 NEXT, PREVIOUS, STAMP, TIME, POSITION = ITEM_FIELDS = range(5)
 FREE, USED, HELD = POOL_FIELDS = range(3)
 
@@ -141,7 +142,9 @@ def _push(queues: Queues, key: int, stamp: int, time: int, states: Floats, row: 
     pool[HELD] += 1
     _copy(queues.states, item, states, row)
     items[item, NEXT], items[item, PREVIOUS] = 0, tail
-    items[item, STAMP], items[item, TIME], items[item, POSITION] = stamp, time, keys[key, ROWS]
+    items[item, STAMP] = stamp
+    if items.shape[1] > TIME:
+        items[item, TIME], items[item, POSITION] = time, keys[key, ROWS]
     if keys[key, HEAD]:
         items[tail, NEXT] = item
     else:
@@ -183,8 +186,9 @@ def _emit(queues: Queues, key: int, window: int, out: Ints, totals: Floats, n: i
         if pivot:
             merge(queues.ops, totals, n, queues.back, key)
     out[OUT_KEY, n], out[OUT_WINDOW, n] = key, window
-    out[OUT_START, n], out[OUT_END, n] = queues.items[head, TIME], queues.keys[key, SEEN]
-    out[OUT_LOW, n], out[OUT_HIGH, n] = queues.items[head, POSITION], queues.keys[key, ROWS]
+    if queues.items.shape[1] > TIME:
+        out[OUT_START, n], out[OUT_END, n] = queues.items[head, TIME], queues.keys[key, SEEN]
+        out[OUT_LOW, n], out[OUT_HIGH, n] = queues.items[head, POSITION], queues.keys[key, ROWS]
     return n + 1
 
 

@@ -193,6 +193,16 @@ class Join(Stateful):
     def held(self) -> int:
         return sum(side.count for side in self._store.sides) + sum(t.held() for t in self._tables)
 
+    def needed(self) -> int:
+        store = self._store
+        gone = (
+            store.expired(p, slice(side.count), self.watermark)
+            for p, side in enumerate(store.sides)
+        )
+        return sum(int(np.count_nonzero(~each)) for each in gone) + sum(
+            t.alive() for t in self._tables
+        )
+
     def size(self) -> int:
         waiting = sum(each.size() for each in self._waiting)
         return self._store.size() + waiting + sum(table.size() for table in self._tables)

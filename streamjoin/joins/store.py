@@ -114,16 +114,17 @@ class Store:
             return np.empty(0, np.int64)
         while heap and not (by_time and self.deadlines(port, np.array(heap[0][0])) >= watermark):
             groups.append(heapq.heappop(heap)[2])
-        rows = np.concatenate(groups) if groups else np.empty(0, np.int64)
+        rows: Ints = np.concatenate(groups) if groups else np.empty(0, np.int64)
         gone = self.expired(port, rows, watermark)
         if len(rest := rows[~gone]):
             heapq.heappush(heap, (int(self.sides[port].time[rest].min()), int(rest[0]), rest))
-        return np.extract(gone, rows)
+        return rows.compress(gone)
 
     def unmatched_times(self, port: int) -> Ints:
         side = self.sides[port]
         rows = np.concatenate([np.empty(0, np.int64), *(group[2] for group in side.unexpired)])
-        return side.time[rows[~side.matched[rows]]]
+        times: Ints = side.time[rows[~side.matched[rows]]]
+        return times
 
     def key_texts(self, port: int, rows: Ints) -> pl.Series:
         return self.keys.texts(self.sides[port].key[rows])

@@ -70,6 +70,10 @@ class Table:
             return pl.DataFrame(schema={_JOIN_KEY: pl.String})
         return columns.detached(self._pile.take(np.flatnonzero(self._alive[: self.count])))
 
+    def alive(self) -> int:
+        """Its rows that count, and as many keys."""
+        return 2 * int(np.count_nonzero(self._alive))
+
     def held(self) -> int:
         return self.count + self._keys.count
 

@@ -98,8 +98,13 @@ class Stateful(Operator):
         """How many of the things it holds that `tidy` may free."""
         return 0
 
+    def needed(self) -> int:
+        """About how many of those have not expired, where that is quick to say."""
+        return 0
+
     def tidy(self, *, now: bool = False) -> None:
         """Free what has expired, whenever that may be half of all: a constant cost for each row."""
         if now or self.held() > 2 * self._held_when_tidied + _LEAST_WORTH_TIDYING:
-            self.restore(self.save())
+            if now or 3 * self.needed() < 2 * self.held():
+                self.restore(self.save())
             self._held_when_tidied = self.held()

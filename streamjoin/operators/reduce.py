@@ -30,8 +30,6 @@ from streamjoin.windows.filling import Filler
 from streamjoin.windows.kept import KeptRows, by_key
 from streamjoin.windows.layout import Layout, identity
 
-__all__ = ["Reduce", "Reduction"]
-
 
 class Reduce(Stateful):
     """Lifts rows into states, lets the engines of `windows` merge them, and writes the results."""
@@ -287,6 +285,9 @@ class Reduce(Stateful):
 
     def held(self) -> int:
         return self._labels.keys.count
+
+    def needed(self) -> int:
+        return max(engine.live_keys() for engine in (self._panes, self._counted) if engine)
 
     def size(self) -> int:
         parts = (self._labels, self._panes, self._counted, self._filler, self._waiting, self._kept)

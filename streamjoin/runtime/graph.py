@@ -160,7 +160,7 @@ class Graph:
 
     @property
     def ended(self) -> bool:
-        return all(each.watermark == END for each in (self, *self.operators.values()))
+        return min([self.watermark, *(each.watermark for each in self.operators.values())]) == END
 
     def _passed(self, node: Node) -> int:
         return self.operators[node].passed() if node in self.operators else self.watermark

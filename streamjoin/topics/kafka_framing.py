@@ -22,7 +22,7 @@ def _varint(data: Bytes, at: int) -> tuple[int, int]:
     """The number, and the position after it."""
     number = shift = 0
     while at < len(data):
-        byte = np.int64(data[np.uint64(at)])
+        byte = int(data[np.uint64(at)])
         number, shift, at = number | (byte & 0x7F) << shift, shift + 7, at + 1
         if byte < 0x80:
             break
