@@ -51,8 +51,9 @@ function showFigures(state) {
 }
 
 function showTables(state) {
+  const when = (time) => (Math.abs(state.now - time) < 432e5 ? timeOfDay(time) : moment(time));
   const partitions = state.partitions.map(({ source, number, time, lag, idle, holds }) => [
-    source, String(number), time === null ? "no rows yet" : moment(time), whole(lag),
+    source, String(number), time === null ? "no rows yet" : when(time), whole(lag),
     holds ? pill("info", "holds the watermark") : idle ? pill("faint", "idle") : "",
   ]);
   showTable("partitions", ["input", "partition", "event time", "lag", ""], partitions, "This worker reads none.");

@@ -3,7 +3,7 @@
 import { ask, byId, element, moment, shape, show, showTable, timeOfDay } from "./text.js";
 
 const COLOURS = ["#3b76f0", "#e8790c", "#18a058", "#d9408f", "#8b5cf6", "#0ea5b7", "#b59400", "#7c8798"];
-const POINTS_KEPT = 300, LEFT = 52, RIGHT = 10, TOP = 8, BOTTOM = 24;
+const POINTS_KEPT = 300, HEIGHT = 250, LEFT = 52, RIGHT = 10, TOP = 8, BOTTOM = 24;
 const STEPS = [1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 10800, 21600, 43200].map((s) => s * 1e3);
 
 // For each key, its rows by their time. An answer that was asked for an earlier one is dropped.
@@ -77,18 +77,18 @@ function ticks(low, high, step) {
 }
 
 function chart(series, column) {
-  const svg = byId("chart"), { width, height } = svg.getBoundingClientRect();
+  const svg = byId("chart"), width = svg.clientWidth;
   const lines = series.map(({ rows }) => rows.filter(([, row]) => isNumber(row[column])).map(([time, row]) => [time, +row[column]]));
   if (!lines.flat().length) {
     const text = series.length ? "These results have no numbers to chart." : byId("search").value ? "No recent result has such a key." : "No results yet.";
-    return show(svg, [shape("text", { x: "50%", y: "50%", "text-anchor": "middle" }, text)]);
+    return show(svg, [shape("text", { x: 0, y: 20 }, text)]);
   }
   const [times, values] = [0, 1].map((axis) => lines.flat().map((point) => point[axis]));
   const end = Math.max(...times), start = Math.min(...times, end - 5e3);
   const least = Math.min(...values), most = Math.max(...values), margin = Math.max((most - least) * 0.06, Math.abs(most) * 1e-4) || 1;
   const low = least - margin, high = most + margin;
   const x = (time) => LEFT + ((time - start) / (end - start)) * (width - LEFT - RIGHT);
-  const y = (value) => TOP + ((high - value) / (high - low)) * (height - TOP - BOTTOM);
+  const y = (value) => TOP + ((high - value) / (high - low)) * (HEIGHT - TOP - BOTTOM);
   const wanted = ((end - start) * 110) / width, step = STEPS.find((each) => each >= wanted) ?? Math.ceil(wanted / 864e5) * 864e5;
   const label = (time) => (step >= 864e5 ? moment(time).slice(0, 10) : step >= 216e5 ? moment(time).slice(5, 16) : timeOfDay(time).slice(0, step < 6e4 ? 8 : 5));
   const number = new Intl.NumberFormat("en", { notation: Math.max(high, -low) >= 1e5 ? "compact" : "standard", maximumSignificantDigits: 6 });
@@ -97,7 +97,7 @@ function chart(series, column) {
       shape("line", { x1: LEFT, x2: width - RIGHT, y1: y(value), y2: y(value) }),
       shape("text", { x: LEFT - 8, y: y(value) + 4, "text-anchor": "end" }, number.format(value)),
     ]),
-    ...ticks(start, end, step).filter((time) => x(time) < width - 30).map((time) => shape("text", { x: x(time), y: height - 6, "text-anchor": "middle" }, label(time))),
+    ...ticks(start, end, step).filter((time) => x(time) < width - 30).map((time) => shape("text", { x: x(time), y: HEIGHT - 6, "text-anchor": "middle" }, label(time))),
     ...lines.flatMap((points, i) => {
       const { colour, key } = series[i];
       return [
