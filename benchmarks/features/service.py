@@ -7,7 +7,7 @@ import threading
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from urllib.parse import urlencode
 
 from benchmarks import topics
@@ -19,7 +19,7 @@ from benchmarks.workloads import WORKLOADS
 from tools.broker import CACHE, free_port
 
 JOB, JOIN = JOBS / "hosted_job.py", WORKLOADS["join"]
-ROWS, REPEATS, IDLE_SECONDS = 2_000_000, 3, 10
+ROWS, REPEATS, IDLE_SECONDS, POLLS = 2_000_000, 3, 10, 200
 
 
 def _alone(task: Task) -> Command:
@@ -31,39 +31,43 @@ def _engine(name: str, command) -> Engine:
     return Engine(name, name, (TOPICS,), command, env={"PYTHONPATH": str(CACHE.parent)})
 
 
-@contextmanager
-def _watching(port: int) -> Iterator[list[int]]:
-    """Asks what an open page and Prometheus ask, once a second. Gives the points it was sent.
-
-    A browser's own work is left out, since it is done on the viewer's machine.
-    """
-    done, points = threading.Event(), []
-
-    def ask(path: str) -> bytes:
+def _poll(port: int, serial: int, keys: set[str]) -> dict:
+    """What an open page and Prometheus ask. A browser's own work is on the viewer's machine."""
+    query = urlencode({"output": "out", "after": serial, "key": sorted(keys)}, True)
+    for path in ("metrics", "overview", f"results?{query}"):
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/{path}", timeout=10) as answer:
-            return answer.read()
+            body = answer.read()
+    results = json.loads(body)
+    keys |= {key for key, *_ in results["points"]}
+    return results
+
+
+@contextmanager
+def _watching(port: int) -> Iterator[None]:
+    done, keys = threading.Event(), set[str]()
 
     def watch() -> None:
-        serial, keys = 0, set()
+        serial = 0
         while not done.wait(1):
             with suppress(OSError):
-                ask("metrics"), ask("overview")
-                query = urlencode({"output": "out", "after": serial, "key": sorted(keys)}, True)
-                results = json.loads(ask(f"results?{query}"))
-                serial, keys = results["serial"], keys | {key for key, *_ in results["points"]}
-                points.append(len(results["points"]))
+                serial = _poll(port, serial, keys)["serial"]
 
     thread = threading.Thread(target=watch)
     thread.start()
     try:
-        yield points
+        yield
     finally:
         done.set()
         thread.join()
+    if not keys:
+        raise RunError("the page was sent no results")
 
 
-def _idle_share(cluster: Cluster, engine: Engine, seconds: float) -> float:
-    """Of a core, once the job has worked through its input and holds its last minute as state."""
+def _at_rest(cluster: Cluster, engine: Engine, port: int) -> tuple[float, float]:
+    """The share of a core that a job takes once it has read its input, and a poll's CPU seconds.
+
+    Each poll asks for all the results that the worker holds, as under the heaviest load.
+    """
     output = cluster.new_output()
     with topics.started(engine, Task(JOIN, TOPICS, cluster.address, output)) as processes:
         committed, changed = 0, time.monotonic()
@@ -72,9 +76,14 @@ def _idle_share(cluster: Cluster, engine: Engine, seconds: float) -> float:
             if (now := cluster.committed(output)) != committed:
                 committed, changed = now, time.monotonic()
         before = processes.usage()
-        processes.running(seconds)
-        after = processes.usage()
-    return (after.cpu_seconds - before.cpu_seconds) / (after.wall_seconds - before.wall_seconds)
+        processes.running(IDLE_SECONDS)
+        idle, keys = processes.usage(), set[str]()
+        for _ in range(POLLS):
+            _poll(port, 0, keys)
+        processes.running()
+        polled = processes.usage()
+    share = (idle.cpu_seconds - before.cpu_seconds) / (idle.wall_seconds - before.wall_seconds)
+    return share, (polled.cpu_seconds - idle.cpu_seconds) / POLLS
 
 
 def run(scale: float = 1.0) -> list[tuple[str, str, str]]:
@@ -86,20 +95,19 @@ def run(scale: float = 1.0) -> list[tuple[str, str, str]]:
     with cluster_for(alone) as cluster:
         for name in JOIN.inputs:
             cluster.load(name, rows)
-        idle = _idle_share(cluster, watched, IDLE_SECONDS)
-        for _ in range(max(round(REPEATS * min(scale, 1)), 1)):
-            for engine in (alone, hosted):
-                runs[engine.name].append(topics.run(cluster, engine, JOIN, rows))
-            with _watching(port) as points:
-                runs["watched"].append(topics.run(cluster, watched, JOIN, rows))
-            if not sum(points):
-                raise RunError("the page was sent no results")
+        idle, poll_seconds = _at_rest(cluster, watched, port)
+        engines = [alone, hosted, watched]
+        for turn in range(max(round(REPEATS * min(scale, 1)), 1)):
+            # Each takes each place in the order once.
+            for engine in engines[turn:] + engines[:turn]:
+                with _watching(port) if engine is watched else nullcontext():
+                    runs[engine.name].append(topics.run(cluster, engine, JOIN, rows))
 
-    def median(name: str, figure: str = "steady_rate") -> float:
-        return statistics.median(getattr(each, figure) for each in runs[name])
+    def median(name: str) -> float:
+        return statistics.median(each.steady_rate for each in runs[name])
 
-    def share(name: str, figure: str = "steady_rate") -> float:
-        return median(name, figure) / median("alone", figure)
+    def share(name: str) -> float:
+        return median(name) / median("alone")
 
     spread = [each.steady_rate for each in runs["alone"]]
     return [
@@ -109,7 +117,7 @@ def run(scale: float = 1.0) -> list[tuple[str, str, str]]:
             "",
         ),
         ("Hosted in Faust, of that rate", f"{share('hosted'):.0%}", "at least 90%"),
-        ("Rate lost to metrics and an open page", f"{1 - share('watched'):.1%}", "under 3%"),
-        ("The same, per CPU second", f"{1 - share('watched', 'steady_rate_per_cpu'):.1%}", ""),
+        ("With metrics and an open page, of that rate", f"{share('watched'):.0%}", "at least 97%"),
+        ("Answering both once a second", f"{poll_seconds:.1%} of a core", "under 3%"),
         ("An idle job that serves HTTP", f"{idle:.1%} of a core", "under 2%"),
     ]

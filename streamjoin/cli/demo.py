@@ -1,5 +1,6 @@
 """The main job, on topics in memory: sensors, a join, and running aggregates."""
 
+import logging
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import streamjoin as sj
-from streamjoin.cli import options
+from streamjoin.cli import logs, options
 from streamjoin.cli.execute import run_until_stopped
 from streamjoin.service.addresses import Address, address
 
@@ -124,6 +125,8 @@ async def _watch(topics: "sj.MemoryTopics", stopped: "asyncio.Event", *, live: b
 async def _show(stopped: "asyncio.Event", http: Address | None, *, live: bool) -> None:
     morning = datetime(2026, 1, 1, 6, tzinfo=UTC)
     click.echo("Simulated sensors → two topics → join by room within 500 ms → aggregates", err=True)
+    # Which worker has which task says nothing where there is only one.
+    logs.log.addFilter(lambda record: record.module != "worker" or record.levelno > logging.INFO)
     async with sj.in_memory(demo_job(), now=morning) as topics, AsyncExitStack() as stack:
         if http:
             from streamjoin.service.health import Health
