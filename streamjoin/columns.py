@@ -17,6 +17,8 @@ from streamjoin.formats import json_text
 from streamjoin.windows.arrays import Bytes, Flags, Floats, Ints
 
 JSON = pl.Binary
+# The allocator that NumPy uses, so that each can have what the other has freed.
+_POOL = pa.system_memory_pool()
 MISSING = json_text.MISSING
 # A kernel that writes the bytes of values, their offsets, and which are not null.
 Fill = Callable[[Bytes, Ints, Flags], None]
@@ -44,7 +46,7 @@ def parts(column: Any) -> tuple[Ints, Bytes, Flags]:
 
 def allocate(length: int, dtype: type[np.generic]) -> tuple[Any, Any]:
     """An Arrow buffer and an array over it. Polars can free it without taking the GIL."""
-    buffer = pa.allocate_buffer(length * np.dtype(dtype).itemsize)
+    buffer = pa.allocate_buffer(length * np.dtype(dtype).itemsize, _POOL)
     return buffer, np.frombuffer(buffer, dtype)
 
 

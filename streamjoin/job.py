@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from streamjoin.errors import JobError, checking
-from streamjoin.operators.reduce import Reduction
+from streamjoin.operators.reduction import Reduction
 from streamjoin.plan import in_order
 from streamjoin.stream import Stream
 from streamjoin.topics.sinks import FrameSink

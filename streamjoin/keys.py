@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from streamjoin import columns
+from streamjoin import bytewise, columns
 from streamjoin.windows.arrays import Bytes, Flags, Ints, grown, kernel
 
 _SEPARATOR = "\x1f"
@@ -75,27 +75,19 @@ def _number(
     mask = len(table) - 1
     for row in range(start, len(numbers)):
         at, length = offsets[row], offsets[row + 1] - offsets[row]
-        mixed = length
-        for i in range(length):
-            mixed = mixed * 131 + data[np.uint64(at + i)]
-        mixed = (mixed ^ mixed >> 31) * 0x2545F4914F6CDD1D >> 33 & 0x7FFFFFFF
+        mixed = bytewise.digest(data, at, length)
         slot = mixed & mask
         while table[slot]:
             number = (table[slot] & 0xFFFFFFFF) - 1
-            if table[slot] >> 32 == mixed and ends[number + 1] - ends[number] == length:
-                i, first = 0, ends[number]
-                while i < length and known[np.uint64(first + i)] == data[np.uint64(at + i)]:
-                    i += 1
-                if i == length:
-                    break
+            alike = table[slot] >> 32 == mixed and ends[number + 1] - ends[number] == length
+            if alike and bytewise.same(known, ends[number], data, at, length):
+                break
             slot = (slot + 1) & mask
         else:
             if count * 2 > mask:
                 return row, count
             number = count
-            for i in range(length):
-                known[ends[count] + i] = data[np.uint64(at + i)]
-            ends[count + 1] = ends[count] + length
+            ends[count + 1] = bytewise.copy(data, at, length, known, ends[count])
             count += 1
             table[slot] = mixed << 32 | count
         numbers[row] = number
@@ -108,8 +100,7 @@ def _spell(
 ) -> None:
     at = offsets[0] = 0
     for row, number in enumerate(numbers):
-        for i in range(ends[number], ends[number + 1]):
-            out[np.uint64(at)], at = known[np.uint64(i)], at + 1
+        at = bytewise.copy(known, ends[number], ends[number + 1] - ends[number], out, at)
         offsets[row + 1], valid[row] = at, True
 
 

@@ -46,16 +46,25 @@ class _Cache(numba.core.caching.FunctionCache):  # type: ignore[misc]
 np.empty(31 << 20, np.uint8)
 
 
-def kernel(function: _Function) -> _Function:
-    """Compile a function that allocates nothing: its caller hands it every array.
+# Without Numba's runtime, passing an array costs no reference counting.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
-    Without Numba's runtime, passing an array to another kernel costs no reference counting.
-    A kernel may call only kernels of its own file, because the cache does not notice edits
-    to other files.
-    """
-    compiled = numba.njit(nogil=True, error_model="numpy", _nrt=False, forceinline=True)(function)
+
+def kernel(function: _Function) -> _Function:
+    """Compile a function that allocates nothing: its caller hands it every array."""
+    compiled = numba.njit(forceinline=True, **_OPTIONS)(function)
     compiled._cache = _Cache(function)
     return cast(_Function, compiled)
+
+
+def inlined(function: _Function) -> _Function:
+    """A part of kernels, which Python must not call.
+
+    Keep it in their file, or in `streamjoin.bytewise`: their cache notices no edit to another.
+    """
+    return cast(
+        _Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    )
 
 
 def grown(array: _Array, length: int, fill: int = 0) -> _Array:

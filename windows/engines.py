@@ -6,7 +6,6 @@ Keys are small whole numbers. Saved state is tables whose `key` column holds tho
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -54,7 +53,7 @@ class _Queued:
     def __init__(self, layout: Layout, item_fields: int) -> None:
         self.width = layout.width
         self.key_count = 0
-        self.queues: Any = k.Queues(
+        self.queues = k.Queues(
             layout.ops,
             np.zeros((0, len(k.KEY_FIELDS)), np.int64),
             np.zeros((0, layout.width)),
@@ -67,14 +66,13 @@ class _Queued:
         """Make room to push an item for each of `keys`."""
         self.key_count = max(self.key_count, int(keys.max(initial=-1)) + 1)
         room = int(self.queues.pool[k.HELD]) + len(keys) + 1
-        # One at a time, so that only one array is ever held twice.
-        for name, length in {
-            "keys": self.key_count,
-            "back": self.key_count,
-            "items": room,
-            "states": room,
-        }.items():
-            self.queues = self.queues._replace(**{name: grown(getattr(self.queues, name), length)})
+        queues, wanted = self.queues, (self.key_count, self.key_count, room, room)
+        for array, length in zip(
+            (queues.keys, queues.back, queues.items, queues.states), wanted, strict=True
+        ):
+            if length > len(array):
+                # In place, so that a large array is never held twice. No view of these is kept.
+                array.resize((length + len(array) // 8, array.shape[1]), refcheck=False)
 
     def buffers(self, rows: int) -> tuple[Ints, Floats]:
         return np.empty((len(k.OUT_FIELDS), rows), np.int64), np.empty((rows, self.width))
@@ -169,20 +167,18 @@ class GridWindows:
             return
         panes, states = self._seal(until)
         self._queued.reserve(panes[:, k.KEY])
-        lives = len(self._live)
         live = np.concatenate([self._live, np.empty(len(panes), np.int64)])
-        while self.first_open < until:
-            most = len(live) * (until - self.first_open)
-            out, totals = self._queued.buffers(max(lives, min(most, RESULTS_AT_ONCE)))
-            n, used, lives, self.first_open = k.slide_grid(
-                self._queued.queues, live, lives, panes, states, self.first_open, until, out, totals
-            )
-            panes, states, self._live = panes[used:], states[used:], live[:lives]
-            for at in range(0, n, RESULTS_AT_ONCE):
-                some = slice(at, min(at + RESULTS_AT_ONCE, n))
-                number = out[k.OUT_WINDOW, some]
+        cursor = np.array([self.first_open, 0, len(self._live), 0, 0])
+        room = min(len(live) * (until - self.first_open) + 1, RESULTS_AT_ONCE)
+        while cursor[k.WINDOW] < until:
+            out, totals = self._queued.buffers(room)
+            if n := k.slide_grid(
+                self._queued.queues, live, panes, states, until, cursor, out, totals
+            ):
+                number = out[k.OUT_WINDOW, :n]
                 start, end = self.grid.bounds(number)
-                yield Closed(out[k.OUT_KEY, some], number, start, end, start, end, totals[some])
+                yield Closed(out[k.OUT_KEY, :n], number, start, end, start, end, totals[:n])
+        self.first_open, self._live = until, live[: cursor[k.LIVES]]
 
     def live_keys(self) -> int:
         with_panes = np.bincount(self._panes[: self._count, k.KEY])

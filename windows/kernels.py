@@ -7,12 +7,14 @@ do not pile up as a window slides.
 
 from typing import NamedTuple
 
-from streamjoin.windows.arrays import Floats, Ints, kernel
+import numpy as np
+
+from streamjoin.windows.arrays import Floats, Ints, inlined, kernel
 
 ADD, LEAST, MOMENTS, LOWEST = range(4)
 
 
-@kernel
+@inlined
 def merge(ops: Ints, into: Floats, i: int, other: Floats, j: int) -> None:
     for part in range(len(ops)):
         at, width = ops[part, 1], ops[part, 2]
@@ -55,7 +57,7 @@ def merge(ops: Ints, into: Floats, i: int, other: Floats, j: int) -> None:
             into[i, at] += other[j, at]
 
 
-@kernel
+@inlined
 def _copy(into: Floats, i: int, other: Floats, j: int) -> None:
     for slot in range(into.shape[1]):
         into[i, slot] = other[j, slot]
@@ -80,8 +82,10 @@ def fold(
     """Merge rows into their panes, which `table` finds by open addressing. Returns the count."""
     mask = len(table) - 1
     for row in range(len(keys)):
-        mixed = (keys[row] * 0x2545F4914F6CDD1D + first[row] + last[row]) * 0x5851F42D4C957F2D
-        slot = (mixed >> 29) & mask
+        mixed = np.uint64(keys[row]) * np.uint64(0x2545F4914F6CDD1D) + np.uint64(
+            first[row] + last[row]
+        )
+        slot = np.int64(mixed * np.uint64(0x5851F42D4C957F2D) >> np.uint64(29)) & mask
         while True:
             pane = table[slot] - 1
             if pane < 0:
@@ -122,7 +126,7 @@ NEXT, PREVIOUS, STAMP, TIME, POSITION = ITEM_FIELDS = range(5)
 FREE, USED, HELD = POOL_FIELDS = range(3)
 
 
-@kernel
+@inlined
 def _push(queues: Queues, key: int, stamp: int, time: int, states: Floats, row: int) -> None:
     ops, keys, items, pool = queues.ops, queues.keys, queues.items, queues.pool
     tail = keys[key, TAIL]
@@ -154,7 +158,7 @@ def _push(queues: Queues, key: int, stamp: int, time: int, states: Floats, row: 
         keys[key, PIVOT] = item
 
 
-@kernel
+@inlined
 def _evict(queues: Queues, key: int, below: int) -> None:
     keys, items, pool = queues.keys, queues.items, queues.pool
     head = keys[key, HEAD]
@@ -176,7 +180,7 @@ def _evict(queues: Queues, key: int, below: int) -> None:
 OUT_KEY, OUT_WINDOW, OUT_START, OUT_END, OUT_LOW, OUT_HIGH = OUT_FIELDS = range(6)
 
 
-@kernel
+@inlined
 def _emit(queues: Queues, key: int, window: int, out: Ints, totals: Floats, n: int) -> int:
     head, pivot = queues.keys[key, HEAD], queues.keys[key, PIVOT]
     if head == pivot:
@@ -192,26 +196,27 @@ def _emit(queues: Queues, key: int, window: int, out: Ints, totals: Floats, n: i
     return n + 1
 
 
+# Where `slide_grid` is: the window, the panes used, the live keys, and of those how many have had
+# this window's result and how many of them stay.
+WINDOW, PUSHED, LIVES, DONE, KEPT = CURSOR_FIELDS = range(5)
+
+
 @kernel
 def slide_grid(
     queues: Queues,
     live: Ints,
-    lives: int,
     panes: Ints,
     states: Floats,
-    window: int,
     until: int,
+    cursor: Ints,
     out: Ints,
     totals: Floats,
-) -> tuple[int, int, int, int]:
-    """Emit windows from `window` up to `until`, for the `live` keys, while `out` has room.
-
-    `panes` are in order. Returns the results, the panes used, the live keys and the next window.
-    """
-    n = used = 0
-    while window < until and (lives or used < len(panes)):
+) -> int:
+    """Emit the `live` keys' windows up to `until`, while `out` has room. `panes` are in order."""
+    n, (window, used, lives, done, kept) = 0, cursor
+    while window < until and n < len(totals):
         if not lives:
-            window = max(window, panes[used, FIRST])
+            window = max(window, panes[used, FIRST]) if used < len(panes) else until - 1
         while used < len(panes) and panes[used, FIRST] <= window:
             key = panes[used, KEY]
             if not queues.keys[key, HEAD]:
@@ -219,19 +224,22 @@ def slide_grid(
                 lives += 1
             _push(queues, key, panes[used, LAST], 0, states, used)
             used += 1
-        if n + lives > len(totals):
-            return n, used, lives, window
-        kept = 0
-        for i in range(lives):
-            key = live[i]
+        while done < lives and n < len(totals):
+            key, done = live[done], done + 1
             n = _emit(queues, key, window, out, totals, n)
             _evict(queues, key, window + 1)
-            if queues.keys[key, HEAD]:
-                live[kept] = key
-                kept += 1
-        lives = kept
-        window += 1
-    return n, used, lives, until
+            live[kept] = key
+            kept += queues.keys[key, HEAD] > 0
+        if done == lives:
+            window, lives, done, kept = window + 1, kept, 0, 0
+    cursor[WINDOW], cursor[PUSHED], cursor[LIVES], cursor[DONE], cursor[KEPT] = (
+        window,
+        used,
+        lives,
+        done,
+        kept,
+    )
+    return n
 
 
 class Counting(NamedTuple):
@@ -244,7 +252,7 @@ class Counting(NamedTuple):
     silence: int
 
 
-@kernel
+@inlined
 def _close(queues: Queues, rule: Counting, key: int, out: Ints, totals: Floats, n: int) -> int:
     """End a key's run of rows, emitting the window that it leaves unfinished."""
     rows = queues.keys[key, ROWS]

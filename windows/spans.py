@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from streamjoin.windows.arrays import Floats, Ints, kernel
+from streamjoin.windows.arrays import Floats, Ints, inlined, kernel
 
 _CELLS_AT_ONCE = 1_000_000
 
@@ -85,7 +85,7 @@ def _slide(
             found[1, span] = _select(tree, min(wanted[span] + 1, end - start - 1))
 
 
-@kernel
+@inlined
 def _count(tree: Ints, counts: Ints, code: int, change: int) -> int:
     node = code + 1
     while node < len(tree):
@@ -95,7 +95,7 @@ def _count(tree: Ints, counts: Ints, code: int, change: int) -> int:
     return change if counts[code] == max(change, 0) else 0
 
 
-@kernel
+@inlined
 def _select(tree: Ints, rank: int) -> int:
     code, step = 0, 1
     while step * 2 < len(tree):

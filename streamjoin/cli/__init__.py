@@ -2,11 +2,14 @@
 
 import os
 import sys
+from contextlib import suppress
 
 import click
 
 from streamjoin.cli import compute, demo, feed, logs, manage, options
 from streamjoin.errors import JobError, RunError
+
+_M_ARENA_MAX = -8
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -17,6 +20,7 @@ def command() -> None:
     IN and OUT are a path (.jsonl, .csv, .parquet), - for standard input or output, or
     kafka://HOST:PORT/TOPIC. `streamjoin COMMAND --help` has examples; try `streamjoin demo`.
     """
+    _share_one_heap()
 
 
 for each in (
@@ -26,6 +30,16 @@ for each in (
 ):
     # `explain` passes options that it does not know on to the command that it explains.
     command.add_command(each if each in (manage.explain, demo.demo) else options.deployed(each))
+
+
+def _share_one_heap() -> None:
+    """Batches pass from thread to thread, so a heap for each only strands a third of our memory."""
+    import ctypes
+
+    # Polars' allocator reads this when it is imported. The other is glibc's, where there is one.
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "narenas:1")
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ the line nor the text of a row that is rejected later. Here a damaged row ends w
 import numpy as np
 
 from streamjoin.formats.json_text import MISSING_WORDS
-from streamjoin.windows.arrays import Bytes, Flags, Ints, kernel
+from streamjoin.windows.arrays import Bytes, Flags, Ints, inlined, kernel
 
 BLANK, RAGGED, UNCLOSED = 1, -1, -2
 _CUT_SHORT = -3
@@ -23,12 +23,12 @@ _QUOTE, _SPACE, _NEWLINE, _RETURN, _MINUS, _PLUS, _DOT, _COMMA, _ZERO, _NINE = b
 _E = ord("e")
 
 
-@kernel
+@inlined
 def _byte(data: Bytes, at: int) -> int:
     return int(data[np.uint64(at)])
 
 
-@kernel
+@inlined
 def _plain_end(data: Bytes, at: int, separator: int) -> int:
     while at < len(data):
         byte = _byte(data, at)
@@ -38,7 +38,7 @@ def _plain_end(data: Bytes, at: int, separator: int) -> int:
     return at
 
 
-@kernel
+@inlined
 def _breaks_line(data: Bytes, at: int) -> bool:
     byte = _byte(data, at)
     return byte == _NEWLINE or (
@@ -46,7 +46,7 @@ def _breaks_line(data: Bytes, at: int) -> bool:
     )
 
 
-@kernel
+@inlined
 def _cell(data: Bytes, at: int, separator: int) -> tuple[int, int, int, int]:
     """Its start and end, where it stops, and the line breaks in it; or a fault for those.
 
@@ -114,19 +114,19 @@ def split(
         records, rows, line = records + 1, rows + (fault == 0), line + breaks + 1
 
 
-@kernel
+@inlined
 def _digits(data: Bytes, at: int, end: int) -> int:
     while at < end and _ZERO <= _byte(data, at) <= _NINE:
         at += 1
     return at
 
 
-@kernel
+@inlined
 def _is_decimal_mark(byte: int, marks: int) -> bool:
     return bool(marks & (POINT if byte == _DOT else COMMA if byte == _COMMA else 0))
 
 
-@kernel
+@inlined
 def _kind(data: Bytes, at: int, end: int, marks: int) -> int:
     """Leading zeros and plus signs make text, since a number would not give them back."""
     if at == end:
@@ -157,7 +157,7 @@ def _kind(data: Bytes, at: int, end: int, marks: int) -> int:
     return kind if at == end and whole + places and not (zero and whole > 1) else TEXT
 
 
-@kernel
+@inlined
 def _inside(data: Bytes, start: int, end: int) -> tuple[int, int]:
     """A cell without its quotes, or the spaces inside them."""
     if end < 0:
@@ -180,7 +180,7 @@ def tally(data: Bytes, spans: Ints, marks: int, counts: Ints, examples: Ints) ->
             examples[column, kind] = row
 
 
-@kernel
+@inlined
 def _copy_number(data: Bytes, start: int, end: int, marks: int, out: Bytes, n: int) -> int:
     """As JSON spells it: a point, with a digit on each side, and no grouping."""
     first = n + (_byte(data, start) == _MINUS)

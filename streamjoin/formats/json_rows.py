@@ -22,10 +22,10 @@ _NESTED_FAUST = r',"__faust":\{"ns":"[^"\\]*"\}'
 
 def decode(offsets: Ints, data: Bytes) -> Decoded:
     """Message i is data[offsets[i]:offsets[i + 1]]. Blank ones hold no rows, and are no fault."""
-    # The shortest row is `{},` and the shortest field `"":0,`. Untouched pages cost nothing.
-    size = int(offsets[-1] - offsets[0])
-    cells = columns.allocate((size // 5 + 1) * 4, np.int64)[1].reshape(-1, 4)
-    message = columns.allocate(size // 2 + len(offsets), np.int64)[1]
+    cells = np.empty(
+        (json_scan.occurrences(data, offsets, ord(":")), len(json_scan.CELL_FIELDS)), np.int64
+    )
+    message = np.empty(json_scan.occurrences(data, offsets, ord("{")), np.int64)
     spans = np.zeros((json_scan.MOST_COLUMNS + 1, len(json_scan.NAME_FIELDS)), np.int64)
     faults = np.zeros(len(offsets) - 1, np.int64)
     rows, named, count = json_scan.scan(data, offsets, spans, cells, message, faults)
@@ -44,7 +44,7 @@ def decode(offsets: Ints, data: Bytes) -> Decoded:
 
     return Decoded(
         [name for name in dict.fromkeys(spelt) if name != _FAUST],
-        message[:rows].copy(),
+        message[:rows],
         make,
         {
             json_scan.REASONS[fault]: np.flatnonzero(faults == fault)

@@ -9,7 +9,8 @@ Every helper takes a position and returns the one after what it read, or a negat
 
 import numpy as np
 
-from streamjoin.windows.arrays import Bytes, Flags, Ints, kernel
+from streamjoin import bytewise
+from streamjoin.windows.arrays import Bytes, Flags, Ints, inlined, kernel
 
 DEEPEST = 62
 MOST_COLUMNS = 2_000
@@ -35,20 +36,20 @@ _TRUE, _FALSE, _NULL, _NAN, _INFINITY = (
 )
 
 
-@kernel
+@inlined
 def _byte(data: Bytes, at: int) -> int:
     """An unsigned index spares the check for a negative one, which would halve the speed."""
     return int(data[np.uint64(at)])
 
 
-@kernel
+@inlined
 def _skip(data: Bytes, at: int, end: int) -> int:
     while at < end and _byte(data, at) <= _SPACE and _byte(data, at) in (_SPACE, 9, 10, 13):
         at += 1
     return at
 
 
-@kernel
+@inlined
 def _string(data: Bytes, at: int, end: int) -> int:
     """`at` is just after the opening quote."""
     while at < end:
@@ -63,7 +64,7 @@ def _string(data: Bytes, at: int, end: int) -> int:
     return NOT_JSON
 
 
-@kernel
+@inlined
 def _special(data: Bytes, at: int, end: int, byte: int) -> int:
     if byte == _BACKSLASH and at < end:
         if _byte(data, at) in _ESCAPES:
@@ -88,7 +89,7 @@ def _special(data: Bytes, at: int, end: int, byte: int) -> int:
     return at + more
 
 
-@kernel
+@inlined
 def _digits(data: Bytes, at: int, end: int) -> int:
     start = at
     while at < end and _ZERO <= _byte(data, at) <= _NINE:
@@ -96,7 +97,7 @@ def _digits(data: Bytes, at: int, end: int) -> int:
     return at if at > start else NOT_JSON
 
 
-@kernel
+@inlined
 def _scalar(data: Bytes, at: int, end: int) -> int:
     if at < end and _byte(data, at) == _QUOTE:
         return _string(data, at + 1, end)
@@ -118,12 +119,12 @@ def _scalar(data: Bytes, at: int, end: int) -> int:
     return at
 
 
-@kernel
+@inlined
 def _name(data: Bytes, at: int, end: int) -> int:
     return _string(data, at + 1, end) if at < end and _byte(data, at) == _QUOTE else NOT_JSON
 
 
-@kernel
+@inlined
 def _colon(data: Bytes, at: int, end: int) -> int:
     if at < 0:
         return at
@@ -131,7 +132,7 @@ def _colon(data: Bytes, at: int, end: int) -> int:
     return _skip(data, at + 1, end) if at < end and _byte(data, at) == _COLON else NOT_JSON
 
 
-@kernel
+@inlined
 def _nested(data: Bytes, at: int, end: int) -> int:
     """An object or array. Bit i of `objects` says which the container i levels up is."""
     objects = depth = 0
@@ -165,19 +166,14 @@ NAME_START, NAME_END, FOLLOWER = NAME_FIELDS = range(3)
 CELL_ROW, CELL_COLUMN, CELL_START, CELL_END = CELL_FIELDS = range(4)
 
 
-@kernel
+@inlined
 def _is_named(data: Bytes, at: int, end: int, names: Ints, column: int) -> bool:
     start = names[column, NAME_START]
     length = names[column, NAME_END] - start
-    if at + length > end:
-        return False
-    i = 0
-    while i < length and _byte(data, at + i) == _byte(data, start + i):
-        i += 1
-    return bool(i == length)
+    return at + length <= end and bytewise.same(data, at, data, start, length)
 
 
-@kernel
+@inlined
 def _object(
     data: Bytes, at: int, end: int, row: int, names: Ints, named: int, cells: Ints, count: int
 ) -> tuple[int, int, int]:
@@ -214,6 +210,19 @@ def _object(
         if at == end or _byte(data, at) != _COMMA:
             return NOT_JSON, named, count
         at = _skip(data, at + 1, end)
+
+
+@kernel
+def occurrences(data: Bytes, offsets: Ints, byte: int) -> int:
+    """No messages have more fields than colons, or more rows than braces."""
+    total = 0
+    for start in range(offsets[0], offsets[-1], 1 << 7):
+        # A sum that fits in a byte takes a whole vector of them at a time.
+        found = np.uint8(0)
+        for letter in data[start : min(start + (1 << 7), offsets[-1])]:
+            found = np.uint8(found + (letter == np.uint8(byte)))
+        total += int(found)
+    return total
 
 
 @kernel
@@ -275,14 +284,12 @@ def copy(data: Bytes, cells: Ints, cell_of: Ints, out: Bytes, offsets: Ints, val
             if _byte(data, start) | 0x20 == _OPEN_OBJECT:
                 n = _copy_nested(data, start, end, out, n)
             elif not _is_missing(data, start):
-                for i in range(end - start):
-                    out[np.uint64(n + i)] = _byte(data, start + i)
-                n += end - start
+                n = bytewise.copy(data, start, end - start, out, n)
         valid[slot] = n > offsets[slot]
         offsets[slot + 1] = n
 
 
-@kernel
+@inlined
 def _is_missing(data: Bytes, at: int) -> bool:
     return _byte(data, at + (_byte(data, at) == _MINUS)) | 0x20 in (
         _NULL & 0xFF,
@@ -290,7 +297,7 @@ def _is_missing(data: Bytes, at: int) -> bool:
     )
 
 
-@kernel
+@inlined
 def _copy_nested(data: Bytes, at: int, end: int, out: Bytes, n: int) -> int:
     while at < end:
         token = _byte(data, at) | 0x20 not in (_OPEN_OBJECT, _CLOSE_OBJECT)

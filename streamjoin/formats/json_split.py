@@ -6,8 +6,8 @@ damaged message never takes its neighbours with it.
 
 import numpy as np
 
-from streamjoin import columns
-from streamjoin.windows.arrays import Bytes, Ints, kernel
+from streamjoin import bytewise
+from streamjoin.windows.arrays import Bytes, Ints, grown, inlined, kernel
 
 _QUOTE, _BACKSLASH, _COLON, _COMMA, _SPACE, _NEWLINE = b'"\\:, \n'
 _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b"{}[]"
@@ -21,42 +21,47 @@ def split(data: Bytes, *, last: bool) -> tuple[Ints, Ints]:
 
     The commas and brackets between an array's members become spaces in `data`.
     """
-    ends = np.append(np.flatnonzero(data == _NEWLINE), len(data))
-    offsets, lines = (columns.allocate(len(data) + 2, np.int64)[1] for _ in range(2))
-    count = _split(data, ends, last, offsets, lines)
-    return offsets[: count + 1], lines[: count + 1]
+    found, count, at, line = np.empty((len(data) // 32 + 2, 2), np.int64), 0, 0, 0
+    while True:
+        count, at, line = _split(data, last, found, count, at, line)
+        if count < len(found):
+            return found[: count + 1, 0], found[: count + 1, 1]
+        found = grown(found, 2 * count)
 
 
 @kernel
-def _split(data: Bytes, ends: Ints, last: bool, offsets: Ints, lines: Ints) -> int:
-    at = count = line = 0
-    while True:
-        while ends[line] < at and line + 1 < len(ends):
-            line += 1
-        offsets[count], lines[count] = min(at, len(data)), line
+def _split(
+    data: Bytes, last: bool, found: Ints, count: int, at: int, line: int
+) -> tuple[int, int, int]:
+    """Goes on from this message, place and line while `found` has room, and returns the next."""
+    end = bytewise.find(data, at, _NEWLINE)
+    while count < len(found):
+        found[count, 0], found[count, 1] = min(at, len(data)), line
         if at >= len(data):
-            return count
-        end = ends[line]
+            break
         first = _skip(data, at, end)
         closer = end - 1 - (first < end and data[end - 1] <= _SPACE)
         opens = first < end and data[first] == _OPEN_OBJECT
         if (opens or first == end) and end == len(data) and not last:
-            return count
+            break
         regular = first == end or (opens and data[closer] == _CLOSE_OBJECT)
         stop = end if regular else _irregular(data, first, end, last)
         if stop < 0:
-            return count
+            break
         at, count = stop + (stop < len(data) and data[stop] == _NEWLINE), count + 1
+        while end < min(at, len(data)):
+            end, line = bytewise.find(data, end + 1, _NEWLINE), line + 1
+    return count, at, line
 
 
-@kernel
+@inlined
 def _skip(data: Bytes, at: int, end: int) -> int:
     while at < end and data[at] in (_SPACE, 9, 10, 13):
         at += 1
     return at
 
 
-@kernel
+@inlined
 def _irregular(data: Bytes, first: int, end: int, last: bool) -> int:
     """Where the message at `first` stops. `end` is that of its line."""
     size, byte = len(data), data[first]
@@ -88,7 +93,7 @@ def _irregular(data: Bytes, first: int, end: int, last: bool) -> int:
     return stop
 
 
-@kernel
+@inlined
 def _value_end(data: Bytes, at: int, end: int, last: bool) -> int:
     """The comma, bracket or line end after a value."""
     depth, before, quoted = 0, _COMMA, False

@@ -5,7 +5,8 @@ A column comes as its offsets, its bytes, and which of its values are present.
 
 import numpy as np
 
-from streamjoin.windows.arrays import Bytes, Flags, Ints, kernel
+from streamjoin import bytewise
+from streamjoin.windows.arrays import Bytes, Flags, Ints, inlined, kernel
 
 _QUOTE, _BACKSLASH, _SPACE, _U, _NINE = b'"\\ u9'
 _LETTERS, _CONTROLS = tuple(b"bfnrt"), tuple(b"\b\f\n\r\t")
@@ -16,12 +17,9 @@ MISSING = ["", "NA", "NaN", "nan"]
 MISSING_WORDS = tuple(int.from_bytes(text.encode(), "little") for text in MISSING)
 
 
-@kernel
+@inlined
 def _copy(data: Bytes, start: int, end: int, out: Bytes, n: int) -> int:
-    """An unsigned index spares the check for a negative one."""
-    for i in range(end - start):
-        out[np.uint64(n + i)] = data[np.uint64(start + i)]
-    return n + end - start
+    return bytewise.copy(data, start, end - start, out, n)
 
 
 @kernel
@@ -44,7 +42,7 @@ def quote(starts: Ints, data: Bytes, present: Flags, out: Bytes, ends: Ints, val
         valid[row], ends[row + 1] = present[row], n
 
 
-@kernel
+@inlined
 def _escape(byte: int, out: Bytes, n: int) -> int:
     out[n], out[n + 1] = _BACKSLASH, byte
     for i in range(len(_CONTROLS)):
@@ -68,18 +66,19 @@ def unquote(
         if present[row] and end - at >= 2 and data[at] == _QUOTE:
             at, end = at + 1, end - 1
             while at < end:
-                byte = data[np.uint64(at)]
-                if byte == _BACKSLASH and at + 1 < end:
+                plain = bytewise.plain_end(data, at, end)
+                at, n = plain, _copy(data, at, plain, out, n)
+                if at + 1 < end and data[at] == _BACKSLASH:
                     at, n = _unescape(data, at, end, out, n)
-                else:
-                    out[np.uint64(n)] = byte
+                elif at < end:
+                    out[n] = data[at]
                     at, n = at + 1, n + 1
         elif present[row]:
             n = _copy(data, at, end, out, n)
         valid[row], ends[row + 1] = present[row], n
 
 
-@kernel
+@inlined
 def _code(data: Bytes, at: int, end: int) -> int:
     """The number in an escape of four hexadecimal digits, or -1 if none starts here."""
     if at + 6 > end or data[at] != _BACKSLASH or data[at + 1] != _U:
@@ -90,7 +89,7 @@ def _code(data: Bytes, at: int, end: int) -> int:
     return code
 
 
-@kernel
+@inlined
 def _unescape(data: Bytes, at: int, end: int, out: Bytes, n: int) -> tuple[int, int]:
     code, after = _code(data, at, end), at + 6
     if code < 0:

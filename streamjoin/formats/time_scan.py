@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from streamjoin import bytewise
 from streamjoin.formats.json_text import MISSING_WORDS
-from streamjoin.windows.arrays import Bytes, Flags, Ints, kernel
+from streamjoin.windows.arrays import Bytes, Flags, Ints, inlined, kernel
 from streamjoin.windows.durations import DAY, EARLIEST, LATEST, SECOND
 
 # The first four are also the power of a thousand that the unit has to the second.
@@ -19,7 +20,7 @@ _DAYS_IN_MONTH = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 _POWERS = tuple(10**i for i in range(19))
 
 
-@kernel
+@inlined
 def _byte(data: Bytes, at: int) -> int:
     return int(data[np.uint64(at)])
 
@@ -45,7 +46,7 @@ def scan(offsets: Ints, data: Bytes, present: Flags, unit: int, times: Ints, for
         forms[row] = form if form < 0 or EARLIEST <= time < LATEST else OUT_OF_RANGE
 
 
-@kernel
+@inlined
 def _word(data: Bytes, at: int, end: int) -> int:
     word = 0
     for i in range(end - at):
@@ -53,14 +54,13 @@ def _word(data: Bytes, at: int, end: int) -> int:
     return word
 
 
-@kernel
+@inlined
 def _epoch(data: Bytes, at: int, end: int, unit: int) -> tuple[int, int]:
     """The number is read exactly, as `digits` times ten to the `power`."""
     negative = at < end and _byte(data, at) == _MINUS
     at += negative
-    start, digits, power, point = at, 0, 0, False
-    while at < min(end, start + 17) and _ZERO <= _byte(data, at) <= _NINE:
-        digits, at = digits * 10 + (_byte(data, at) - _ZERO), at + 1
+    start, at, power, point = at, bytewise.digits_end(data, at, min(end, at + 17)), 0, False
+    digits = bytewise.number(data, start, at)
     while at < end and (
         _ZERO <= _byte(data, at) <= _NINE or (_byte(data, at) == _DOT and not point)
     ):
@@ -94,7 +94,7 @@ def _epoch(data: Bytes, at: int, end: int, unit: int) -> tuple[int, int]:
     return -time if negative else time, unit
 
 
-@kernel
+@inlined
 def _number(data: Bytes, at: int, length: int, end: int) -> int:
     """The number in so many digits, or -1."""
     if not 0 < length <= min(end - at, 4):
@@ -107,7 +107,7 @@ def _number(data: Bytes, at: int, length: int, end: int) -> int:
     return value
 
 
-@kernel
+@inlined
 def _iso(data: Bytes, at: int, end: int) -> tuple[int, int]:
     year, month = _number(data, at, 4, end), _number(data, at + 5, 2, end)
     day = _number(data, at + 8, 2, end)

@@ -6,12 +6,12 @@ a probing row is a box, and they match if the box holds the point. Arrays are (c
 
 import numpy as np
 
-from streamjoin.windows.arrays import Floats, Ints, kernel
+from streamjoin.windows.arrays import Floats, Ints, inlined, kernel
 
 BLOCK = 1_024
 
 
-@kernel
+@inlined
 def _holds(points: Ints, point: int, low: Ints, high: Ints, box: int) -> bool:
     inside = True
     for axis in range(len(points)):
@@ -19,7 +19,7 @@ def _holds(points: Ints, point: int, low: Ints, high: Ints, box: int) -> bool:
     return inside
 
 
-@kernel
+@inlined
 def _scan(
     points: Ints, start: int, end: int, low: Ints, high: Ints, box: int, out: Ints, n: int
 ) -> int:
@@ -58,7 +58,7 @@ def compare(points: Ints, low: Ints, high: Ints, task: Ints, out: Ints) -> int:
     return n
 
 
-@kernel
+@inlined
 def _gallop(points: Ints, start: int, x: int, y: int) -> int:
     """The first point from `start` on that is not before (x, y)."""
     end, stride = start, 1

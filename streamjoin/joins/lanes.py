@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamjoin.windows.arrays import Ints, grown, kernel
+from streamjoin import bytewise
+from streamjoin.windows.arrays import Ints, grown, inlined, kernel
 
 START, LENGTH, ROOM, ARRIVING = LANE_FIELDS = range(4)
 TIME, ROW, RANK = range(3)
+_AHEAD = 8
 
 
 class Lanes:
@@ -33,11 +35,26 @@ class Lanes:
         )
 
 
+@inlined
+def _look_ahead(heads: Ints, port: int, keys: Ints, row: int) -> None:
+    """Lanes lie all over memory, so ask for a coming row's while working on this one."""
+    if 0 <= row < len(keys):
+        bytewise.prefetch(heads, (keys[row] * heads.shape[1] + port) * heads.shape[2])
+
+
+@inlined
+def _look_into(heads: Ints, arena: Ints, port: int, keys: Ints, row: int) -> None:
+    if 0 <= row < len(keys):
+        end = heads[keys[row], port, START] + heads[keys[row], port, LENGTH]
+        bytewise.prefetch(arena, (end - 1) * arena.shape[1])
+
+
 @kernel
 def _announce(heads: Ints, port: int, keys: Ints) -> int:
     """Count the rows arriving in each lane. Returns at least the room that moves will take."""
     room = 0
-    for key in keys:
+    for row, key in enumerate(keys):
+        _look_ahead(heads, port, keys, row + 2 * _AHEAD)
         heads[key, port, ARRIVING] += 1
         length = heads[key, port, LENGTH] + heads[key, port, ARRIVING]
         if length > heads[key, port, ROOM]:
@@ -61,6 +78,8 @@ def _insert(
     width = arena.shape[1]
     for i in range(len(order) - 1, -1, -1):
         row = order[i]
+        _look_ahead(heads, port, keys, order[max(i - 2 * _AHEAD, 0)])
+        _look_into(heads, arena, port, keys, order[max(i - _AHEAD, 0)])
         lane = heads[keys[row], port]
         if lane[ARRIVING] < 2**32:
             # The lane's first arrival: the old rows still to pass go in the upper half.
@@ -111,7 +130,7 @@ class Search(NamedTuple):
 LOW, HIGH, AT, STOP, EARLIEST, LATEST, CHOSEN = LEVEL_FIELDS = range(7)
 
 
-@kernel
+@inlined
 def _bisect(arena: Ints, field: int, low: int, high: int, value: int) -> int:
     """The first entry that is not below the value, without branches to mispredict."""
     length = high - low
@@ -122,7 +141,7 @@ def _bisect(arena: Ints, field: int, low: int, high: int, value: int) -> int:
     return low + 1 if length and arena[np.uint64(low), field] < value else low
 
 
-@kernel
+@inlined
 def _in_time(
     arena: Ints, search: Search, low: int, high: int, earliest: int, latest: int
 ) -> tuple[int, int]:
@@ -132,14 +151,16 @@ def _in_time(
         return low, high
     if step > 1:
         earliest, latest = earliest // step * step, latest // step * step + step - 1
-    low = _bisect(arena, TIME, low, high, latest - search.back)
-    return low, _bisect(arena, TIME, low, high, earliest + search.ahead + 1)
+    first = _bisect(arena, TIME, low, high, latest - search.back)
+    return first, max(first, _bisect(arena, TIME, low, high, earliest + search.ahead + 1))
 
 
-@kernel
+@inlined
 def _meets_all(heads: Ints, arena: Ints, search: Search, row: int) -> bool:
     """Find the row's candidates in each other input, and stop at the first that has none."""
     key, time = search.keys[row], search.times[row]
+    _look_ahead(heads, search.others[0], search.keys, row + 2 * _AHEAD)
+    _look_into(heads, arena, search.others[0], search.keys, row + _AHEAD)
     if len(search.holders) and search.holders[key] | 1 << search.port != (1 << heads.shape[1]) - 1:
         return False
     for depth in range(len(search.others)):

@@ -30,6 +30,8 @@ class Binding:
     rejects: Output
     # Whether the job's streams go on until it is stopped.
     live: bool
+    # Whether partitions that reach their stop have ended for good.
+    ending: bool
     # The brokers that its topic outputs are on, and whether it stores its state there.
     home: str | None
     resumable: bool
@@ -85,7 +87,8 @@ def bind(job: Job, options: Options) -> Binding:
             "give --within, --last or --asof, or add --until-end"
         )
     check_apart(list(inputs.values()), written)
-    return Binding(inputs, outputs, rejects, live, next(iter(homes), None), resumable)
+    ending = not topics or options.until_end
+    return Binding(inputs, outputs, rejects, live, ending, next(iter(homes), None), resumable)
 
 
 def _located(place: Any) -> Any:

@@ -48,8 +48,6 @@ class Context:
         self.worker = f"{socket.gethostname()}-{os.getpid()}"
         self.clusters: dict[str, Cluster] = {}
         self._connect = connect
-        # Whether partitions that reach their stop have ended for good.
-        self.ending = not (self.binding.live or (options.catch_up and self._reads_topics()))
         graph = self.graph(1)
         self.nodes = {name: node for node, name in graph.names.items() if node.source}
         used = {name for trial in graph.trials.values() for name in trial.missing}
@@ -64,11 +62,8 @@ class Context:
         self._avro: Avro | None = None
         self.max_state = options.max_state or _available_memory() // 2
 
-    def _reads_topics(self) -> bool:
-        return any(isinstance(place, Topic) for place in self.binding.inputs.values())
-
     def graph(self, tasks: int) -> Graph:
-        return Graph(self.job, shared=tasks > 1, bounded=self.ending)
+        return Graph(self.job, shared=tasks > 1, bounded=self.binding.ending)
 
     def _inlet(self, node: Node, used: set[str]) -> Inlet:
         assert node.source

@@ -174,7 +174,7 @@ class Task:
 
     def own_summary(self) -> Summary:
         return summarize(
-            self._streams, self._idle, ending=self.context.ending or self.summary.ended
+            self._streams, self._idle, ending=self.context.binding.ending or self.summary.ended
         )
 
     def _completed(self, own: Summary) -> Summary:

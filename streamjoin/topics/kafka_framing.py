@@ -6,7 +6,8 @@ its value and its headers. Numbers are zigzag varints, and a length of -1 is nul
 
 import numpy as np
 
-from streamjoin.windows.arrays import Bytes, Flags, Ints, kernel
+from streamjoin import bytewise
+from streamjoin.windows.arrays import Bytes, Flags, Ints, inlined, kernel
 
 # The most that framing adds to a message.
 OVERHEAD = 22
@@ -17,7 +18,7 @@ COUNT, BASE_OFFSET, TIMESTAMP, BROKER_STAMPED, START, STOP = BATCH_FIELDS = rang
 OFFSET, STAMP, KEY_AT, KEY_LENGTH, VALUE_AT, VALUE_LENGTH = RECORD_FIELDS = range(6)
 
 
-@kernel
+@inlined
 def _varint(data: Bytes, at: int) -> tuple[int, int]:
     """The number, and the position after it."""
     number = shift = 0
@@ -52,25 +53,18 @@ def find(data: Bytes, batches: Ints, found: Ints) -> int:
 
 
 @kernel
-def _copy(data: Bytes, start: int, length: int, out: Bytes, at: int) -> int:
-    for i in range(length):
-        out[np.uint64(at + i)] = data[np.uint64(start + i)]
-    return at + max(length, 0)
-
-
-@kernel
 def gather(
     data: Bytes, starts: Ints, lengths: Ints, out: Bytes, offsets: Ints, valid: Flags
 ) -> None:
     offsets[0] = 0
     for i in range(len(starts)):
         offsets[i + 1], valid[i] = (
-            _copy(data, starts[i], lengths[i], out, offsets[i]),
+            bytewise.copy(data, starts[i], lengths[i], out, offsets[i]),
             lengths[i] >= 0,
         )
 
 
-@kernel
+@inlined
 def _put(number: int, out: Bytes, at: int) -> int:
     number = number << 1 ^ number >> 63
     while number >= 0x80:
@@ -79,7 +73,7 @@ def _put(number: int, out: Bytes, at: int) -> int:
     return at + 1
 
 
-@kernel
+@inlined
 def _width(number: int) -> int:
     return 1 + (number >= 1 << 6) + (number >= 1 << 13) + (number >= 1 << 20) + (number >= 1 << 27)
 
@@ -104,6 +98,8 @@ def frame(
         length = 3 + _width(n) + _width(key) + max(key, 0) + _width(value) + max(value, 0)
         # No attributes, the batch's own timestamp, and at the end no headers.
         at = _put(n, out, _put(0, out, _put(0, out, _put(length, out, at))))
-        at = _copy(keys, key_offsets[row], key, out, _put(key, out, at))
-        at = _put(0, out, _copy(values, value_offsets[row], value, out, _put(value, out, at)))
+        at = bytewise.copy(keys, key_offsets[row], key, out, _put(key, out, at))
+        at = _put(
+            0, out, bytewise.copy(values, value_offsets[row], value, out, _put(value, out, at))
+        )
     return len(rows), at
