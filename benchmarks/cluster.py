@@ -4,9 +4,17 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
+from time import sleep
 
 import polars as pl
-from confluent_kafka import OFFSET_BEGINNING, Consumer, IsolationLevel, Producer, TopicPartition
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    Consumer,
+    IsolationLevel,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
 from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec
 
 from benchmarks.checking import CLOSING_SENSOR
@@ -67,13 +75,20 @@ class Cluster:
             producer.produce(name, closing, CLOSING_SENSOR, partition, timestamp=time)
         producer.flush()
 
-    def committed(self, topic: str) -> int:
+    def committed(self, topic: str, retries: int = 50) -> int:
         """How many offsets are committed. Transactions' markers take offsets too."""
         latest = {
             TopicPartition(topic, number): OffsetSpec.latest() for number in range(PARTITIONS)
         }
         offsets = self._admin.list_offsets(latest, isolation_level=IsolationLevel.READ_COMMITTED)
-        return sum(offset.result().offset for offset in offsets.values())
+        try:
+            return sum(offset.result().offset for offset in offsets.values())
+        except KafkaException:
+            # For a moment, the client may know no leader for a new topic's partitions.
+            if not retries:
+                raise
+            sleep(0.1)
+            return self.committed(topic, retries - 1)
 
     @contextmanager
     def consumer(self, topic: str, report_end: bool = False) -> Iterator[Consumer]:
