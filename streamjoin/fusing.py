@@ -9,7 +9,7 @@ from streamjoin.plan import Node
 from streamjoin.sensors.merging import ORDERS, Merging
 from streamjoin.sensors.scales import Bands, Range, Scale, ZScore
 from streamjoin.stream import Names, Stream, names
-from streamjoin.windows import aggregates
+from streamjoin.windows import aggregates, spans
 from streamjoin.windows.aggregates import Aggregate
 from streamjoin.windows.durations import DAY, Duration, positive, spell
 from streamjoin.windows.kinds import Size, Window
@@ -64,7 +64,7 @@ def fuse(
             by_sensor = stream.key_by(*key, SENSOR)
             stream = by_sensor.reduce(window, slide=slide, value=reduce("value")).key_by(*key)
         else:
-            counted = aggregates.distinct(SENSOR)
+            counted = replace(aggregates.distinct(SENSOR), finish=spans.distinct)
             stream = stream.reduce(window, slide=slide, value=reduce("value"), sensors=counted)
     return Stream(stream.node, stream.name, key, "window_end")
 

@@ -32,7 +32,7 @@ MERGEABLE = {
 EVERY = MERGEABLE | {
     "median": (sj.median("v"), "median(v)"),
     "p90": (sj.percentile("v", 90), "quantile_cont(v, 0.9)"),
-    "different": (sj.distinct("v"), "count(distinct v)"),
+    "different": (sj.distinct("v"), "nullif(count(distinct v), 0)"),
     "held": (
         sj.time_weighted_mean("v"),
         "coalesce(sum(v * held) / nullif(sum(held), 0), "

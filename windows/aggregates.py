@@ -186,7 +186,11 @@ def median(column: Column) -> Aggregate:
 
 def distinct(column: Column) -> Aggregate:
     """The exact number of different values, which may be text."""
-    return Aggregate("distinct", (Part("texts", (column,)),), spans.distinct, counts=True)
+
+    def finish(rows: spans.Spans) -> pl.Series:
+        return pl.Series(spans.distinct(rows)).replace(0, None)
+
+    return _of("distinct", column, finish, "texts")
 
 
 def time_weighted_mean(column: Column) -> Aggregate:

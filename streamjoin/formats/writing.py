@@ -62,8 +62,8 @@ class Spool:
 
 
 def _common(dtypes: set[pl.DataType]) -> pl.DataType:
-    if len(dtypes) == 1 and dtypes != {columns.JSON()}:
-        return next(iter(dtypes))
+    if len(dtypes) <= 1 and dtypes != {columns.JSON()}:
+        return next(iter(dtypes), pl.Null())
     return pl.Float64() if all(dtype.is_numeric() for dtype in dtypes) else pl.String()
 
 

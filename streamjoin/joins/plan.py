@@ -143,6 +143,10 @@ class JoinPlan:
             if not (self.origin_of(column) or column in (*self.keys[0], self.time)):
                 prefixes = ", ".join(f"{name}_" for name in self.names)
                 raise JobError(f"where uses {column!r}, but a join's columns begin with {prefixes}")
+        if self.streams == 1 and self.how == "full":
+            raise JobError(
+                "a table's rows are never emitted alone: use how left, or make it an input"
+            )
         windowless = self.window.kind in ("bounded", "lookup")
         if windowless and not (self.keys[0] or self.bands or self.where is not None):
             raise JobError("a join without a window needs a key or a band")

@@ -1,6 +1,6 @@
 """Record batches to arrays and back.
 
-aiokafka checks and describes each batch, and sends ours. But it would make a Python object of each
+aiokafka describes each batch, and sends ours. But it would make a Python object of each
 message, under the GIL, which costs more than all the rest of a job. Its private names that we use
 for messages are all here, and tested against its public API and against librdkafka.
 """
@@ -12,12 +12,12 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
+import google_crc32c
 import numpy as np
 import polars as pl
 from aiokafka import codec
 from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
 from aiokafka.record.memory_records import MemoryRecords
-from aiokafka.record.util import calc_crc32c
 
 from streamjoin import columns
 from streamjoin.batch import OFFSET_BITS
@@ -51,9 +51,12 @@ class Records:
         to_come, aborting = deque(sorted(aborted, key=lambda each: each[1])), set()
         while batches.has_next() and position < stop:
             batch, at = batches.next_batch(), end
-            _, length, _, version, _ = _UNCHECKED.unpack_from(data, at)
+            _, length, _, version, checksum = _UNCHECKED.unpack_from(data, at)
             end = at + _BEFORE_LENGTH + length
-            if version != _FORMAT or not batch.validate_crc():
+            if (
+                version != _FORMAT
+                or google_crc32c.value(data[at + _UNCHECKED.size : end]) != checksum
+            ):
                 raise RunError(f"the batch after offset {position} is damaged, or from Kafka 0.10")
             while to_come and to_come[0][1] <= batch.base_offset:
                 aborting.add(to_come.popleft()[0])
@@ -116,7 +119,7 @@ class _Batch:
         _CHECKED.pack_into(
             buffer, _UNCHECKED.size, *self._front, producer, epoch, sequence, self._count
         )
-        checksum = calc_crc32c(buffer[_UNCHECKED.size :])
+        checksum = google_crc32c.value(bytes(buffer[_UNCHECKED.size :]))
         _UNCHECKED.pack_into(buffer, 0, 0, len(buffer) - _BEFORE_LENGTH, -1, _FORMAT, checksum)
 
     def _build(self) -> memoryview:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Coroutine, Mapping
 from contextlib import suppress
@@ -31,10 +32,16 @@ _HOPELESS = (
     errors.UnknownError,
 )
 
-# A producer that fails leaves copies of its error in futures of its own, which nobody can await.
-logging.getLogger("asyncio").addFilter(
-    lambda record: not (record.exc_info and isinstance(record.exc_info[1], errors.KafkaError))
-)
+
+def _is_not_of_a_dead_producer(record: logging.LogRecord) -> bool:
+    """One that fails leaves errors in futures and tasks of its own, which nobody can await."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not (
+        isinstance(error, errors.KafkaError) or re.search(r"[< ]Sender\._", record.getMessage())
+    )
+
+
+logging.getLogger("asyncio").addFilter(_is_not_of_a_dead_producer)
 
 
 class KafkaWriter:
