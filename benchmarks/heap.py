@@ -9,7 +9,7 @@ from benchmarks.engines import ENGINES
 from benchmarks.timing import RunError, Usage
 from benchmarks.workloads import Workload
 
-HEAPS_MB = (4096, 2048, 1024, 768, 512, 384, 256, 192)
+HEAPS_MB = (4096, 1024, 512, 384, 256, 192)
 # Single runs vary by about this much.
 TOLERANCE = 1.15
 

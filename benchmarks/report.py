@@ -56,7 +56,7 @@ def by_workload(results: Iterable[Result]) -> dict[str, list[Result]]:
 
 def throughput(results: Iterable[Result]) -> str:
     sections = [
-        "Rates count the rows of all inputs. The slower engines get fewer rows.\n"
+        "Rates count the rows of all inputs. The slower engines get fewer rows, and one run.\n"
         "In brackets: streamjoin's rate as a multiple of that one.\n"
     ]
     for title, group in by_workload(results).items():

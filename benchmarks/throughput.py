@@ -18,7 +18,8 @@ def results(
     workloads = [workload for workload in workloads if workload.name in engine.workloads]
     if medium not in engine.media or not workloads:
         return
-    rows = min(rows, engine.max_rows)
+    # The slow engines would take most of the time, for ratios that no noise could change.
+    rows, repeats = min(rows, engine.max_rows), repeats if rows <= engine.max_rows else 1
     if medium == FILES:
         for workload in workloads:
             measuring = partial(files.throughput, engine, workload, rows, repeats)

@@ -15,16 +15,14 @@ from streamjoin import columns
 from streamjoin.batch import Batch, Origin
 from streamjoin.keys import murmur2
 from streamjoin.runtime.graph import Sent
+from streamjoin.runtime.journal import STATE_TOPIC_CONFIG
 from streamjoin.runtime.progress import Summary
 from streamjoin.topics.base import Fetch
 from streamjoin.windows.arrays import Ints
 
 KEY_GROUPS = 128
-EXCHANGE_TOPIC_CONFIG = {
+EXCHANGE_TOPIC_CONFIG = STATE_TOPIC_CONFIG | {
     "cleanup.policy": "delete",
-    "retention.ms": "-1",
-    "retention.bytes": "-1",
-    "segment.bytes": str(128 << 20),
     "max.message.bytes": str(128 << 20),
 }
 _BYTES_A_MESSAGE = 2 << 20
