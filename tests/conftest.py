@@ -2,14 +2,8 @@ import os
 import uuid
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 from tools.broker import Broker, UnavailableError
-
-settings.register_profile(
-    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("quick")
 
 
 def started(broker):
