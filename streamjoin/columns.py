@@ -186,8 +186,8 @@ def typed(column: pl.Series) -> pl.Series:
         return text(column)
     if found <= {WHOLE, FRACTION, QUOTED_NUMBER}:
         return column if has_no_float(column) else text(column).cast(pl.Float64)
-    if found - {WHOLE, FRACTION} == {TEXT} and (missing := kinds(column, MISSING) == NULL).any():
-        numeric = typed(column.set(pl.Series(missing), None))
+    if TEXT in found and not (kinds(column, MISSING) == TEXT).any():
+        numeric = typed(column.set(pl.Series(kinds(column) == TEXT), None))
         return numeric if numeric.dtype.is_numeric() else column
     if found == {BOOLEAN}:
         return tokens == "true"

@@ -46,7 +46,7 @@ def explain(job: Job, *, rate: float = 1_000, keys: int = 1_000, parallelism: in
             notes.append(f"state: {_amount(size)}")
         if node.needs == "first":
             notes.append("cannot be split by key, so it runs as one task at any parallelism")
-        if any(consumer is node for consumer, _ in graph.edges):
+        if any(consumer is node for consumer, _ in graph.cut):
             notes.append("its rows come through the exchange topic")
         notes += [f"written to {out}" for out, stream in job.outputs.items() if stream.node is node]
         inputs = (

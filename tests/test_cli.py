@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import polars as pl
 import pytest
 from click.testing import CliRunner
 
@@ -66,11 +67,12 @@ def test_rejects_go_beside_the_output_only_when_there_are_any(readings, tmp_path
 def test_fuse_takes_every_kind_of_rule(tmp_path):
     rows = [{"ts": T, "s": s, "v": v} for s, v in (("t", 20), ("h", 50), ("co2", 900))]
     rules = [
-        "--normalize=t=-10:30",
-        "--normalize=h=z:40:20",
+        "--normalize",
+        "t=-10:30",
+        "h=z:40:20",
         "--normalize=co2=bands:800,1200:5,3,1",
     ]
-    rules += ["--weight=t=2", "--weight=h=1", "--weight=co2=1"]
+    rules += ["--weight", "t=2", "h=1", "--weight=co2=1"]
     columns = ["--sensor", "s", "--value", "v", "--time", "ts", "--window", "1m"]
     done = cli(
         "fuse",
@@ -172,3 +174,11 @@ def test_explain_gives_the_algorithm_the_state_and_what_cannot_be_split():
 def test_the_demo_shows_results_and_ends_by_itself():
     done = cli("demo")
     assert "room-6" in done.stdout and ", 0 rejected" in done.stderr
+
+
+def test_times_from_a_column_without_a_zone_are_written_with_an_offset(tmp_path):
+    pl.select(ts=pl.datetime(2026, 1, 1, 8), v=1).write_parquet(tmp_path / "in.parquet")
+    (result,) = parse(
+        cli("reduce", tmp_path / "in.parquet", *WINDOW, "--timezone", "Europe/Berlin").stdout
+    )
+    assert result["window_start"] == "2026-01-01T08:00:00+01:00"

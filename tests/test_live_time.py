@@ -292,3 +292,12 @@ async def test_any_batching_interleaving_crash_and_parallelism_gives_the_same(se
             group by 1, 2""")
         assert topics.rejects() == []
         assert_same(topics.rows("out"), expected.pl().to_dicts())
+
+
+async def test_outer_rows_have_every_column_and_the_first_inputs_time_on_any_task(running):
+    async with running(joining(within="1s", how="full")) as topics:
+        await topics.send("a", [row(0)])
+        await topics.send("b", [{"k": f"k{n}", "ts": "2026-01-01T00:00:01Z"} for n in range(9)])
+        await topics.advance("5m")
+        alone = [(each["ts"], each["a_v"]) for each in topics.rows("out") if each["k"] != "k"]
+        assert alone == [(T + 1_000, None)] * 9

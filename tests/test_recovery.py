@@ -2,12 +2,15 @@
 
 import base64
 import json
+import time
 from pathlib import Path
 
 import polars as pl
 import pytest
 
 import streamjoin as sj
+from streamjoin.runtime.progress import JobClock, Summary
+from streamjoin.windows.durations import END
 from tests.support import T
 from tests.test_live_time import NOW, counting, counts, row
 
@@ -229,3 +232,123 @@ async def test_format_1_still_opens():
         assert found("rolled", "last", "var") == [(4, pytest.approx(5 / 3))]
         assert found("tuples", "total") == [(6,), (4,)]
         assert found("fused", "value", "sensors") == [(pytest.approx(40 / 6), 2)]
+
+
+async def finish(topics, **options):
+    await topics.restart(until_end=True, **options)
+    await topics.finished()
+
+
+@pytest.mark.parametrize(
+    ("first", "expected"),
+    [
+        (SOURCE.reduce("1m", fill="null", n=sj.count()), [(0, 5), (300, 5), (600, 3)]),
+        (SOURCE.reduce(gap="10m", n=sj.count()), [(0, 1), (600, 1)]),
+    ],
+    ids=["fill", "sessions"],
+)
+async def test_a_step_that_one_task_holds_back_survives_a_change_of_parallelism(first, expected):
+    job = sj.Job("held", {"out": first.reduce("5m", n=sj.count())}, lateness="0s")
+    keys = ["a", "b", "c", "d"]
+    for quiet in keys:
+        async with sj.in_memory(job, now=NOW, parallelism=4) as topics:
+            await topics.send("in", [row(0, quiet)])
+            await topics.send("in", [row(second, "busy") for second in range(0, 500, 60)])
+            await topics.restart(parallelism=1)
+            await topics.send("in", [row(720, quiet)])
+            await finish(topics)
+            own = [each for each in topics.rows("out") if each["k"] == quiet]
+            assert [((each["window_start"] - T) // 1_000, each["n"]) for each in own] == expected
+            assert topics.rejects() == []
+
+
+@pytest.mark.parametrize("parallelism", [(1, 1), (2, 3)])
+async def test_nothing_meets_a_table_file_before_it_is_loaded_again(tmp_path, parallelism):
+    (rooms := tmp_path / "rooms.csv").write_text("k,floor\nk,7\n")
+    job = sj.Job(
+        "t", {"out": sj.join(SOURCE.reduce("1h", n=sj.count()), sj.table("rooms", key="k"))}
+    )
+    async with sj.in_memory(
+        job, now=NOW, inputs={"rooms": rooms}, parallelism=parallelism[0]
+    ) as topics:
+        await topics.send("in", [row(0)])
+        await finish(topics, parallelism=parallelism[1])
+        assert [each["rooms_floor"] for each in topics.rows("out")] == [7]
+
+
+@pytest.mark.parametrize("parallelism", [1, 2])
+async def test_a_restart_does_not_count_a_silence_twice(parallelism):
+    async with sj.in_memory(counting("1h"), now=NOW, parallelism=parallelism) as topics:
+        await topics.send("in", [row(0)])
+        await topics.advance("35m")
+        await topics.restart()
+        await topics.send("in", [row(2_100)])
+        await topics.advance("2h")
+        assert (counts(topics), topics.rejects()) == ([(0, 2)], [])
+
+
+def test_a_partition_is_not_passed_over_on_old_word_of_its_idleness():
+    second = 10**9
+    busy, idle = (
+        Summary(low=900, floor=900),
+        Summary(low=END, floor=100, high=100, silence=60 * second, at=0),
+    )
+    assert JobClock(60 * second).watermark([busy, idle], 0, now=5 * second) == 900
+    assert JobClock(60 * second).watermark([busy, idle], 0, now=3_600 * second) == 100
+
+
+async def test_a_step_without_state_can_be_added_between_two_with_it():
+    def job(between):
+        return sj.Job(
+            "added", {"out": between(counting().outputs["out"]).reduce("5m", n=sj.sum("n"))}
+        )
+
+    async with sj.in_memory(job(lambda same: same), now=NOW, parallelism=2) as topics:
+        await topics.send("in", [row(0), row(130)])
+        await topics.restart(job(lambda stream: stream.map_rows(dict)))
+        await topics.advance("1h")
+        assert counts(topics) == [(0, 2)]
+
+
+async def test_an_early_result_that_a_later_step_drops_does_not_upset_recovery():
+    job = sj.Job("early", {"out": SOURCE.reduce("1h", early="1s", m=sj.max("v")).key_by("m")})
+    async with sj.in_memory(job, now=NOW) as topics:
+        await topics.send("in", [row(0, value=None)])
+        await topics.restart(crash=True)
+        await topics.send("in", [row(1, value=5)])
+        await topics.advance("2h")
+        assert [each["m"] for each in topics.rows("out") if each["final"]] == [5]
+
+
+async def test_a_job_that_was_stopped_while_it_finished_can_only_be_finished():
+    async with sj.in_memory(counting(), now=NOW, partitions=2, parallelism=2) as topics:
+        await topics.send("in", [row(0)])
+        topics.worker.stop()
+        await topics.finished()
+        # Task 0 has a row to read before it ends, and raises on it; task 1 ends at once.
+        topics.cluster.append(
+            "in", 0, pl.Series(["k"]), pl.Series([json.dumps(row(1))])
+        ).committed = True
+        slow = SOURCE.map_rows(lambda _: time.sleep(0.5) or 1 / 0).reduce(
+            "1m", n=sj.count(), total=sj.sum("v")
+        )
+        with pytest.raises(sj.RunError, match="ZeroDivision"):
+            await finish(topics, job=sj.Job("counts", {"out": slow}), accept_changes=True)
+        with pytest.raises(sj.JobError, match="give that again"):
+            await topics.restart(counting(), until_end=False)
+        await finish(topics)
+        assert counts(topics) == [(0, 2)]
+        with pytest.raises(sj.JobError, match=r"was finished.*reset"):
+            await topics.restart(until_end=False)
+
+
+async def test_a_file_beside_a_topic_cannot_change_between_runs(tmp_path):
+    (path := tmp_path / "b.jsonl").write_text(json.dumps(row(0)) + "\n")
+    job = sj.Job("mixed", {"out": sj.join(SOURCE, sj.source("b", key="k", time="ts"), within="1s")})
+    async with sj.in_memory(job, now=NOW, inputs={"b": path}) as topics:
+        await topics.restart(crash=True)
+        await topics.send("in", [row(1)])
+        assert len(topics.rows("out")) == 1
+        path.write_text(path.read_text() * 2)
+        with pytest.raises(sj.JobError, match=r"is now .*a file of"):
+            await topics.restart()

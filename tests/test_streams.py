@@ -181,3 +181,22 @@ def test_mistakes_are_reported_on_the_first_batch(stream, message):
 async def test_a_test_with_a_misspelt_column_fails_however_few_its_rows():
     with pytest.raises(sj.JobError, match="no column 'valeu'"):
         await through(SOURCE.filter(pl.col("valeu") > 0), [1])
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [([1, None, "ERR"], ["1", None, "ERR"]), ([1, "NA", 2.5], [1, None, 2.5])],
+)
+def test_a_column_of_several_types_comes_back_in_one(tmp_path, values, expected):
+    path = write_jsonl(
+        tmp_path / "in.jsonl", [row | {"^.*$": 1, "*": 2} for row in rows_of(values)]
+    )
+    joined = sj.join(SOURCE, SOURCE.named("b"), within="0s")
+    assert sj.Job("j", {"out": joined}).collect(**{"in": path})["out"]["in_v"].to_list() == expected
+
+
+def test_the_short_spellings_of_iso_8601_are_read():
+    times = ["20260101T013000Z", "20260101T023000+0100", "2026-01-01T01Z", "2026-01-01T01"]
+    job = sj.Job("j", {"out": SOURCE.reduce("1h", n=sj.count())})
+    found = job.collect(**{"in": pl.DataFrame({"k": "k", "ts": times})})["out"]
+    assert found.select("window_start", "n").rows() == [("2026-01-01T01:00:00+00:00", 4)]

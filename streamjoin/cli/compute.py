@@ -145,7 +145,7 @@ def _scale(rule: str) -> Any:
     )
 
 
-@click.command()
+@click.command(cls=options.ListsValues)
 @click.argument("inputs", metavar="IN [IN...]", nargs=-1, required=True)
 @reading.columns
 @click.option("--sensor", metavar="COL", help="Default: each input, or each value column, is one.")
@@ -229,7 +229,7 @@ def load_job(target: str) -> "sj.Job":
     return chosen.popitem()[1]
 
 
-@click.command()
+@click.command(cls=options.ListsValues)
 @click.argument("target", metavar="FILE.py[:JOB]")
 @click.option("--brokers", metavar="HOST:PORT,...", help="Where inputs and outputs are topics.")
 @click.option(

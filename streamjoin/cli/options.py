@@ -23,6 +23,22 @@ def together(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
     return apply
 
 
+class ListsValues(click.Command):
+    """Takes `--normalize a=0:1 b=0:9` for the option given twice, and others like it."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        forms = {
+            "--normalize": r"[^-].*=(z:|bands:)?[-\d.,e]+:[-\d.,e]+",
+            "--weight": r"[^-].*=[\d.]+",
+        }
+        forms |= dict.fromkeys(["--input", "--output"] if self.name == "run" else [], r"\w[^=]*=.+")
+        repeated: list[str] = []
+        for word in args:
+            option = repeated[-2] if repeated[1:] else ""
+            repeated += [option, word] if re.fullmatch(forms.get(option, "(?!)"), word) else [word]
+        return super().parse_args(ctx, repeated)
+
+
 def duration(name: str, text: str, default: str | None = None) -> Callable[[Any], Any]:
     return click.option(name, metavar="D", help=text, default=default, show_default=bool(default))
 

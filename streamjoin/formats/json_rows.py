@@ -60,7 +60,9 @@ def _without_faust(column: pl.Series) -> pl.Series:
 
 def _name(token: bytes) -> str:
     name: str = json.loads(token)
-    # Half a surrogate pair, or a NUL, is valid JSON but cannot name an Arrow column.
+    # Half a surrogate pair, or a NUL, is valid JSON but cannot name an Arrow column, and Polars
+    # takes a name like ^this$ for a pattern.
+    name = f"\\{name}" if name == "*" or name[:1] + name[-1:] == "^$" else name
     return name.encode(errors="backslashreplace").decode().replace("\0", "\\0")
 
 

@@ -64,6 +64,10 @@ def read(
         values, forms = np.empty((2, len(column)), np.int64)
         code = EPOCH_UNITS.index(unit) if unit else time_scan.BY_SIZE
         time_scan.scan(*columns.parts(tokens), code, values, forms)
+        if len(odd := np.flatnonzero(forms == time_scan.UNREADABLE)):
+            again = np.empty((2, len(odd)), np.int64)
+            time_scan.scan(*columns.parts(_extended(columns.text(tokens[odd]))), code, *again)
+            values[odd], forms[odd] = again
     if timezone != "UTC" and len(local := np.flatnonzero(forms == time_scan.LOCAL)):
         clock = pl.Series(values[local]).cast(pl.Datetime("ns"))
         zoned = clock.dt.replace_time_zone(timezone, ambiguous="null", non_existent="null")
@@ -80,6 +84,12 @@ def read(
     if isinstance(dtype, pl.Datetime) and column is given:
         return Times(values, f"datetime {dtype.time_unit} {dtype.time_zone or ''}", faults)
     return Times(values, (*EPOCH_UNITS, "iso", "iso")[forms[good.argmax()]], faults)
+
+
+def _extended(texts: pl.Series) -> pl.Series:
+    """ISO 8601's short spellings, 20260304T080500Z and 2026-03-04T08Z, written out."""
+    texts = texts.str.replace(r"^(\d{4})(\d\d)(\d\d)T(\d\d)(\d\d)(\d\d)", "$1-$2-${3}T$4:$5:$6")
+    return texts.str.replace(r"^([-\d]{10}T\d\d)($|[Z+-])", "$1:00$2")
 
 
 def _parsed(texts: pl.Series, layout: str) -> pl.Series:
@@ -159,7 +169,8 @@ def write(name: str, times: Ints, form: str | None, timezone: str) -> pl.Series:
     if form and form.startswith("datetime"):
         unit: Any
         _, unit, zone = form.split(" ")
-        local = instants.dt.convert_time_zone(zone or timezone).dt.cast_time_unit(unit)
+        shown = zone if zone and timezone == "UTC" else timezone
+        local = instants.dt.convert_time_zone(shown).dt.cast_time_unit(unit)
         return local if zone else local.dt.replace_time_zone(None)
     # Formatting is slow, and results come in runs of equal times.
     changes = np.diff(times, prepend=times[:1] - 1) != 0

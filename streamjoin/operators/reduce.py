@@ -204,6 +204,8 @@ class Reduce(Stateful):
         results = pl.DataFrame({"key": closed.key, "number": closed.number} | values | ranks)
         states = batch.states
         for rows in self._filler.fill(results, [f"value {name}" for name in counted]):
+            # An hour or a day that a clock change skipped is no window.
+            rows = rows.filter(np.less(*self._grid.bounds(rows["number"].to_numpy())))
             start, end = self._grid.bounds(rows["number"].to_numpy())
             filled = [rows[name].alias(column.name) for name, column in values.items()]
             order = (
@@ -309,7 +311,7 @@ class Reduce(Stateful):
     def restore(self, state: State) -> None:
         self._clear()
         self._form = next(iter(state["meta"][FORM].drop_nulls()), None)
-        self._passed = max(state["meta"]["passed"])
+        self._passed = min(state["meta"]["passed"])
         self._waiting = Waiting.restored(state["waiting"])
         tables = self._labels.learn(
             {n: t for n, t in state.items() if n not in ("meta", "waiting")}

@@ -35,15 +35,16 @@ class Reduction:
 
     def check(self) -> None:
         window = self.window
-        taken = {*self.key, "window_start", "window_end", *(["final"] if self.early else [])}
+        ours = {"window_start", "window_end", *(["final"] if self.early else [])}
+        taken = {*self.key, *ours}
         for column in self.columns:
             if column in taken:
                 raise JobError(
                     f"an aggregate cannot be named {column!r}, which the result already has"
                 )
             taken.add(column)
-        if {"window_start", "window_end"} & set(self.key):
-            raise JobError("a key cannot be named window_start or window_end: give it another name")
+        if clash := ours & set(self.key):
+            raise JobError(f"a key cannot be named {clash.pop()}: give it another name")
         for aggregate in self.aggregates.values():
             if window.size == "all" and any(part.keeps_rows for part in aggregate.parts):
                 remedy = ": declare its categories" if aggregate.parts[0].kind == "labels" else ""

@@ -51,7 +51,7 @@ class Agents:
         self._fetched, self._stepped = asyncio.Event(), asyncio.Event()
         self.stopping = self.stepping = False
         self._stores = task.context.binding.resumable
-        self._last_watermarks: list[int] = []
+        self._last_watermarks: list[dict[str, int]] = []
         self._replay_seconds = self._snapshot_seconds = 0.0
         self._unsaved_since: float | None = None
         self._turn = 0
@@ -103,21 +103,10 @@ class Agents:
         finally:
             await reader.close()
 
-    def _loading(self) -> list[str]:
-        """The tables that have not yet reached where they ended when the run began."""
-        task = self.task
-        return [
-            table
-            for table in task.tables
-            for number, extent in task.context.extents[table].items()
-            if task.feeds[table].partitions[number].position
-            < min(extent.stable_end, task.feeds[table].partitions[number].stop)
-        ]
-
     def _next_feed(self) -> str | None:
         """Tables first. Of the files only the one furthest behind, so that their results repeat."""
         task = self.task
-        feeds = self._loading()
+        feeds = task.loading()
         if not feeds:
             files = [f for f in task.feeds if not task.topic(f)]
             behind = sorted(
@@ -166,16 +155,13 @@ class Agents:
         self._stepped = asyncio.Event()
 
         counts = Counts()
-        if isinstance(arrival, Arrival):
+        if isinstance(arrival, Arrival) and not (task.index and step.feed in task.tables):
             name = task.context.inlets[step.feed].source.name
             counts = Counts(Counter({name: arrival.rows}), skipped=Counter({name: arrival.skipped}))
             self._warn_of_columns()
-        moved = (
-            bool(step.ranges)
-            or any(step.rows.values())
-            or step.watermarks[-1] != self._last_watermarks
-        )
-        self._last_watermarks = step.watermarks[-1]
+        watermarks = step.watermarks[-1:] or self._last_watermarks
+        moved = bool(step.ranges) or any(step.rows.values()) or watermarks != self._last_watermarks
+        self._last_watermarks = watermarks
         if step.feed in task.tables and not task.topic(step.feed):
             # The file may be edited, so its steps cannot be repeated: its rows go in a snapshot.
             moved, snapshot = False, task.feeds[step.feed].finished

@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import sys
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from dataclasses import replace
@@ -15,7 +16,7 @@ from streamjoin.errors import JobError
 from streamjoin.formats import times
 from streamjoin.formats.source import Reading
 from streamjoin.job import Job
-from streamjoin.locations import STANDARD, Topic, file_format, is_compressed
+from streamjoin.locations import STANDARD, Topic, file_format, is_compressed, suffix
 from streamjoin.plan import Node
 from streamjoin.runtime.binding import Output, bind, is_device
 from streamjoin.runtime.graph import Graph
@@ -45,6 +46,7 @@ class Context:
         self.job, self.options, self.binding = job, options, bind(job, options)
         self.stats = Stats(nanoseconds(job.lateness, "lateness"))
         self.stats.rejects_place = str(self.binding.rejects)
+        self.started_at = time.time()
         self.worker = f"{socket.gethostname()}-{os.getpid()}"
         self.clusters: dict[str, Cluster] = {}
         self._connect = connect
@@ -76,7 +78,12 @@ class Context:
         )
         place = self.binding.inputs[name]
         files = tuple(map(str, place)) if isinstance(place, list) and len(place) > 1 else ()
-        return Inlet(source, self.job, used, Origin(name, isinstance(place, Topic), files))
+        origin = Origin(name, isinstance(place, Topic), files)
+        as_text = any(
+            isinstance(out, Topic) or (isinstance(out, Path) and suffix(out) != ".parquet")
+            for out in self.binding.outputs.values()
+        )
+        return Inlet(source, self.job, used, origin, as_text=as_text)
 
     def _reading(self, name: str, graph: Graph, used: set[str]) -> Reading:
         source = self.inlets[name].source
@@ -208,8 +215,8 @@ class Context:
             return {partition: extent.first for partition, extent in extents.items()}
         if start == "latest":
             return {partition: extent.stable_end for partition, extent in extents.items()}
-        time = times.instant("--from", start, self.job.timezone)
-        return await self.clusters[topic.brokers].offsets_at(topic.name, time)
+        instant = times.instant("--from", start, self.job.timezone)
+        return await self.clusters[topic.brokers].offsets_at(topic.name, instant)
 
 
 def _available_memory() -> int:

@@ -149,6 +149,7 @@ class Diagnosis:
         given = traffic.given[node] - mark.given[node]
         if self._rejected(node, mark) >= max(given, 1):
             whose = f"of {node.source.name}" if node.source else f"that reaches {name}"
+            whose += " in this task" if task.count > 1 else ""
             reason = printable(stats.last_reasons[name])
             return Reason(
                 "rejects", f"every row {whose} is rejected ({reason}): see {stats.rejects_place}"

@@ -41,18 +41,19 @@ def owners(keys: pl.Series, tasks: int) -> Ints:
 def split(sent: Sent, tasks: int) -> Iterator[tuple[int, Batch]]:
     batch = replace(sent.batch, raw=None)
     owner = owners(batch.key_texts(), tasks) if sent.by_key else np.zeros(len(batch), np.int64)
-    for task in np.flatnonzero(np.bincount(owner)).tolist():
+    for task in range(tasks) if sent.news else np.flatnonzero(np.bincount(owner)).tolist():
         yield task, batch.take(np.flatnonzero(owner == task))
 
 
 def pack_rows(sent: Sent, tasks: int) -> list[Envelope]:
     origin = sent.batch.origin
-    header = json.dumps({"edge": sent.edge, "origin": origin and asdict(origin)})
+    told = {"edge": sent.edge, "form": sent.batch.form, "origin": origin and asdict(origin)}
+    header = json.dumps(told)
     envelopes = []
     for task, batch in split(sent, tasks):
         table = batch.to_table()
-        pieces = -(-int(table.estimated_size()) // _BYTES_A_MESSAGE)
-        for rows in table.iter_slices(-(-len(table) // pieces)):
+        pieces = 1 + int(table.estimated_size()) // _BYTES_A_MESSAGE
+        for rows in table.iter_slices(1 + len(table) // pieces) if len(table) else [table]:
             arrow = columns.detached(rows).write_ipc_stream(
                 None, compat_level=pl.CompatLevel.oldest()
             )
@@ -68,7 +69,7 @@ def pack_summary(summary: Summary, sender: int, tasks: int) -> list[Envelope]:
 @dataclass
 class Received:
     fetch: Fetch
-    batches: list[tuple[int, Batch]] = field(default_factory=list)
+    batches: list[tuple[str, Batch]] = field(default_factory=list)
     summaries: dict[int, Summary] = field(default_factory=dict)
 
 
@@ -86,5 +87,7 @@ def unpack(fetch: Fetch) -> Received:
         else:
             batch = Batch.from_table(columns.concat([pl.read_ipc_stream(each) for each in values]))
             origin = header["origin"] and Origin(**header["origin"])
-            received.batches.append((header["edge"], replace(batch, origin=origin)))
+            received.batches.append(
+                (header["edge"], replace(batch, origin=origin, form=header["form"]))
+            )
     return received

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from streamjoin.batch import SOURCE_ORDER_WIDTH, Batch, Rejects
+from streamjoin.batch import OURS, SOURCE_ORDER_WIDTH, Batch, Rejects
 from streamjoin.job import Job
 from streamjoin.operators.base import Operator, Output, Setup, State, Stateful
 from streamjoin.operators.reduce import Reduce
@@ -29,9 +29,11 @@ class Rejected:
 class Sent:
     """Rows for the tasks that own their keys, or for the first task."""
 
-    edge: int
+    edge: str
     batch: Batch
     by_key: bool
+    # Whether its columns or its form of time are new, which even a task with no rows must learn.
+    news: bool
 
 
 Emitted = Result | Rejected | Sent
@@ -49,12 +51,25 @@ class Graph:
         for node in self.names:
             for port, each in enumerate(node.inputs):
                 self._consumers[each].append((node, port))
-        self.edges: list[Port] = [
-            (node, port)
-            for node in self.names
+        # The inputs of operators with state, by names that outlast changes to the other steps.
+        self.edges: dict[str, Port] = {
+            f"{name}/{port}": (node, port)
+            for node, name in self.names.items()
             for port, each in enumerate(node.inputs)
-            if shared and node.needs not in ("any", each.placement) and not _is_table(each)
-        ]
+            if shared and node.stateful and not _is_table(each)
+        }
+        self.cut = {
+            (node, port): edge
+            for edge, (node, port) in self.edges.items()
+            if node.needs not in ("any", node.inputs[port].placement)
+        }
+        # Cut or not, these take the lowest watermark of all tasks. So every task's copy of an
+        # operator reaches the same one, and their states can be dealt out anew.
+        self._agreed = {
+            (node, port): edge
+            for edge, (node, port) in self.edges.items()
+            if _follows_state(node.inputs[port])
+        }
         self.operators: dict[Node, Operator] = {}
         # How far each node's input may trail the job's watermark.
         self._trail: dict[Node, int] = {}
@@ -66,6 +81,7 @@ class Graph:
         self.watermark = START
         self.traffic = Traffic()
         self.rows_kept = 0
+        self._told: set[tuple[str, str]] = set()
 
     def _build(self, timezone: str, bounded: bool) -> None:
         ranked: set[Node] = set()
@@ -124,8 +140,12 @@ class Graph:
         for consumer, port in self._consumers[node]:
             if batch.early and consumer.stateful:
                 continue
-            if (consumer, port) in self.edges:
-                yield Sent(self.edges.index((consumer, port)), batch, consumer.needs == "key")
+            if (consumer, port) in self.cut:
+                edge = self.cut[consumer, port]
+                shape = {(edge, name) for name in (*batch.rows.columns, f"{OURS}{batch.form}")}
+                news = not shape <= self._told
+                self._told |= shape
+                yield Sent(edge, batch, consumer.needs == "key", news)
             else:
                 yield from self.feed(consumer, port, batch)
 
@@ -141,10 +161,10 @@ class Graph:
             else:
                 yield Rejected(self.names[node], each)
 
-    def advance(self, watermark: int, edges: Sequence[int] = ()) -> Iterator[Emitted]:
-        """`edges` has, for each edge that is cut, the lowest `sent_watermarks` of all tasks."""
+    def advance(self, watermark: int, edges: Mapping[str, int] = {}) -> Iterator[Emitted]:
+        """`edges` has the lowest `sent_watermarks` of all tasks."""
         self.watermark = watermark
-        remote = dict(zip(self.edges, edges, strict=True))
+        remote = {port: edges.get(edge, START) for port, edge in self._agreed.items()}
         for node, operator in self.operators.items():
             passed = [
                 min(remote.get((node, port), END), self._passed(each))
@@ -165,19 +185,17 @@ class Graph:
     def _passed(self, node: Node) -> int:
         return self.operators[node].passed() if node in self.operators else self.watermark
 
-    def sent_watermarks(self) -> list[int]:
-        """For each cut edge, what this task will send no row before.
-
-        Rows straight from a source are as late as the job's watermark says, so those hold nothing.
-        """
-        return [
-            self._passed(node.inputs[port]) if _follows_state(node.inputs[port]) else END
-            for node, port in self.edges
-        ]
+    def sent_watermarks(self) -> dict[str, int]:
+        """What this task will send no row before. Rows from a source need only the job's."""
+        return {
+            edge: self._passed(node.inputs[port]) for (node, port), edge in self._agreed.items()
+        }
 
     def tick(self, now: int) -> Iterator[Emitted]:
         for node, operator in self.operators.items():
-            yield from self._route(node, operator.tick(now))
+            # Early results are not repeated in recovery, and the final one is rejected if need be.
+            emitted = self._route(node, operator.tick(now))
+            yield from (each for each in emitted if not isinstance(each, Rejected))
 
     def pending(self) -> int:
         """The job's watermark at which all that waits now would be emitted."""
@@ -200,6 +218,11 @@ class Graph:
         for name, operator in self.stateful.items():
             operator.watermark = watermarks[name]
             operator.restore(states[name])
+
+
+def lowest(sent: Sequence[Mapping[str, int]]) -> dict[str, int]:
+    """Of every task's `sent_watermarks`."""
+    return {edge: min(each.get(edge, START) for each in sent) for edge in sent[0]}
 
 
 def _is_table(node: Node) -> bool:

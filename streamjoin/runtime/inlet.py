@@ -49,9 +49,11 @@ class Arrival:
 class Inlet:
     """`decode` changes nothing, so several fetches may be in it at once."""
 
-    def __init__(self, source: Source, job: Job, used: Collection[str], origin: Origin) -> None:
-        """`used` has the names that the job's operators use."""
-        self.source, self.origin = source, origin
+    def __init__(
+        self, source: Source, job: Job, used: Collection[str], origin: Origin, *, as_text: bool
+    ) -> None:
+        """`used` has the names that the job's operators use. Results may be written `as_text`."""
+        self.source, self.origin, self._as_text = source, origin, as_text
         self._timezone, self._max_ahead = job.timezone, nanoseconds(job.max_ahead, "max_ahead")
         self.needed = [*source.key, *source.time]
         self._extras = {"_key", "_timestamp"} & {*used, *self.needed} if origin.is_topic else set()
@@ -180,7 +182,9 @@ class Inlet:
         if source.time:
             # As it came, since a time that is declared a float would lose digits.
             read = self._times(batch.rows)
-            batch, faults = replace(batch, time=read.values, form=read.form), read.faults | faults
+            # A column of times has no offsets unless it has a zone, but text must.
+            form = "iso" if self._as_text and str(read.form).startswith("datetime") else read.form
+            batch, faults = replace(batch, time=read.values, form=form), read.faults | faults
         if source.time and fetch.timestamps is not None:
             stamps = fetch.timestamps[message].clip(max=fetch.at // 1_000_000 + 1)
             limits = np.where(stamps < 0, fetch.at, np.minimum(stamps * 1_000_000, fetch.at))

@@ -22,7 +22,7 @@ from streamjoin.plan import Node
 from streamjoin.runtime import exchange, journal
 from streamjoin.runtime.agents import pull
 from streamjoin.runtime.context import Context
-from streamjoin.runtime.graph import Emitted, Graph, Sent
+from streamjoin.runtime.graph import Emitted, Graph, Sent, lowest
 from streamjoin.runtime.journal import Journal, Json
 from streamjoin.runtime.outlet import Outlet
 from streamjoin.runtime.recovery import arrivals, recover
@@ -47,6 +47,11 @@ def fingerprint(context: Context) -> list[str]:
         if node.source:
             place = context.binding.inputs[node.source.name]
             where = f"topic {place.name}" if isinstance(place, Topic) else "a file"
+            if isinstance(place, list) and not node.source.is_table:
+                # It is resumed by position, which means nothing once it is edited.
+                where += (
+                    f" of {sum(path.stat().st_size for path in place if path.is_file()):,} bytes"
+                )
             lines.append(f"{name} from {where}: {node.text}")
         elif node.stateful:
             inputs = ", ".join(name for each in node.inputs for name in behind(each))
@@ -153,9 +158,8 @@ async def _drain(tasks: Sequence[Task], outlet: Outlet) -> None:
         finally:
             await reader.close()
     watermark = max(task.graph.watermark for task in tasks)
-    for _ in range(len(tasks[0].graph.edges) + 1):
-        sent = zip(*(task.graph.sent_watermarks() for task in tasks), strict=True)
-        edges = [min(each) for each in sent]
+    for _ in range(len(tasks[0].graph.stateful) + 1):
+        edges = lowest([task.graph.sent_watermarks() for task in tasks])
         work.extend(task.graph.advance(watermark, edges) for task in tasks)
         await settle()
 

@@ -5,6 +5,8 @@
 - Once all are idle, the watermark moves on by the silence, as far as results are pending.
 - Silence of the whole job says nothing of any one partition. So when rows come again, every
   partition has `idle` to deliver its own before it is passed over.
+- Idleness is only as good as the fetch that showed it. If that is old, because of an outage or
+  because its task is down, the partition holds the others back again.
 - A partition that has delivered many rows beyond the job's watermark waits.
 """
 
@@ -16,8 +18,9 @@ import numpy as np
 
 from streamjoin.batch import OFFSET_BITS
 from streamjoin.topics.base import NO_STOP, Fetch
-from streamjoin.windows.durations import END, START
+from streamjoin.windows.durations import END, SECOND, START
 
+_IDLENESS_LASTS = 10 * SECOND
 _ROWS_AHEAD = 200_000
 _LEAST_ROWS_AHEAD = 2_000
 
@@ -75,10 +78,11 @@ class Feed:
         for number, mark in fetch.marks.items():
             partition = self.partitions[number]
             partition.position, partition.end = mark.next, mark.end
-            if spoke[number] or mark.next < mark.end:
+            away = partition.seen_at is not None and fetch.in_touch_since > partition.seen_at
+            if spoke[number] or mark.next < mark.end or away:
                 partition.silence = 0
             elif partition.seen_at is not None:
-                partition.silence += max(fetch.at - max(partition.seen_at, fetch.in_touch_since), 0)
+                partition.silence += max(fetch.at - partition.seen_at, 0)
             partition.seen_at = fetch.at if mark.next >= mark.end else None
 
     def wanted(self, pace: int, sharing: int) -> dict[int, tuple[int, int]]:
@@ -108,7 +112,9 @@ class Summary:
     # Whether its input has ended for good.
     ended: bool = False
     pending: int = START
-    edges: Sequence[int] = ()
+    # The clock when the last of its idle partitions was seen empty.
+    at: int = END
+    edges: Mapping[str, int] = field(default_factory=dict)
     # For catching up together: where the inputs stop, and how many rounds have passed since.
     goal: Mapping[str, int] = field(default_factory=dict)
     round: int = 0
@@ -116,7 +122,7 @@ class Summary:
 
 def summarize(feeds: Iterable[Feed], idle: int, *, ending: bool) -> Summary:
     """If `ending`, a partition that has reached its stop will never have another row."""
-    low = floor = pace = silence = END
+    low = floor = pace = silence = at = END
     high, ended = START, ending
     for feed in feeds:
         for partition in feed.partitions.values():
@@ -130,27 +136,35 @@ def summarize(feeds: Iterable[Feed], idle: int, *, ending: bool) -> Summary:
                 pace = pace if partition.finished else min(pace, watermark)
             else:
                 high, silence = max(high, watermark), min(silence, partition.silence)
-    return Summary(low, floor, pace, *((high, silence) if low == END else (START, END)), ended)
+                at = min(at, partition.seen_at or 0)
+    return Summary(
+        low, floor, pace, *((high, silence) if low == END else (START, END)), ended, at=at
+    )
 
 
 class JobClock:
     def __init__(self, idle: int) -> None:
         self._idle = idle
+        # While all are idle: what the silence is added to.
         self._silent_from: int | None = None
         self._patient_until = START
 
     def watermark(self, summaries: Sequence[Summary], current: int, now: int) -> int:
         if all(each.ended for each in summaries):
             return END
+        doubtful = (each.floor for each in summaries if each.at < now - _IDLENESS_LASTS)
+        return max(current, min([self._trusting(summaries, current, now), *doubtful]))
+
+    def _trusting(self, summaries: Sequence[Summary], current: int, now: int) -> int:
         if (low := min(each.low for each in summaries)) < END:
             if self._silent_from is not None:
                 self._silent_from, self._patient_until = None, now + self._idle
-            patient = now < self._patient_until
-            return max(current, min(each.floor for each in summaries) if patient else low)
+            return min(each.floor for each in summaries) if now < self._patient_until else low
         silence = min(each.silence for each in summaries)
         if silence == END:
             return current
         if self._silent_from is None:
-            self._silent_from = max(current, *(each.high for each in summaries))
+            # After a restart, `current` may already hold the silence so far.
+            self._silent_from = max(current - silence, *(each.high for each in summaries))
         allowed = self._silent_from + silence if self._silent_from > START else START
-        return max(current, min(allowed, max(each.pending for each in summaries)))
+        return min(allowed, max(each.pending for each in summaries))

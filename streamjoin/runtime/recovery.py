@@ -58,7 +58,7 @@ async def recover(task: Task, log_of_task: Journal) -> bool:
             if repeated.rows != Counter(recorded.rows) and not changed:
                 changed = True
                 _report_change(task, recorded, repeated)
-    return _reload_files(task) or changed
+    return changed
 
 
 async def _repeat(task: Task, recorded: Step, readers: dict[str, Reader]) -> Step:
@@ -66,8 +66,9 @@ async def _repeat(task: Task, recorded: Step, readers: dict[str, Reader]) -> Ste
     if ranges := {int(number): (start, end) for number, (start, end) in recorded.ranges.items()}:
         async for arrival in arrivals(task, readers[step.feed], step.feed, ranges, recorded.at):
             await asyncio.to_thread(deque, task.counting(step, task.take(step, arrival)), 0)
-    for watermark, *edges in recorded.watermarks:
-        await asyncio.to_thread(deque, task.counting(step, task.graph.advance(watermark, edges)), 0)
+    for reached in recorded.watermarks:
+        emitted = task.graph.advance(reached[""], reached)
+        await asyncio.to_thread(deque, task.counting(step, emitted), 0)
     return step
 
 
@@ -88,7 +89,7 @@ def _report_change(task: Task, recorded: Step, repeated: Step) -> None:
     log.warning("Going on although %s", message)
 
 
-def _reload_files(task: Task) -> bool:
+def reload_files(task: Task) -> bool:
     """A table's file may have been edited, so it is read anew once the old steps are repeated."""
     files = [table for table in task.tables if not task.context.topic(table)]
     for table in files:
@@ -97,8 +98,19 @@ def _reload_files(task: Task) -> bool:
     return bool(files)
 
 
-async def refuse_new_input(task: Task) -> None:
-    """A job whose input has ended has emitted every window, and cannot take more rows."""
+async def check_ended(task: Task) -> None:
+    """A task whose input has ended has told the others so, and cannot take more rows."""
+    name, context = task.context.job.name, task.context
+    way_out = "forget it with `streamjoin reset`, or start another with --name"
+    if not task.graph.ended:
+        if not context.options.until_end:
+            raise JobError(f"{name} was stopped while --until-end finished it: give that again")
+        return
+    if task.saved_at > context.started_at:
+        # Another worker of this same run has finished it.
+        return
+    if context.binding.live:
+        raise JobError(f"{name} was finished by --until-end: {way_out}")
     for feed, state in task.feeds.items():
         if feed == EXCHANGE or feed in task.tables or not task.context.topic(feed):
             continue
@@ -113,8 +125,7 @@ async def refuse_new_input(task: Task) -> None:
             async for arrival in arrivals(task, reader, feed, ranges):
                 if len(arrival.fetch.positions):
                     raise JobError(
-                        f"{task.context.job.name} was finished by --until-end, and there is new "
-                        "input: forget it with `streamjoin reset`, or start another with --name"
+                        f"{name} was finished by --until-end, and has new input: {way_out}"
                     )
         finally:
             await reader.close()

@@ -15,15 +15,17 @@ from streamjoin.runtime import exchange
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.diagnosis import Diagnosis, holder
 from streamjoin.runtime.exchange import Received
-from streamjoin.runtime.graph import Emitted, Rejected, Result
+from streamjoin.runtime.graph import Emitted, Rejected, Result, lowest
 from streamjoin.runtime.inlet import Arrival
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.progress import Feed, JobClock, Summary, summarize
 from streamjoin.runtime.stats import Counts
 from streamjoin.topics.base import NO_STOP, Fetch, Reader
-from streamjoin.windows.durations import END, START, nanoseconds
+from streamjoin.windows.durations import END, SECOND, START, nanoseconds
 
 EXCHANGE = "exchange"
+# How often a task tells the others that its idle partitions still are, while that matters.
+_HEARTBEAT = 2 * SECOND
 
 
 @dataclass
@@ -32,8 +34,8 @@ class Step:
     # For each partition, the offsets [start, next).
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     at: int = 0
-    # Each is the job's watermark, and then those of the edges.
-    watermarks: list[list[int]] = field(default_factory=list)
+    # Each has the job's watermark under "", and those of the edges under their names.
+    watermarks: list[dict[str, int]] = field(default_factory=list)
     # The rows that came in, that went into state, and that left: as results, for other tasks,
     # or as rejects.
     rows: Counter[str] = field(default_factory=Counter)
@@ -53,6 +55,8 @@ class Task:
         self._streams = [feed for name, feed in self.feeds.items() if name not in self.tables]
         if count > 1:
             self.feeds[EXCHANGE] = Feed(None)
+        # How many steps in a row may each wait for word from the other tasks.
+        self._depth = len(self.graph.stateful) if count > 1 else 0
         self._clock = JobClock(self._idle)
         # The latest summary from each task, through the exchange, and the latest of our own.
         self.peers: dict[int, Summary] = {}
@@ -65,6 +69,8 @@ class Task:
         }
         self.totals = Counts()
         self.is_new = True
+        # When its latest checkpoint was made.
+        self.saved_at = 0.0
         self._diagnosis = Diagnosis(self)
         self._sizes: dict[str, int] = {}
 
@@ -77,7 +83,7 @@ class Task:
     def place(self, feed: str, partition: int, position: int, time: int = START) -> None:
         if self.owns(feed, partition):
             stop = NO_STOP if feed == EXCHANGE else self.context.stop_of(feed, partition)
-            ended = self.summary.ended and feed != EXCHANGE
+            ended = self.summary.ended and feed != EXCHANGE and feed not in self.tables
             self.feeds[feed].add(partition, position, position if ended else stop, time)
 
     def topic(self, feed: str) -> Topic | None:
@@ -104,6 +110,15 @@ class Task:
             pace = max(pace, min(each.pace for each in self._summaries()))
         sharing = sum(len(each.partitions) for each in self._streams) or 1
         return self.feeds[feed].wanted(pace, sharing)
+
+    def loading(self) -> list[str]:
+        """The tables that have not yet reached where they ended when the run began."""
+        return [
+            table
+            for table in self.tables
+            for number, extent in self.context.extents[table].items()
+            if self.feeds[table].partitions[number].position < extent.stable_end
+        ]
 
     def admit(self, feed: str, arrival: Arrival | Received) -> Step:
         """Move the partitions on. This is the only part of a step that runs on the event loop."""
@@ -137,27 +152,27 @@ class Task:
         trial = self.context.inlets[step.feed].trial
         if self.is_new and trial.missing:
             trial.see(arrival.columns, arrival.found, arrival.rows)
-        for rejects in arrival.rejects:
+        # Every task reads a table, and one report of its bad rows will do.
+        for rejects in () if self.index and step.feed in self.tables else arrival.rejects:
             yield Rejected(step.feed, rejects)
         for batch in arrival.batches:
             yield from self.graph.push(self.context.nodes[step.feed], batch)
 
     def advance(self, step: Step, own: Summary, now: int) -> Iterator[Emitted]:
         """Move the watermark as far as it may go, given what our partitions now are."""
+        if self.loading():
+            return
         if own.ended:
             self.conclude()
         while True:
             self.summary = self._completed(own)
             summaries, before = self._summaries(), self.graph.watermark
             watermark = max(before, self._clock.watermark(summaries, before, now))
-            edges = [
-                min(each.edges[edge] if each.edges else START for each in summaries)
-                for edge in range(len(self.graph.edges))
-            ]
-            if step.watermarks and step.watermarks[-1] == [watermark, *edges]:
+            reached = {"": watermark} | lowest([each.edges for each in summaries])
+            if step.watermarks[-1:] == [reached]:
                 break
-            step.watermarks.append([watermark, *edges])
-            yield from self.graph.advance(watermark, edges)
+            step.watermarks.append(reached)
+            yield from self.graph.advance(watermark, reached)
         if self.context.clusters and watermark < END:
             yield from self.graph.tick(now)
         self._check_size()
@@ -183,14 +198,16 @@ class Task:
         waiting = (
             max([pending, *(each.pending for each in self.peers.values())]) > self.graph.watermark
         )
+        busy = waiting or any(each.low < END for each in (own, *self.peers.values()))
         return replace(
             own,
+            at=own.at if own.at == END else own.at // _HEARTBEAT * _HEARTBEAT if busy else 0,
             # A silence that nothing waits for would only keep the exchange busy.
             silence=own.silence if waiting or own.silence == END else self._idle,
             pending=pending,
             edges=self.graph.sent_watermarks(),
             goal=dict(self._goal),
-            round=min(self._round() + 1, len(self.graph.edges) + 1) if caught_up else 0,
+            round=min(self._round() + 1, self._depth + 1) if caught_up else 0,
         )
 
     def _summaries(self) -> list[Summary]:
@@ -199,12 +216,12 @@ class Task:
         return [self.peers.get(task, Summary()) for task in range(self.count)]
 
     def _round(self) -> int:
-        """After round 1 every input row has been sent, and each further one drains an edge."""
+        """After round 1 every input row has been sent, and each further one drains a step."""
         return min(each.round if each.goal == self._goal else 0 for each in self._summaries())
 
     @property
     def done(self) -> bool:
-        return self.graph.ended or (bool(self._goal) and self._round() > len(self.graph.edges))
+        return self.graph.ended or (bool(self._goal) and self._round() > self._depth)
 
     def conclude(self) -> None:
         """Raise if a column that the job needs never came."""
@@ -246,6 +263,7 @@ class Task:
     def resume(self, checkpoint: Json) -> None:
         self.summary = Summary(ended=checkpoint["ended"])
         self.peers = {int(task): Summary(**each) for task, each in checkpoint["peers"].items()}
+        self.saved_at = checkpoint.get("status", {}).get("at", 0.0)
         self.totals = Counts.of(checkpoint.get("totals", {}))
         for name in self.feeds:
             firsts = {

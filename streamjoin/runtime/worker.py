@@ -11,7 +11,7 @@ from streamjoin.runtime.context import Context
 from streamjoin.runtime.journal import Journal
 from streamjoin.runtime.layout import check_unchanged, lay_out, writer_of
 from streamjoin.runtime.outlet import Outlet
-from streamjoin.runtime.recovery import recover, refuse_new_input
+from streamjoin.runtime.recovery import check_ended, recover, reload_files
 from streamjoin.runtime.task import Task
 from streamjoin.topics.base import FencedError, InterruptionError, Membership
 from streamjoin.windows.durations import START
@@ -58,7 +58,7 @@ class Worker:
             else:
                 raise RunError("stopped before the end of the input")
         counts = context.stats.counts
-        if not context.binding.live and counts.rejects.total() * 2 > counts.rows_in.total() > 0:
+        if context.binding.ending and counts.rejects.total() * 2 > counts.rows_in.total() > 0:
             raise RunError(f"more than half the rows were rejected: {context.stats.summary()}")
 
     async def _open(self, stack: AsyncExitStack) -> Membership | None:
@@ -206,6 +206,7 @@ class Worker:
         stack.push_async_callback(writer.close)
         own = Journal(context.home, context.job.name, index)
         changed = await recover(task, own)
+        changed |= reload_files(task)
         if task.summary.ended:
-            await refuse_new_input(task)
+            await check_ended(task)
         return Agents(task, Outlet(task, writer, own, member)), changed
