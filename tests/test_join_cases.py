@@ -241,3 +241,10 @@ def test_what_cannot_be_done_is_refused_when_built(inputs, options, message):
 def test_a_join_without_a_window_is_refused_on_a_live_topic():
     with pytest.raises(sj.JobError, match="for ever"):
         sj.Job("j", {"out": sj.join(A, B)}).worker(brokers="localhost:9092")
+
+
+def test_a_band_holds_against_a_table():
+    joined = sj.join(A, sj.table("t", key="k"), band={"v": 1}, how="left")
+    a, t = pl.DataFrame({"k": "k", "ts": T, "v": [1, 9]}), pl.DataFrame({"k": "k", "v": [2, 500]})
+    found = sj.Job("j", {"out": joined}).collect(a=a, t=t)["out"]
+    assert found.select("a_v", "t_v").rows() == [(1, 2), (9, None)]

@@ -150,6 +150,7 @@ def test_distinct_counts_text_and_takes_equal_numbers_as_one(tmp_path):
         ({"window": "1m", "gap": "1s"}, "one kind"),
         ({}, "give a window"),
         ({"gap": "1s", "fill": "null"}, "filled"),
+        ({"window": "all", "slide": "1m", "fill": "null"}, "filled"),
         ({"window": "1m", "fill": "zero"}, "null, previous, linear"),
         ({"window": {"06:00": "5h", "18:00": "1h"}}, "divide"),
         ({"window": "1m", "m": "mean"}, "not an aggregate"),

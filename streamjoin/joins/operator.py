@@ -7,6 +7,7 @@ import polars as pl
 
 from streamjoin import columns
 from streamjoin.batch import FORM, KEY, OURS, Batch
+from streamjoin.formats import json_rows
 from streamjoin.joins.compared import NestedLoop, SortMerge
 from streamjoin.joins.handshake import Handshake
 from streamjoin.joins.hashed import AMJoin, MJoin
@@ -62,7 +63,9 @@ class Join(Stateful):
     def needs(self, port: int) -> Sequence[str]:
         origins = filter(None, map(self.origin_of, self._where.needs if self._where else ()))
         used = [column for owner, column in origins if owner == port]
-        return [*used, *self._plan.bands] if port in self._ports else used
+        return (
+            [*used, *self._plan.bands] if port in self._ports or self._plan.streams == 1 else used
+        )
 
     def origin_of(self, column: str) -> tuple[int, str] | None:
         return self._plan.origin_of(column)
@@ -138,12 +141,8 @@ class Join(Stateful):
 
     def _match(self, probes: Sequence[Probe]) -> Output:
         for found in self._candidates(probes):
-            for band, width in enumerate(self._plan.bands.values()):
-                values = [
-                    side.bands[found[port], band] for port, side in enumerate(self._store.sides)
-                ]
-                found = found[:, np.maximum.reduce(values) - np.minimum.reduce(values) <= width]
-            for rows in self._with_tables(found, self._tables):
+            for candidates in self._with_tables(found, self._tables):
+                rows = self._in_bands(candidates)
                 if not rows.shape[1]:
                     continue
                 batch = self._assemble(dict(enumerate(rows)))
@@ -153,6 +152,16 @@ class Join(Stateful):
                 for port in self._outer:
                     self._store.sides[port].matched[rows[port]] = True
                 yield batch
+
+    def _in_bands(self, found: Ints) -> Ints:
+        """A table counts in the bands whose columns it has."""
+        for band, (name, width) in enumerate(self._plan.bands.items()):
+            values = [side.bands[found[port], band] for port, side in enumerate(self._store.sides)]
+            for table, rows in zip(self._tables, found[self._plan.streams :], strict=True):
+                if (column := json_rows.find(table.take(rows), name)) is not None:
+                    values.append(columns.numbers(column)[0])
+            found = found[:, np.maximum.reduce(values) - np.minimum.reduce(values) <= width]
+        return found
 
     def _candidates(self, probes: Sequence[Probe]) -> Iterator[Ints]:
         if self._plan.streams > 1:

@@ -56,10 +56,8 @@ class Reduction:
                 expressions.check(used)
         if self.fill not in (None, *get_args(Fill)):
             raise JobError(f"fill is one of {', '.join(get_args(Fill))}, not {self.fill!r}")
-        if self.fill and not window.on_grid:
-            raise JobError(
-                f"only windows that slide by time can be empty and so filled, not {window}"
-            )
+        if self.fill and window.kind != "time":
+            raise JobError(f"only time windows can be empty and so filled, not {window}")
         if self.max_gap < END and not self.fill:
             raise JobError("max_gap is the longest gap to fill, and goes with fill")
         if self.early and window.kind == "trailing":

@@ -97,6 +97,8 @@ class Stats:
             self.latest_rejects.append(row | {"raw": raw, "at": time.time()})
         shown = printable(reason)
         advice = f"; {self._advice()}" if reason == "late" else ""
+        if reason == "future":
+            advice = "; their time is over --max-ahead beyond the clock or their Kafka timestamp"
         self.warn(
             reason.partition(":")[0],
             f"Rejecting rows of {source or operator} to {self.rejects_place}: {shown}{advice}",
