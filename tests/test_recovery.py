@@ -1,5 +1,6 @@
 """Resuming a job: what carries on, and what is refused rather than done wrongly."""
 
+import asyncio
 import base64
 import json
 import time
@@ -10,6 +11,7 @@ import pytest
 
 import streamjoin as sj
 from streamjoin.runtime.progress import JobClock, Summary
+from streamjoin.topics.memory import MemoryReader
 from streamjoin.windows.durations import END
 from tests.support import T
 from tests.test_live_time import NOW, counting, counts, row
@@ -119,6 +121,30 @@ async def test_an_exception_in_a_function_names_the_row_and_loses_nothing(step):
         await topics.restart(job(-1))
         await topics.advance("5m")
         assert counts(topics) == [(0, 5)]
+
+
+async def test_a_worker_that_wakes_after_its_successor_cleared_the_exchange_carries_on(monkeypatch):
+    fetch, pausing, awake = MemoryReader.fetch, [True], asyncio.Event()
+
+    async def pausable(reader, wanted, wait):
+        if pausing:
+            await (awake if reader._topic.endswith(".exchange") else asyncio.Event()).wait()
+        return await fetch(reader, wanted, wait)
+
+    async with sj.in_memory(counting(), now=NOW, parallelism=2) as topics:
+        await topics.send("in", [row(0)])
+        monkeypatch.setattr(MemoryReader, "fetch", pausable)
+        await asyncio.sleep(0.7)
+        pausing.clear()
+        successor = sj.in_memory(counting(), parallelism=2)
+        successor.cluster = topics.cluster
+        async with successor:
+            await successor.send("in", [row(1), row(2)])
+        awake.set()
+        await topics.send("in", [row(3)])
+        await topics.restart(until_end=True)
+        await topics.finished()
+    assert sum(each["n"] for each in topics.rows("out")) == 4
 
 
 async def test_state_past_the_limit_stops_the_job_and_loses_nothing():

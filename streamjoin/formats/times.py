@@ -169,8 +169,7 @@ def write(name: str, times: Ints, form: str | None, timezone: str) -> pl.Series:
     if form and form.startswith("datetime"):
         unit: Any
         _, unit, zone = form.split(" ")
-        shown = zone if zone and timezone == "UTC" else timezone
-        local = instants.dt.convert_time_zone(shown).dt.cast_time_unit(unit)
+        local = instants.dt.convert_time_zone(zone or timezone).dt.cast_time_unit(unit)
         return local if zone else local.dt.replace_time_zone(None)
     # Formatting is slow, and results come in runs of equal times.
     changes = np.diff(times, prepend=times[:1] - 1) != 0

@@ -10,6 +10,7 @@ import io
 import json
 import secrets
 import zipfile
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -102,10 +103,13 @@ class History:
 
 class Journal:
     def __init__(self, cluster: Cluster, job: str, task: int) -> None:
-        self._cluster, self._topic, self._partition = cluster, state_topic(job), task + 1
+        self._cluster, self._job = cluster, job
+        self._topic, self._partition = state_topic(job), task + 1
         self._generation = self._count = 0
         self._last = ""
         self._snapshot_start: int | None = None
+        # The last two that it loaded or wrote, since the very last may be uncommitted.
+        self._snapshots: deque[str] = deque(maxlen=2)
 
     async def load(self, *, wait: bool = True) -> History | None:
         chunks: dict[bytes, list[bytes]] = {}
@@ -121,11 +125,17 @@ class Journal:
                 and len(parts := chunks.pop(entry["id"].encode(), [])) == entry["chunks"]
             ):
                 history, self._generation = History(b"".join(parts), []), entry["generation"]
+                self._snapshots.append(entry["id"])
             elif not (history and entry.get("after") == self._last):
                 continue
             history.checkpoints.append(entry)
             self._last, self._count = entry["id"], len(history.checkpoints)
         return history
+
+    async def overtaken(self) -> bool:
+        """Whether another worker has since stored a snapshot of this task."""
+        latest = await Journal(self._cluster, self._job, self._partition - 1).load(wait=False)
+        return latest is not None and latest.checkpoints[0]["id"] not in self._snapshots
 
     async def write_checkpoint(self, writer: Writer, checkpoint: Json) -> None:
         entry = checkpoint | {"after": self._last, "id": secrets.token_hex(_ID_LENGTH // 2)}
@@ -135,6 +145,7 @@ class Journal:
     async def write_snapshot(self, writer: Writer, snapshot: bytes, checkpoint: Json) -> None:
         self._generation, self._count = self._generation + 1, 1
         self._last = secrets.token_hex(_ID_LENGTH // 2)
+        self._snapshots.append(self._last)
         starts = range(0, len(snapshot), _CHUNK_BYTES)
         await writer.flush()
         for number, start in enumerate(starts):

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from streamjoin.errors import JobError, RunError
 from streamjoin.runtime import exchange, journal
@@ -13,7 +14,7 @@ from streamjoin.runtime.layout import check_unchanged, lay_out, writer_of
 from streamjoin.runtime.outlet import Outlet
 from streamjoin.runtime.recovery import check_ended, recover, reload_files
 from streamjoin.runtime.task import Task
-from streamjoin.topics.base import FencedError, InterruptionError, Membership
+from streamjoin.topics.base import FencedError, InterruptionError, LostInputError, Membership
 from streamjoin.windows.durations import START
 
 log = logging.getLogger("streamjoin")
@@ -21,6 +22,18 @@ log = logging.getLogger("streamjoin")
 _RETRY_SECONDS = 0.2
 # How long a task that is told to stop may take over its snapshot. Without one, it recovers.
 _GRACE_SECONDS = 20
+
+
+@asynccontextmanager
+async def _journal(context: Context, index: int) -> AsyncIterator[Journal]:
+    own = Journal(context.home, context.job.name, index)
+    try:
+        yield own
+    except LostInputError:
+        # A worker that wakes from a pause may ask for what its successor has already cleared.
+        if await own.overtaken():
+            raise FencedError("another worker has taken over") from None
+        raise
 
 
 class Worker:
@@ -204,7 +217,7 @@ class Worker:
         # Fence first, so that the journal that we then read is final.
         writer = await writer_of(context, index)
         stack.push_async_callback(writer.close)
-        own = Journal(context.home, context.job.name, index)
+        own = await stack.enter_async_context(_journal(context, index))
         changed = await recover(task, own)
         changed |= reload_files(task)
         if task.summary.ended:

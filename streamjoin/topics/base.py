@@ -29,8 +29,12 @@ class FencedError(InterruptionError):
     """Another writer has taken this one's name."""
 
 
-def lost_input(topic: str, partition: int, offset: int) -> RunError:
-    return RunError(
+class LostInputError(RunError):
+    """An offset that was asked for is no longer there."""
+
+
+def lost_input(topic: str, partition: int, offset: int) -> LostInputError:
+    return LostInputError(
         f"{topic} no longer has offset {offset} of partition {partition}, which the job needs: "
         "retention removed it, or the topic was made anew. `streamjoin reset` starts the job over"
     )
