@@ -1,7 +1,6 @@
 """One process's part in a job: it runs the tasks that its group gives it, or stands by."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
@@ -13,11 +12,10 @@ from streamjoin.runtime.journal import Journal
 from streamjoin.runtime.layout import check_unchanged, lay_out, writer_of
 from streamjoin.runtime.outlet import Outlet
 from streamjoin.runtime.recovery import check_ended, recover, reload_files
+from streamjoin.runtime.stats import log
 from streamjoin.runtime.task import Task
 from streamjoin.topics.base import FencedError, InterruptionError, LostInputError, Membership
 from streamjoin.windows.durations import START
-
-log = logging.getLogger("streamjoin")
 
 _RETRY_SECONDS = 0.2
 # How long a task that is told to stop may take over its snapshot. Without one, it recovers.

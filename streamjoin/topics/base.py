@@ -30,14 +30,12 @@ class FencedError(InterruptionError):
 
 
 class LostInputError(RunError):
-    """An offset that was asked for is no longer there."""
-
-
-def lost_input(topic: str, partition: int, offset: int) -> LostInputError:
-    return LostInputError(
-        f"{topic} no longer has offset {offset} of partition {partition}, which the job needs: "
-        "retention removed it, or the topic was made anew. `streamjoin reset` starts the job over"
-    )
+    def __init__(self, topic: str, partition: int, offset: int) -> None:
+        super().__init__(
+            f"{topic} no longer has offset {offset} of partition {partition}, which the job needs: "
+            "retention removed it, or the topic was made anew. "
+            "`streamjoin reset` starts the job over"
+        )
 
 
 class Extent(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 from aiokafka import errors
 from aiokafka.protocol.fetch import FetchRequest
 
-from streamjoin.topics.base import Fetch, Mark, lost_input
+from streamjoin.topics.base import Fetch, LostInputError, Mark
 from streamjoin.topics.kafka_client import READ_COMMITTED, Connection, raise_for
 from streamjoin.topics.kafka_records import Records
 from streamjoin.windows.durations import SECOND
@@ -73,7 +73,7 @@ class KafkaReader:
                 if partition not in wanted or wanted[partition][0] != asked[partition][0]:
                     continue
                 if error == errors.OffsetOutOfRangeError.errno:
-                    raise lost_input(self._topic, partition, asked[partition][0])
+                    raise LostInputError(self._topic, partition, asked[partition][0])
                 raise_for(error, self._topic)
                 answers.append(answer)
         return answers

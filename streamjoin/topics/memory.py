@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from streamjoin.batch import OFFSET_BITS
-from streamjoin.topics.base import Extent, FencedError, Fetch, Mark, lost_input
+from streamjoin.topics.base import Extent, FencedError, Fetch, LostInputError, Mark
 from streamjoin.windows.arrays import Ints
 from streamjoin.windows.durations import START
 
@@ -174,7 +174,7 @@ class MemoryReader:
         for number, (start, stop) in wanted.items():
             extent = partitions[number].extent()
             if not extent.first <= start <= extent.end:
-                raise lost_input(self._topic, number, start)
+                raise LostInputError(self._topic, number, start)
             stop = max(start, min(stop, extent.stable_end, start + _MESSAGES_AT_ONCE))
             marks[number] = Mark(start, stop, extent.end)
             found += [(number, written) for written in partitions[number].between(start, stop)]
