@@ -1,6 +1,8 @@
 """A job inside an asyncio application, and its results through `async for`."""
 
 import asyncio
+import subprocess
+import sys
 
 import polars as pl
 import pytest
@@ -8,7 +10,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 import streamjoin as sj
 from tests.serving import metric, paired, until
-from tests.support import T, consume, create_topic, produce
+from tests.support import ENV, T, consume, create_topic, produce
 
 
 def readings(count):
@@ -80,3 +82,37 @@ async def test_on_kafka_a_result_is_committed_before_it_is_read(broker, unique):
     registry.register(running.collector())
     assert metric(generate_latest(registry).decode(), "rows_in_total") == 1
     assert len(consume(broker, unique)) == 2
+
+
+HOST_THAT_IMPORTS_LATE = """
+import asyncio, os, signal, time
+
+async def main():
+    heard = []
+    signal.signal(signal.SIGINT, lambda *_: heard.append("heard"))
+    import polars as pl
+    import streamjoin as sj
+
+    def interrupted(values):
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.1)
+        return values
+
+    def query(rows):
+        twice = pl.col("v").map_batches(interrupted, pl.self_dtype())
+        return rows.lazy().with_columns(twice).sort("v").with_columns(twice).collect()
+
+    job = sj.Job("j", {"out": sj.source("in").map_batches(query)})
+    async with job.start(inputs={"in": pl.DataFrame({"v": [2, 1]})}) as running:
+        print([row["v"] async for row in running.rows()], heard[0])
+
+asyncio.run(main())
+"""
+
+
+def test_ctrl_c_in_mid_query_reaches_only_the_handler_of_a_host_that_imports_us_late():
+    command = [sys.executable, "-c", HOST_THAT_IMPORTS_LATE]
+    done = subprocess.run(
+        command, env=ENV, capture_output=True, text=True, timeout=120, check=False
+    )
+    assert done.stdout == "[1, 2] heard\n", done.stderr

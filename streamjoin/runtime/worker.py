@@ -1,6 +1,7 @@
 """One process's part in a job: it runs the tasks that its group gives it, or stands by."""
 
 import asyncio
+import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
@@ -34,6 +35,16 @@ async def _journal(context: Context, index: int) -> AsyncIterator[Journal]:
         raise
 
 
+def _restore_sigint() -> None:
+    """Leave Ctrl-C to the program's handler alone, so that it can stop the job cleanly.
+
+    Importing Polars adds a hook to the handler then in place, which aborts any running query.
+    """
+    # Only the main thread may set a handler, and only one that Python knows.
+    with suppress(ValueError, TypeError):
+        signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))
+
+
 class Worker:
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -54,6 +65,7 @@ class Worker:
 
     async def run(self) -> None:
         context = self.context
+        _restore_sigint()
         async with AsyncExitStack() as stack:
             stopped = asyncio.create_task(self._stopping.wait())
             stack.callback(stopped.cancel)
