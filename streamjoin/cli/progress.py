@@ -55,8 +55,9 @@ async def showing(context: Context) -> AsyncIterator[None]:
                     parts.append(f"lag {sum(task['lag'] for task in tasks):,}")
                     parts.append(f"watermark {moment(min(task['watermark'] for task in tasks))}")
                 elif tasks:
-                    done, total = map(sum, zip(*(task["read"] for task in tasks), strict=True))
-                    progress.update(line, completed=done, total=total)
+                    done, total = sum(task["read"] for task in tasks), context.length()
+                    # The length of a compressed file is not known, and its bar must not stop.
+                    progress.update(line, completed=done, total=max(total, done * 1.1))
                 progress.update(line, description=", ".join(parts))
                 before, then = rows, now
 

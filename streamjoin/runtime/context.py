@@ -24,8 +24,15 @@ from streamjoin.runtime.inlet import Inlet
 from streamjoin.runtime.options import Options, for_input
 from streamjoin.runtime.stats import Stats
 from streamjoin.topics.base import NO_STOP, Cluster, Extent, Reader, Writer
-from streamjoin.topics.files import FileReader, Read, open_files
-from streamjoin.topics.sinks import FileSink, RejectsTopicSink, Sink, StreamSink, TopicSink
+from streamjoin.topics.files import FileReader, Files, open_files
+from streamjoin.topics.sinks import (
+    FileSink,
+    FrameSink,
+    RejectsTopicSink,
+    Sink,
+    StreamSink,
+    TopicSink,
+)
 from streamjoin.windows.durations import nanoseconds
 
 if TYPE_CHECKING:
@@ -33,6 +40,8 @@ if TYPE_CHECKING:
 
 Connect = Callable[[str, Any], AbstractAsyncContextManager[Cluster]]
 REJECTS = ""
+# Steps that call a function of the user's, which may have effects that must not be repeated.
+_CALLING = ("map_batches", "map_rows", "apply")
 
 
 def connect_kafka(brokers: str, client_config: Any = None) -> AbstractAsyncContextManager[Cluster]:
@@ -57,9 +66,11 @@ class Context:
         self._readings = {name: self._reading(name, graph, used) for name in self.nodes}
         # For each input, its partitions' offsets when the run began.
         self.extents: dict[str, dict[int, Extent]] = {}
-        self._files: dict[str, Read] = {}
+        self._files: dict[str, Files] = {}
         self._outputs = {**self.binding.outputs, REJECTS: self.binding.rejects}
         self._sinks: dict[str, Sink] = {}
+        self._writing = ExitStack()
+        self._repeatable = all(node.kind not in _CALLING for node in graph.names)
         self._topics: dict[str, tuple[str, int, int]] = {}
         self._avro: Avro | None = None
         self.max_state = options.max_state or _available_memory() // 2
@@ -135,10 +146,12 @@ class Context:
                 self._files[name] = await asyncio.to_thread(
                     open_files, place, self._readings[name], cleanup
                 )
-        for name, output in self._outputs.items():
-            if not isinstance(output, Topic):
-                self._sinks[name] = self._sink(output, cleanup, is_rejects=name == REJECTS)
-        await asyncio.gather(*map(self._survey, self._files))
+        stack.enter_context(self._writing)
+        self._open_sinks()
+        unseen = all(isinstance(sink, FileSink | FrameSink) for sink in self._sinks.values())
+        await self._survey(
+            may_guess=self._repeatable and unseen and not (self.clusters or self.stats.listeners)
+        )
         widest = max((len(each) for each in self.extents.values()), default=1)
         for name, output in self._outputs.items():
             if isinstance(output, Topic):
@@ -158,23 +171,57 @@ class Context:
             self._avro = Avro(options.registry_url, inputs, options.output_schema)
             stack.push_async_callback(self._avro.close)
 
-    async def _survey(self, name: str) -> None:
-        await self.inlets[name].survey(self._files[name])
-        chunks = len(self.inlets[name].floors) - 1
-        self.extents[name] = {0: Extent(0, chunks, chunks)}
+    async def _survey(self, *, may_guess: bool) -> None:
+        async def survey(name: str, files: Files) -> None:
+            inlet = self.inlets[name]
+            suits = bool(files.json_chunks) and not inlet.source.is_table
+            await inlet.survey(files.read, may_guess=may_guess and suits)
+            end = NO_STOP if inlet.surveyed.is_guess else len(inlet.surveyed.floors) - 1
+            self.extents[name] = {0: Extent(0, end, end)}
 
-    def _sink(self, place: Output, cleanup: ExitStack, *, is_rejects: bool) -> Sink:
+        unknown = (n for n in self._files if not self.inlets[n].surveyed.floors)
+        await asyncio.gather(*(survey(name, self._files[name]) for name in unknown))
+
+    @property
+    def guessing(self) -> bool:
+        return any(inlet.surveyed.is_guess for inlet in self.inlets.values())
+
+    async def start_again(self) -> None:
+        """Drop all that was made on a wrong guess, and survey the files in full."""
+        self._writing.close()
+        for sink in self._sinks.values():
+            if isinstance(sink, FrameSink):
+                sink.clear()
+        self._open_sinks()
+        self.stats.clear()
+        await self._survey(may_guess=False)
+
+    def length(self) -> int:
+        """About where the streams of a bounded run stop, summed over their partitions."""
+        return sum(
+            self._files[name].json_chunks or 0 if inlet.surveyed.is_guess else extent.stable_end
+            for name, inlet in self.inlets.items()
+            if not inlet.source.is_table
+            for extent in self.extents[name].values()
+        )
+
+    def _open_sinks(self) -> None:
+        for name, output in self._outputs.items():
+            if not isinstance(output, Topic):
+                self._sinks[name] = self._sink(output, is_rejects=name == REJECTS)
+
+    def _sink(self, place: Output, *, is_rejects: bool) -> Sink:
         if not isinstance(place, Path):
             assert not isinstance(place, Topic)
             return place
         if place == STANDARD:
             return StreamSink(sys.stdout.buffer, "standard output")
         if not (is_device(place) or self.binding.live or self.binding.resumable):
-            return FileSink(place, cleanup, only_if_needed=is_rejects)
+            return FileSink(place, self._writing, only_if_needed=is_rejects)
         if file_format(place) != "json" or is_compressed(place):
             raise JobError(f"{place} is written as rows come, so it must be plain JSON Lines")
         try:
-            return StreamSink(cleanup.enter_context(place.open("ab")), str(place))
+            return StreamSink(self._writing.enter_context(place.open("ab")), str(place))
         except OSError as error:
             raise JobError(f"cannot write {place}: {error.strerror}") from None
 
@@ -201,7 +248,7 @@ class Context:
             own = self.inlets[inlet]
             reader = await self.clusters[topic.brokers].reader(topic.name, keys=own.wants_keys)
             return self._avro.reader(reader, own.origin) if self._avro else reader
-        return FileReader(self._files[inlet])
+        return FileReader(self._files[inlet].read)
 
     def stop_of(self, inlet: str, partition: int) -> int:
         if self.topic(inlet) and self.binding.live:

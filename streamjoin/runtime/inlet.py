@@ -1,10 +1,8 @@
 """From what a reader fetched to a batch: decoding, event time, keys and future stamps."""
 
-import asyncio
-from collections import deque
 from collections.abc import Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -18,13 +16,13 @@ from streamjoin.formats.decoded import Decoded
 from streamjoin.formats.source import Source
 from streamjoin.job import Job
 from streamjoin.joins.tables import MESSAGE_KEY
+from streamjoin.runtime.survey import Sighting, Survey, WrongGuessError, look_through
 from streamjoin.runtime.trial import Trial, present
-from streamjoin.topics.base import NO_STOP, Fetch
+from streamjoin.topics.base import Fetch
 from streamjoin.topics.files import FileReader, Read
 from streamjoin.windows.arrays import Ints
 from streamjoin.windows.durations import END, START, nanoseconds
 
-_CHUNKS_IN_HAND = 2
 _LONGEST_REPEATED = 2_000
 # A batch has a cell for every row and column, however few fields each message had.
 MOST_CELLS = 4 << 20
@@ -44,6 +42,8 @@ class Arrival:
     found: Collection[str] = ()
     # For each partition: the event time that it has reached, and with how many rows.
     reached: dict[int, tuple[int, int]] = field(default_factory=dict)
+    # Of a file whose order is only guessed: the time of its earliest row.
+    earliest: int = END
 
 
 class Inlet:
@@ -59,39 +59,35 @@ class Inlet:
         self._extras = {"_key", "_timestamp"} & {*used, *self.needed} if origin.is_topic else set()
         self.wants_keys = source.is_table or "_key" in self._extras
         self.trial = Trial(source.name, self.needed)
-        # Of a file: all its columns, and for each chunk the earliest time in it or after it.
-        self._columns: list[str] = []
-        self.floors: list[int] = []
+        self.surveyed = Survey()
 
-    async def survey(self, read: Read) -> None:
-        """Read a file for its columns and times, so that its watermarks are exact."""
+    async def survey(self, read: Read, *, may_guess: bool) -> None:
+        """Read a file for its columns and times, so that none of its rows is late."""
         # A key is only looked for, so its values are not needed unless it is nested.
         paths = [*self.source.time, *(name for name in self.source.key if "." in name)]
         outer = [*paths, *filter(None, [self.source.readings])]
-        reader = FileReader(read, {n[:end] for n in outer for end in range(len(n) + 1)})
-        working: deque[asyncio.Future[tuple[list[str], list[str], int]]] = deque()
-        surveyed, position = [], 0
-        while (fetch := await reader.fetch({0: (position, NO_STOP)}, 0)).marks[0].next > position:
-            position += 1
-            working.append(asyncio.ensure_future(asyncio.to_thread(self._survey, fetch, paths)))
-            if len(working) > _CHUNKS_IN_HAND:
-                surveyed.append(await working.popleft())
-        surveyed += [await each for each in working]
-        for names, found, _ in surveyed:
-            self.trial.see(names, found, 0)
+        sightings, whole = await look_through(
+            FileReader(read, {n[:end] for n in outer for end in range(len(n) + 1)}),
+            partial(self._look, paths),
+            lambda first: may_guess and first.in_order and {*self.needed} <= {*first.found},
+        )
+        for each in sightings:
+            self.trial.see(each.columns, each.found, 0)
         self.trial.conclude()
-        self._columns = list({name: None for names, _, _ in surveyed for name in names})
-        if len(self._columns) > json_scan.MOST_COLUMNS:
+        self.surveyed = Survey.of(sightings, whole=whole)
+        if len(self.surveyed.columns) > json_scan.MOST_COLUMNS:
             raise JobError(f"{self.source.name} has more than {json_scan.MOST_COLUMNS} columns")
-        self.floors = list(accumulate([END, *(time for _, _, time in surveyed[::-1])], min))[::-1]
 
-    def _survey(self, fetch: Fetch, paths: Sequence[str]) -> tuple[list[str], list[str], int]:
+    def _look(self, paths: Sequence[str], fetch: Fetch) -> Sighting:
         decoded = self._decoded(fetch.content)
         rows = decoded.take(json_rows.roots(decoded.names, paths), 0, len(decoded))
         found = [*decoded.names, *present(rows, paths)]
         if not self.source.time:
-            return decoded.names, found, START
-        return decoded.names, found, int(self._times(rows).values.min(initial=END))
+            return Sighting(decoded.names, found, START, in_order=True)
+        read = self._times(rows).values
+        read = read[read < END]
+        in_order = not (read[1:] < read[:-1]).any()
+        return Sighting(decoded.names, found, int(read.min(initial=END)), in_order)
 
     def _decoded(self, chunk: Chunk) -> Decoded:
         decoded, readings = chunk.decode(), self.source.readings
@@ -109,8 +105,9 @@ class Inlet:
             self._decode(fetch.content, arrival)
         elif len(fetch.positions):
             self._decode(chunks.json_messages(fetch.content, fetch.positions), arrival)
-        if self.floors and fetch.marks[0].next < len(self.floors):
-            arrival.reached = {0: (self.floors[fetch.marks[0].next], arrival.rows)}
+        floors = self.surveyed.floors
+        if floors and fetch.marks[0].next < len(floors):
+            arrival.reached = {0: (floors[fetch.marks[0].next], arrival.rows)}
         return arrival
 
     def _decode(self, chunk: Chunk, arrival: Arrival) -> None:
@@ -120,7 +117,9 @@ class Inlet:
             raw = json_rows.encode(chunk.decode().rows).cast(pl.Binary)
         if raw is not None:
             self._reject_unreadable(decoded, raw, arrival)
-        names, order = self._columns or decoded.names, self._order(decoded.message, fetch)
+        names, order = self.surveyed.columns or decoded.names, self._order(decoded.message, fetch)
+        if self.surveyed.is_guess and not {*decoded.names} <= {*names}:
+            raise WrongGuessError
         step = MOST_CELLS // (len(names) + 1)
 
         def batch(names: Sequence[str], start: int, stop: int, tell: Arrival) -> Batch:
@@ -193,6 +192,10 @@ class Inlet:
                 np.any(list(faults.values()), axis=0), START, np.minimum(batch.time, limits)
             )
             arrival.reached = _highest(batch.order[:, 0] >> OFFSET_BITS, moved)
+        elif source.time and self.surveyed.is_guess:
+            arrival.earliest = int(batch.time.min(initial=END))
+            latest = int(batch.time.max(initial=START, where=batch.time < END))
+            arrival.reached = {0: (latest, len(batch))}
         if batch.raw is None and source.columns and any(map(np.any, faults.values())):
             # A reject must show the value that did not fit, not the null that took its place.
             batch = replace(batch, raw=json_rows.encode(batch.rows))

@@ -77,6 +77,11 @@ class Stats:
         self._lateness, self._late_by = lateness, 0
         self._warned: dict[str, float] = {}
 
+    def clear(self) -> None:
+        """For a run that starts again. It has logged its warnings already."""
+        self.counts = Counts()
+        self.rejected_by.clear()
+
     def warn(self, subject: str, message: str) -> None:
         now = time.monotonic()
         if now - self._warned.get(subject, -_SECONDS_BETWEEN_WARNINGS) >= _SECONDS_BETWEEN_WARNINGS:

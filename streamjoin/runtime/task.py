@@ -20,6 +20,7 @@ from streamjoin.runtime.inlet import Arrival
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.progress import Feed, JobClock, Summary, summarize
 from streamjoin.runtime.stats import Counts
+from streamjoin.runtime.survey import WrongGuessError
 from streamjoin.topics.base import NO_STOP, Fetch, Reader
 from streamjoin.windows.durations import END, SECOND, START, nanoseconds
 
@@ -127,6 +128,11 @@ class Task:
         if isinstance(arrival, Received):
             self.peers |= arrival.summaries
             self._agree_on_goal()
+        elif self.context.inlets[feed].surveyed.is_guess:
+            if arrival.earliest < self.graph.watermark:
+                raise WrongGuessError
+            if fetch.marks[0].next == fetch.marks[0].end:
+                self.feeds[feed].partitions[0].stop = fetch.marks[0].end
         elif self.context.binding.live:
             for partition in set(range(fetch.partitions)) - self.feeds[feed].partitions.keys():
                 self.place(feed, partition, 0)
@@ -285,8 +291,5 @@ class Task:
             "why": self._diagnosis.why(),
             "held_by": str(holder(self) or "") or None,
             "lag": sum(max(each.end - each.position, 0) for each in partitions),
-            "read": [
-                sum(each.position for each in partitions),
-                sum(each.stop for each in partitions),
-            ],
+            "read": sum(each.position for each in partitions),
         }

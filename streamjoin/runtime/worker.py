@@ -14,6 +14,7 @@ from streamjoin.runtime.layout import check_unchanged, lay_out, writer_of
 from streamjoin.runtime.outlet import Outlet
 from streamjoin.runtime.recovery import check_ended, recover, reload_files
 from streamjoin.runtime.stats import log
+from streamjoin.runtime.survey import WrongGuessError
 from streamjoin.runtime.task import Task
 from streamjoin.topics.base import FencedError, InterruptionError, LostInputError, Membership
 from streamjoin.windows.durations import START
@@ -185,6 +186,13 @@ class Worker:
                     self.working[index] = agents
                     await agents.run(snapshot_first=changed)
                     return agents.task.done
+            except (WrongGuessError, JobError):
+                # A column that seems to be missing may come later in the file.
+                if not self.context.guessing:
+                    raise
+                self.working.pop(index, None)
+                await self.context.start_again()
+                continue
             except InterruptionError as error:
                 if not member:
                     raise RunError(f"Kafka did not take the results: {error}") from None

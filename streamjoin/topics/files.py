@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import polars as pl
@@ -27,6 +27,14 @@ Read = Callable[[Collection[str] | None], Iterator[Chunk]]
 
 _MOST_FILES = 1 << 63 - OFFSET_BITS
 _NAMES_SHOWN = 40
+
+
+@dataclass(frozen=True)
+class Files:
+    read: Read
+    # About how many chunks there are, if all is JSON. Other formats must have their survey, which
+    # settles CSV's types, or lose little by it.
+    json_chunks: int | None = None
 
 
 class FileReader:
@@ -57,26 +65,29 @@ class FileReader:
         self._chunks = iter(())
 
 
-def open_files(source: Sequence[Path] | pl.DataFrame, reading: Reading, cleanup: ExitStack) -> Read:
+def open_files(
+    source: Sequence[Path] | pl.DataFrame, reading: Reading, cleanup: ExitStack
+) -> Files:
     """Several files are read as if end to end, each with its own header."""
     if isinstance(source, pl.DataFrame):
-        return lambda _: chunks.frame_rows(source)
+        return Files(lambda _: chunks.frame_rows(source))
     if len(source) > _MOST_FILES:
         raise JobError(f"an input is at most {_MOST_FILES:,} files, not {len(source):,}")
-    census, reads = Census(reading), []
+    census, opened = Census(reading), []
     for path in source:
         with _explained(path, reading):
-            reads.append(_open(_on_disk(path, cleanup), _label(path), census))
+            opened.append(_open(_on_disk(path, cleanup), _label(path), census))
 
     def read(only: Collection[str] | None) -> Iterator[Chunk]:
-        for number, (path, each) in enumerate(zip(source, reads, strict=True)):
+        for number, (path, each) in enumerate(zip(source, opened, strict=True)):
             with _explained(path, reading):
-                for chunk in each(only):
+                for chunk in each.read(only):
                     yield replace(chunk, lines=chunk.lines | number << OFFSET_BITS)
         if only is not None:
             census.settle()
 
-    return read
+    lengths = [each.json_chunks or 0 for each in opened]
+    return Files(read, sum(lengths) if all(lengths) else None)
 
 
 def _label(path: Path) -> str:
@@ -109,10 +120,10 @@ def _on_disk(path: Path, cleanup: ExitStack) -> Path:
     return copy
 
 
-def _open(path: Path, label: str, census: Census) -> Read:
+def _open(path: Path, label: str, census: Census) -> Files:
     kind, reading = input_format(path), census.reading
     if kind == "parquet":
-        return lambda only: chunks.parquet_rows(path, only)
+        return Files(lambda only: chunks.parquet_rows(path, only))
     with chunks.open_text(path, reading.encoding) as stream:
         head = stream.read(csv_header.HEAD_BYTES)
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -121,13 +132,14 @@ def _open(path: Path, label: str, census: Census) -> Read:
     if kind == "csv" or (kind is None and not opens_as_json):
         header = csv_header.find(head, reading.needed)
         if header is None:
-            return lambda _: iter(())
+            return Files(lambda _: iter(()))
         # Without a header, text that has objects in it is JSON whose first line is damaged.
         if kind == "csv" or not (header.missing and b"\n{" in head):
             _check(header, label, reading)
             file = CsvFile(path, label, header, census)
-            return lambda only: file.chunks(surveying=only is not None)
-    return lambda _: chunks.json_file(path, reading.encoding)
+            return Files(lambda only: file.chunks(surveying=only is not None))
+    length = path.stat().st_size // chunks.CHUNK_BYTES + 2
+    return Files(lambda _: chunks.json_file(path, reading.encoding), length)
 
 
 def _check(header: csv_header.Header, label: str, reading: Reading) -> None:

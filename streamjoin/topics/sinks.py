@@ -4,7 +4,8 @@ import asyncio
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -79,12 +80,6 @@ def _explained(name: object) -> Iterator[None]:
         raise RunError(f"cannot write {name}: {error.strerror or error}") from None
 
 
-def _abandon(file: IO[bytes]) -> None:
-    """Closing flushes, which fails again on a full disk."""
-    with suppress(OSError):
-        file.close()
-
-
 class FileSink:
     """Writes beside the file, and takes its name only when all is written."""
 
@@ -100,12 +95,15 @@ class FileSink:
         except OSError as error:
             raise JobError(f"cannot write {path}: {error.strerror}") from None
         cleanup.callback(self._partial.unlink, missing_ok=True)
-        self._out = pa.output_stream(self._partial, "gzip" if is_compressed(path) else None)
-        cleanup.callback(_abandon, self._out)
+        self._lock = threading.Lock()
+        # Appending, since closing a file that was truncated makes ext4 write it out at once.
+        file = pa.OSFile(str(self._partial), "ab")
+        self._out = pa.output_stream(file, "gzip" if is_compressed(path) else None)
+        cleanup.callback(self._abandon, self._out)
         self._spool = None
         if self._format != "json":
             scratch = tempfile.TemporaryFile(dir=self._path.parent)  # noqa: SIM115
-            cleanup.callback(_abandon, scratch)
+            cleanup.callback(self._abandon, scratch)
             self._spool = Spool(scratch)
 
     def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded:
@@ -117,9 +115,19 @@ class FileSink:
     async def write(self, content: Any) -> None:
         with _explained(self._path):
             if self._spool:
-                await asyncio.to_thread(self._spool.add, *content)
+                await asyncio.to_thread(self._locked, self._spool.add, *content)
             else:
-                await asyncio.to_thread(self._out.write, content)
+                await asyncio.to_thread(self._locked, self._out.write, content)
+
+    def _locked(self, action: Callable[..., object], *arguments: Any) -> None:
+        """A cancelled write goes on in its thread, and must not find another file's descriptor."""
+        with self._lock:
+            action(*arguments)
+
+    def _abandon(self, file: IO[bytes]) -> None:
+        # Closing flushes, which fails again on a full disk.
+        with suppress(OSError):
+            self._locked(file.close)
 
     async def finish(self) -> None:
         with _explained(self._path):
@@ -152,6 +160,9 @@ class FrameSink:
 
     async def finish(self) -> None:
         pass
+
+    def clear(self) -> None:
+        self._frames.clear()
 
     def frame(self) -> pl.DataFrame:
         return columns.plain(columns.concat(self._frames)) if self._frames else pl.DataFrame()

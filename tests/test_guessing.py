@@ -1,0 +1,108 @@
+"""A long file is read once, on the guess that it goes on as it began. No result may show that."""
+
+import gzip
+import json
+import random
+
+import duckdb
+import polars as pl
+import pytest
+
+import streamjoin as sj
+from streamjoin.formats import chunks
+from tests.support import T, parse, write_jsonl
+
+A, B = (sj.source(name, key="k", time="ts") for name in "ab")
+
+
+@pytest.fixture(autouse=True)
+def passes(monkeypatch):
+    """Makes files long, and lists each one that is read to its end."""
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 500)
+    read, ended = chunks.json_file, []
+
+    def counted(path, encoding):
+        yield from read(path, encoding)
+        ended.append(path.name)
+
+    monkeypatch.setattr(chunks, "json_file", counted)
+    return ended
+
+
+def readings(count=300):
+    return [{"k": n % 3, "ts": T + n * 1_000, "v": n} for n in range(count)]
+
+
+def test_a_file_in_order_is_read_once(tmp_path, passes):
+    job = sj.Job("j", {"out": A.reduce("1d", total=sj.sum("v"))})
+    found = job.collect(a=write_jsonl(tmp_path / "a.jsonl", readings()))["out"]
+    assert found["total"].sum() == sum(range(300)) and passes == ["a.jsonl"]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_surprise_anywhere_leaves_no_trace_of_the_first_attempt(tmp_path, seed):
+    rng, rows = random.Random(seed), {"a": readings(), "b": readings()}
+    for _ in range(seed % 4):
+        row = rng.choice(rows[rng.choice("ab")])
+        row |= rng.choice([{"ts": T + rng.randrange(-50, 400) * 1_000}, {"note": "new"}])
+    inputs = {name: write_jsonl(tmp_path / f"{name}.jsonl", each) for name, each in rows.items()}
+    inputs["a"].write_text("not JSON\n" + inputs["a"].read_text())
+    out = tmp_path / rng.choice(["out.jsonl", "out.jsonl.gz", "out.parquet"])
+    job = sj.Job("j", {"out": sj.join(A, B, within="4s", how="left")})
+    counts = job.run(inputs=inputs, outputs={"out": out})
+
+    tables = {n: pl.DataFrame(each, infer_schema_length=None) for n, each in rows.items()}
+    database = duckdb.connect()
+    for name, table in tables.items():
+        database.register(name, table.to_arrow())
+    names = [(name, column) for name in "ab" for column in tables[name].columns if column != "k"]
+    expected = database.sql(
+        f"select {', '.join(f'{name}.{column}' for name, column in names)} "
+        "from a left join b on a.k = b.k and abs(a.ts - b.ts) <= 4000"
+    ).fetchall()
+    if out.suffix == ".parquet":
+        found = pl.read_parquet(out).to_dicts()
+    else:
+        found = parse((gzip.decompress if out.suffix == ".gz" else bytes)(out.read_bytes()))
+    values = [tuple(row[f"{name}_{column}"] for name, column in names) for row in found]
+    assert sorted(values, key=repr) == sorted(expected, key=repr)
+    assert (counts.rows_in, counts.rows_out) == ({"a": 301, "b": 300}, {"out": len(expected)})
+    rejects = tmp_path / f"{out.name}.rejects.jsonl"
+    assert json.loads(rejects.read_text())["raw"] == "not JSON" and counts.rejects.total() == 1
+    assert set(tmp_path.iterdir()) == {*inputs.values(), out, rejects}
+
+
+def test_frames_hold_nothing_of_the_first_attempt(tmp_path):
+    rows = [{"k": "no time"}, *readings(), {"k": 0, "ts": T, "v": 1_000}]
+    job = sj.Job("j", {"out": A.reduce("10s", total=sj.sum("v"))})
+    found = job.collect(a=write_jsonl(tmp_path / "a.jsonl", rows))
+    assert len(found["out"]) == 90 and found["out"]["total"].sum() == sum(range(300)) + 1_000
+    assert len(found.rejects) == 1
+
+
+@pytest.mark.parametrize("name", ["rare", "absent"])
+def test_a_column_is_missing_only_if_the_whole_file_lacks_it(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 5_000)
+    path = write_jsonl(tmp_path / "a.jsonl", [*readings(3_000), {"k": 0, "ts": T * 2, "rare": 7}])
+    job = sj.Job("j", {"out": A.reduce("1d", total=sj.sum(name))})
+    if name == "rare":
+        assert job.collect(a=path)["out"]["total"].to_list() == [None, None, None, 7]
+    else:
+        with pytest.raises(sj.JobError, match=r"no column 'absent'.*'rare'"):
+            job.collect(a=path)
+
+
+def test_what_others_can_see_is_never_done_twice(tmp_path, capfd):
+    path, called = write_jsonl(tmp_path / "a.jsonl", [*readings(), *readings(1)]), []
+    hourly = A.reduce("10s", rows=sj.count())
+    sj.Job("j", {"out": hourly}).run(inputs={"a": path})
+    assert sum(row["rows"] for row in parse(capfd.readouterr().out)) == 301
+    sj.Job("j", {"out": A.map_rows(called.append)}).collect(a=path)
+    assert len(called) == 301
+
+
+async def test_a_reader_of_results_gets_each_once(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [*readings(), *readings(1)])
+    job = sj.Job("j", {"out": A.reduce("10s", rows=sj.count())})
+    async with job.start(inputs={"a": path}, outputs={"out": tmp_path / "out.jsonl"}) as running:
+        assert sum([row["rows"] async for row in running.rows()]) == 301
