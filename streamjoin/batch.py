@@ -48,9 +48,9 @@ class Rejects:
 
     def rows(self, operator: str) -> pl.DataFrame:
         def each(text: str | None) -> pl.Series:
-            return pl.Series([text], dtype=pl.String).new_from_index(0, len(self))
+            return columns.repeated(text, len(self), pl.String)
 
-        position = pl.Series().clear(len(self))
+        position = columns.repeated(None, len(self))
         if self.origin and self.positions is not None:
             partition, offset = np.divmod(self.positions, 1 << OFFSET_BITS)
             position = pl.Series(offset)
@@ -97,7 +97,7 @@ class Batch:
         index = pl.Series(rows.astype(np.uint32))
         return replace(
             self,
-            rows=self.rows[index],
+            rows=columns.take(self.rows, rows),
             time=self.time[rows],
             order=self.order.take(rows, 0),
             key=None if self.key is None else self.key[index],
@@ -111,7 +111,7 @@ class Batch:
 
     def key_texts(self) -> pl.Series:
         """A stream without a key is one with a single key."""
-        return pl.repeat("", len(self), eager=True) if self.key is None else self.key
+        return columns.repeated("", len(self)) if self.key is None else self.key
 
     def without(
         self, faults: Mapping[str, Flags], late_by: int = 0
@@ -145,7 +145,7 @@ class Batch:
     def to_table(self) -> pl.DataFrame:
         ours: dict[str, Any] = {KEY: self.key_texts(), TIME: self.time}
         ours |= {f"{ORDER}{i}": np.array(column) for i, column in enumerate(self.order.T)}
-        ours[FORM] = pl.repeat(self.form, len(self), dtype=pl.String, eager=True)
+        ours[FORM] = columns.repeated(self.form, len(self), pl.String)
         return self.rows.hstack([pl.Series(name, column) for name, column in ours.items()])
 
     @staticmethod
@@ -153,7 +153,7 @@ class Batch:
         ours = [name for name in table.columns if name.startswith(OURS)]
         order = [table[name].to_numpy() for name in ours if name.startswith(ORDER)]
         return Batch(
-            table.drop(ours),
+            pl.DataFrame([c for c in table if c.name not in ours] or None, height=len(table)),
             table[TIME].to_numpy(writable=True),
             np.column_stack(order) if order else no_order(len(table)),
             None if table[KEY].first() == "" else table[KEY],

@@ -17,6 +17,8 @@ from streamjoin.windows.arrays import Bytes, inlined
 
 _WORD, _FLAG, _SMALL, _POINTER = ir.IntType(64), ir.IntType(1), ir.IntType(32), cgutils.voidptr_t
 _EACH = np.uint64(0x0101010101010101)
+# The longest value that an Arrow view holds itself.
+SHORT = 12
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> Any:
@@ -81,6 +83,15 @@ def copy(data: Bytes, start: int, length: int, out: Bytes, at: int) -> int:
     if length > 0:
         _move(data, start, length, out, at)
     return at + max(length, 0)
+
+
+@inlined
+def viewed(data: Bytes, start: int, length: int, offset: int) -> tuple[int, int]:
+    """The two words of an Arrow view. A value that is not SHORT lies at `offset` of buffer 0."""
+    head = length | int(np.int64(word(data, start, min(length, 4)) << np.uint64(32)))
+    if length > SHORT:
+        return head, offset << 32
+    return head, int(np.int64(word(data, start + 4, length - 4))) if length > 4 else 0
 
 
 @inlined

@@ -13,6 +13,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from streamjoin.errors import RunError
 from streamjoin.formats import json_text
 from streamjoin.windows.arrays import Bytes, Flags, Floats, Ints
 
@@ -58,14 +59,51 @@ def filled(length: int, room: int, fill: Fill, *, as_text: bool = False) -> pl.S
 def _filled(length: int, room: int, fill: Fill, *, as_text: bool = False) -> Any:
     content, out = allocate(room, np.uint8)
     starts, offsets = allocate(length + 1, np.int64)
-    valid, validity = np.empty(length, np.bool_), None
+    valid = np.empty(length, np.bool_)
     fill(out, offsets, valid)
-    if not valid.all():
-        # pa.array would do this too, but imports pandas.
-        validity, bits = allocate((length + 7) // 8, np.uint8)
-        bits[:] = np.packbits(valid, bitorder="little")
     kind = pa.large_string() if as_text else pa.large_binary()
-    return pa.Array.from_buffers(kind, length, [validity, starts, content[: int(offsets[-1])]])
+    used = content[: int(offsets[-1])]
+    return pa.Array.from_buffers(kind, length, [_validity(valid), starts, used])
+
+
+def placed(length: int, room: int, place: Callable[[Ints, Flags, Bytes], int]) -> pl.Series:
+    """As `filled`, from a kernel that writes views in any order. Polars takes these as they are."""
+    if room >= 1 << 31:
+        raise RunError("a batch of messages is over 1.5 GiB")
+    words, views = allocate(2 * length, np.int64)
+    views[:], valid, scratch = 0, np.zeros(length, np.bool_), np.empty(room, np.uint8)
+    used = place(views.reshape(length, 2), valid, scratch)
+    # The column may be kept for long, and most of the room is never needed.
+    content, out = allocate(used, np.uint8)
+    out[:] = scratch[:used]
+    buffers = [_validity(valid), words, content]
+    return pl.Series(pa.Array.from_buffers(pa.binary_view(), length, buffers))
+
+
+def _validity(valid: Flags) -> Any:
+    """pa.array would make this too, but imports pandas."""
+    if valid.all():
+        return None
+    validity, bits = allocate((len(valid) + 7) // 8, np.uint8)
+    bits[:] = np.packbits(valid, bitorder="little")
+    return validity
+
+
+def repeated(value: object, length: int, dtype: Any = None) -> pl.Series:
+    """As `pl.repeat`, which like many of Polars' calls on whole frames wakes its thread pool.
+
+    That costs a batch more than the work does, so what every batch meets goes column by column.
+    """
+    return pl.Series("", [value], dtype).new_from_index(0, length)
+
+
+def take(rows: pl.DataFrame, numbers: Ints) -> pl.DataFrame:
+    index = pl.Series(numbers.astype(np.uint32))
+    return pl.DataFrame([column[index] for column in rows] or None, height=len(index))
+
+
+def rechunked(rows: pl.DataFrame) -> pl.DataFrame:
+    return pl.DataFrame([column.rechunk() for column in rows] or None, height=len(rows))
 
 
 def flags(column: pl.Series) -> Flags:
@@ -136,7 +174,12 @@ def json_texts(column: pl.Series) -> Any:
 def concat(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
     """Rows of frames whose columns may come and go, or change type. No value changes."""
     if all(frame.schema == frames[0].schema for frame in frames[1:]):
-        return pl.concat(frames) if frames[0].width else pl.DataFrame(height=sum(map(len, frames)))
+        if not frames[0].width:
+            return pl.DataFrame(height=sum(map(len, frames)))
+        stacked = frames[0].clone()
+        for frame in frames[1:]:
+            stacked.vstack(frame, in_place=True)
+        return stacked
     types: dict[str, set[pl.DataType]] = {}
     for frame in frames:
         for name, dtype in frame.schema.items():
@@ -233,5 +276,5 @@ def _as_base64(values: pl.Expr, dtype: Any) -> pl.Expr:
 
 def detached(rows: pl.DataFrame) -> pl.DataFrame:
     """The frame in memory of its own, so that the batches that its text came in can be freed."""
-    shared = (column for column in rows if column.dtype in (pl.String, JSON))
-    return rows.with_columns(pl.Series(column.name, column.to_arrow()) for column in shared)
+    own = (pl.Series(c.name, c.to_arrow()) if c.dtype in (pl.String, JSON) else c for c in rows)
+    return pl.DataFrame(list(own) or None, height=len(rows))

@@ -54,7 +54,7 @@ class Keys:
     def texts(self, numbers: Ints) -> pl.Series:
         room = int((self._ends[numbers + 1] - self._ends[numbers]).sum())
         fill = partial(_spell, self._ends, self._bytes, np.array(numbers))
-        return columns.filled(len(numbers), room, fill).cast(pl.String)
+        return columns.filled(len(numbers), room, fill, as_text=True)
 
     def size(self) -> int:
         return self._table.nbytes + 8 * self.count + int(self._ends[self.count])

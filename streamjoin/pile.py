@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 
-import numpy as np
 import polars as pl
 
 from streamjoin import columns
@@ -20,7 +19,9 @@ class Pile:
         self._size = 0
 
     def add(self, rows: pl.DataFrame) -> None:
-        if rows.schema != self.header.schema:
+        if not self.header.width:
+            self.header = rows.clear()
+        elif rows.schema != self.header.schema:
             self.header = columns.concat([self.header, rows.clear()])
         frames, starts = self._frames, self._starts
         frames.append(rows)
@@ -28,7 +29,7 @@ class Pile:
         self._size += int(rows.estimated_size()) + 16 * rows.width * len(rows)
         # Merging frames of like size keeps them few, at a logarithmic cost for each row.
         while len(frames) > _FEW_FRAMES and len(frames[-2]) <= 2 * len(frames[-1]):
-            frames[-2:] = [columns.concat(frames[-2:]).rechunk()]
+            frames[-2:] = [columns.rechunked(columns.concat(frames[-2:]))]
             del starts[-2]
 
     def take(self, numbers: Ints) -> pl.DataFrame:
@@ -42,8 +43,8 @@ class Pile:
             parts.insert(0, self.header)
         rows = parts[0] if len(parts) == 1 else columns.concat(parts)
         # Picking from one chunk is several times faster, and worth a copy if many rows are wanted.
-        rows = rows.rechunk() if len(rows) < 8 * len(numbers) else rows
-        return rows[(numbers - low).astype(np.uint32)]
+        rows = columns.rechunked(rows) if len(rows) < 8 * len(numbers) else rows
+        return columns.take(rows, numbers - low)
 
     def size(self) -> int:
         return self._size

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
+from streamjoin import columns
 from streamjoin.windows.arrays import Ints
 
 
@@ -35,7 +36,7 @@ class Decoded:
         """Columns that it lacks are null."""
         known = set(self.names)
         found = {c.name: c for c in self.columns([n for n in names if n in known], start, stop)}
-        absent = pl.Series(dtype=pl.Null).clear(stop - start)
+        absent = columns.repeated(None, stop - start)
         made = {name: found.get(name, absent) for name in names}
         return pl.DataFrame(made or None, height=stop - start)
 

@@ -29,16 +29,16 @@ def decode(offsets: Ints, data: Bytes) -> Decoded:
     spans = np.zeros((json_scan.MOST_COLUMNS + 1, len(json_scan.NAME_FIELDS)), np.int64)
     faults = np.zeros(len(offsets) - 1, np.int64)
     rows, named, count = json_scan.scan(data, offsets, spans, cells, message, faults)
-    spelt = [_name(data[start:end].tobytes()) for start, end, _ in spans[:named].tolist()]
+    spelt = [_name(data[at : at + length].tobytes()) for at, length, *_ in spans[:named].tolist()]
 
     def make(names: Sequence[str], start: int, stop: int) -> list[pl.Series]:
         slots, length = {name: i for i, name in enumerate(names)}, stop - start
-        slot_of = np.array([slots.get(name, -1) for name in spelt], np.int64)
-        cell_of = np.zeros(len(names) * length, np.int64)
+        slot_of = np.array([slots[n] * length if n in slots else -1 for n in spelt], np.int64)
         row_of = cells[:count, json_scan.CELL_ROW]
         some = cells[bisect_left(row_of, start) : bisect_left(row_of, stop)]
-        json_scan.place(some, slot_of, start, length, cell_of)
-        values = _values(data, some, cell_of)
+        size = some[-1, json_scan.CELL_END] - some[0, json_scan.CELL_START] if len(some) else 0
+        place = partial(json_scan.place, data, some, slot_of, start)
+        values = columns.placed(len(names) * length, int(size) * 4 // 3 + 1, place)
         made = [values.slice(slot * length, length).alias(name) for name, slot in slots.items()]
         return [_without_faust(column) for column in made] if _FAUST in spelt else made
 
@@ -64,12 +64,6 @@ def _name(token: bytes) -> str:
     # takes a name like ^this$ for a pattern.
     name = f"\\{name}" if name == "*" or name[:1] + name[-1:] == "^$" else name
     return name.encode(errors="backslashreplace").decode().replace("\0", "\\0")
-
-
-def _values(data: Bytes, cells: Ints, cell_of: Ints) -> pl.Series:
-    size = cells[-1, json_scan.CELL_END] - cells[0, json_scan.CELL_START] if len(cells) else 0
-    fill = partial(json_scan.copy, data, cells, cell_of)
-    return columns.filled(len(cell_of), int(size) * 4 // 3 + 1, fill)
 
 
 def spread(outer: Decoded, field: str) -> Decoded:
@@ -140,7 +134,7 @@ def _bytes(text: str) -> Bytes:
 def column(rows: pl.DataFrame, name: str) -> pl.Series:
     """The column of that name, which may be a path such as `device.id`. Null where absent."""
     found = find(rows, name)
-    return pl.Series(name, dtype=pl.Null).clear(len(rows)) if found is None else found
+    return columns.repeated(None, len(rows)).alias(name) if found is None else found
 
 
 def find(rows: pl.DataFrame, name: str) -> pl.Series | None:

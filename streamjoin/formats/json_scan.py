@@ -53,14 +53,14 @@ def _skip(data: Bytes, at: int, end: int) -> int:
 def _string(data: Bytes, at: int, end: int) -> int:
     """`at` is just after the opening quote."""
     while at < end:
-        byte = _byte(data, at)
-        at += 1
-        if byte == _QUOTE:
+        at = bytewise.plain_end(data, at, end)
+        if at == end:
+            break
+        if _byte(data, at) == _QUOTE:
+            return at + 1
+        at = _special(data, at + 1, end, _byte(data, at))
+        if at < 0:
             return at
-        if byte == _BACKSLASH or byte < _SPACE or byte > 0x7F:
-            at = _special(data, at, end, byte)
-            if at < 0:
-                return at
     return NOT_JSON
 
 
@@ -91,10 +91,8 @@ def _special(data: Bytes, at: int, end: int, byte: int) -> int:
 
 @inlined
 def _digits(data: Bytes, at: int, end: int) -> int:
-    start = at
-    while at < end and _ZERO <= _byte(data, at) <= _NINE:
-        at += 1
-    return at if at > start else NOT_JSON
+    after = bytewise.digits_end(data, at, end)
+    return after if after > at else NOT_JSON
 
 
 @inlined
@@ -162,15 +160,41 @@ def _nested(data: Bytes, at: int, end: int) -> int:
 
 
 # `names` has a row for each field name met, and after them one that stands before a row's first.
-NAME_START, NAME_END, FOLLOWER = NAME_FIELDS = range(3)
+# Each says which field last followed it, and the lead: the text from its value to that one's.
+NAME_START, NAME_LENGTH, FOLLOWER, LEAD_START, LEAD_LENGTH = NAME_FIELDS = range(5)
 CELL_ROW, CELL_COLUMN, CELL_START, CELL_END = CELL_FIELDS = range(4)
 
 
 @inlined
-def _is_named(data: Bytes, at: int, end: int, names: Ints, column: int) -> bool:
-    start = names[column, NAME_START]
-    length = names[column, NAME_END] - start
-    return at + length <= end and bytewise.same(data, at, data, start, length)
+def _repeats(data: Bytes, at: int, end: int, start: int, length: int) -> bool:
+    return 0 < length <= end - at and bytewise.same(data, at, data, start, length)
+
+
+@inlined
+def _learn(
+    data: Bytes, lead: int, end: int, names: Ints, named: int, previous: int
+) -> tuple[int, int]:
+    """Read a lead, and note it. Returns the position, and the new number of names."""
+    at = _skip(data, lead, end)
+    if previous != MOST_COLUMNS:
+        if at == end or _byte(data, at) != _COMMA:
+            return NOT_JSON, named
+        at = _skip(data, at + 1, end)
+    after, column = _name(data, at, end), 0
+    start = _colon(data, after, end)
+    if start < 0:
+        return start, named
+    while column < named and not _repeats(
+        data, at, after, names[column, NAME_START], names[column, NAME_LENGTH]
+    ):
+        column += 1
+    if column == MOST_COLUMNS:
+        return TOO_WIDE, named
+    if column == named:
+        names[column, NAME_START], names[column, NAME_LENGTH] = at, after - at
+    names[previous, FOLLOWER] = column
+    names[previous, LEAD_START], names[previous, LEAD_LENGTH] = lead, start - lead
+    return start, max(named, column + 1)
 
 
 @inlined
@@ -178,38 +202,27 @@ def _object(
     data: Bytes, at: int, end: int, row: int, names: Ints, named: int, cells: Ints, count: int
 ) -> tuple[int, int, int]:
     """One row. Returns the position, and the new numbers of names and of cells."""
-    at = _skip(data, at + 1, end)
-    if at < end and _byte(data, at) == _CLOSE_OBJECT:
-        return at + 1, named, count
-    previous = MOST_COLUMNS
+    at, column = at + 1, MOST_COLUMNS
     while True:
-        # Rows nearly always list their fields in the same order, so try that first.
-        column = names[previous, FOLLOWER]
-        if column >= named or not _is_named(data, at, end, names, column):
-            after, column = _name(data, at, end), 0
-            while column < named and not _is_named(data, at, end, names, column):
-                column += 1
-            if after < 0 or column == MOST_COLUMNS:
-                return after if after < 0 else TOO_WIDE, named, count
-            if column == named:
-                names[column, NAME_START], names[column, NAME_END] = at, after
-                named += 1
-            names[previous, FOLLOWER] = column
-        start = _colon(data, at + names[column, NAME_END] - names[column, NAME_START], end)
+        # Rows nearly always spell their fields alike and in the same order, so try that first.
+        known = np.uint64(column)
+        if _repeats(data, at, end, names[known, LEAD_START], names[known, LEAD_LENGTH]):
+            start = _skip(data, at + names[known, LEAD_LENGTH], end)
+        else:
+            close = _skip(data, at, end)
+            if close < end and _byte(data, close) == _CLOSE_OBJECT:
+                return close + 1, named, count
+            start, named = _learn(data, at, end, names, named, column)
         if not 0 <= start < end:
-            return NOT_JSON, named, count
+            return min(start, NOT_JSON), named, count
         nested = _byte(data, start) | 0x20 == _OPEN_OBJECT
         at = _nested(data, start, end) if nested else _scalar(data, start, end)
         if at < 0:
             return at, named, count
-        cells[count, CELL_ROW], cells[count, CELL_COLUMN] = row, column
-        cells[count, CELL_START], cells[count, CELL_END] = start, at
-        count, previous, at = count + 1, column, _skip(data, at, end)
-        if at < end and _byte(data, at) == _CLOSE_OBJECT:
-            return at + 1, named, count
-        if at == end or _byte(data, at) != _COMMA:
-            return NOT_JSON, named, count
-        at = _skip(data, at + 1, end)
+        column, cell = names[known, FOLLOWER], np.uint64(count)
+        cells[cell, CELL_ROW], cells[cell, CELL_COLUMN] = row, column
+        cells[cell, CELL_START], cells[cell, CELL_END] = start, at
+        count += 1
 
 
 @kernel
@@ -261,32 +274,39 @@ def scan(
             start = offsets[message]
             framed = end - start > 5 and not _byte(data, start) | _byte(data, start + 1)
             faults[message] = FRAMED if framed else at if at < 0 else NOT_JSON
+            # The names that only this message had are forgotten, and so are the leads to them.
+            for column in range(named if named > before[1] else 0):
+                names[column, LEAD_LENGTH] = names[MOST_COLUMNS, LEAD_LENGTH] = 0
             rows, named, count = before
     return rows, named, count
 
 
 @kernel
-def place(cells: Ints, slot_of: Ints, first: int, rows: int, cell_of: Ints) -> None:
-    """Lay the cells of the wanted columns out column by column. Of a repeated name, the last."""
+def place(
+    data: Bytes, cells: Ints, slot_of: Ints, first: int, views: Ints, valid: Flags, out: Bytes
+) -> int:
+    """Lay the values of the wanted columns out column by column. Of a repeated name, the last.
+
+    Long ones go in `out`, on one line. It needs a third more room than `data`. Returns its length.
+    """
+    n = 0
     for cell in range(len(cells)):
-        slot = slot_of[cells[cell, CELL_COLUMN]]
-        if slot >= 0:
-            cell_of[slot * rows + cells[cell, CELL_ROW] - first] = cell + 1
-
-
-@kernel
-def copy(data: Bytes, cells: Ints, cell_of: Ints, out: Bytes, offsets: Ints, valid: Flags) -> None:
-    """Copy each value's text, on one line. `out` needs a third more room than `data`."""
-    n = offsets[0] = 0
-    for slot in range(len(cell_of)):
-        if cell_of[slot]:
-            start, end = cells[cell_of[slot] - 1, CELL_START], cells[cell_of[slot] - 1, CELL_END]
-            if _byte(data, start) | 0x20 == _OPEN_OBJECT:
-                n = _copy_nested(data, start, end, out, n)
-            elif not _is_missing(data, start):
+        slot = slot_of[np.uint64(cells[cell, CELL_COLUMN])]
+        if slot < 0:
+            continue
+        at = np.uint64(slot + cells[cell, CELL_ROW] - first)
+        start, end = cells[cell, CELL_START], cells[cell, CELL_END]
+        valid[at] = not _is_missing(data, start)
+        if not valid[at]:
+            views[at, 0] = views[at, 1] = 0
+        elif _byte(data, start) | 0x20 == _OPEN_OBJECT:
+            before, n = n, _copy_nested(data, start, end, out, n)
+            views[at, 0], views[at, 1] = bytewise.viewed(out, before, n - before, before)
+        else:
+            views[at, 0], views[at, 1] = bytewise.viewed(data, start, end - start, n)
+            if end - start > bytewise.SHORT:
                 n = bytewise.copy(data, start, end - start, out, n)
-        valid[slot] = n > offsets[slot]
-        offsets[slot + 1] = n
+    return n
 
 
 @inlined

@@ -32,7 +32,7 @@ class Spool:
         self._scratch.seek(0)
         for size in self._sizes:
             rows = pl.read_ipc(io.BytesIO(self._scratch.read(size)))
-            absent = pl.Series(dtype=pl.Null).clear(len(rows))
+            absent = columns.repeated(None, len(rows))
             yield (rows.get_column(name, default=absent.alias(name)) for name in self._types)
 
     def write_csv(self, out: IO[bytes], separator: str) -> None:

@@ -246,8 +246,8 @@ class Join(Stateful):
     def restore(self, state: State) -> None:
         self._clear()
         store = self._store
-        for port, form in state["forms"].drop_nulls().iter_rows():
-            self._forms[port] = form
+        for port, form in state["forms"].iter_rows():
+            self._forms[port] = form or self._forms[port]
         if self._window.last:
             ranks = state["ranks"]
             keys = store.keys.number(ranks[KEY])

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from streamjoin import columns
 from streamjoin.batch import Batch, Rejects
 from streamjoin.formats import json_rows, times
 from streamjoin.keys import key_text
@@ -53,7 +54,7 @@ class Readings(Operator):
                 sensors = key_text([json_rows.column(batch.rows, self._sensor)])
             else:
                 name = column if len(self._values) > 1 else self._names[port]
-                sensors = pl.repeat(name, len(batch), eager=True)
+                sensors = columns.repeated(name, len(batch))
             values = BatchValues(batch.rows)
             value = pl.Series("value", values.numbers(column), nan_to_null=True)
             faults = {f"no sensor: {self._sensor}": sensors.is_null().to_numpy()} | values.faults

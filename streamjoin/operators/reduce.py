@@ -231,7 +231,7 @@ class Reduce(Stateful):
             times.write(name, bound, self._form, self._setup.timezone)
             for name, bound in (("window_start", start), ("window_end", end))
         ]
-        final = [pl.repeat(True, len(keys), eager=True).alias("final")] if self._spec.early else []
+        final = [columns.repeated(True, len(keys)).alias("final")] if self._spec.early else []
         rows = pl.DataFrame([*self._labels.of(keys), *bounds, *values, *final])
         # A tuple window that the end of a resumed job cuts short may be older than we have passed.
         time = end - 1 if self._grid else np.maximum(end, self._passed)
