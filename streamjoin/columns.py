@@ -25,9 +25,14 @@ MISSING = json_text.MISSING
 Fill = Callable[[Bytes, Ints, Flags], None]
 
 
+def arrow(column: Any) -> Any:
+    """A Polars or Arrow column as the second. Converting text copies it, so do it once."""
+    return column.to_arrow() if isinstance(column, pl.Series) else column
+
+
 def buffers(column: Any) -> tuple[Ints, Bytes]:
     """The offsets and bytes of a Polars or Arrow column of text, for kernels. Read-only."""
-    array = column.to_arrow() if isinstance(column, pl.Series) else column
+    array = arrow(column)
     _, offsets, data = array.buffers()
     offsets = offsets if len(array) else bytes(8 * (array.offset + 1))
     starts = np.frombuffer(offsets, np.int64, len(array) + 1, array.offset * 8)
@@ -38,7 +43,7 @@ def buffers(column: Any) -> tuple[Ints, Bytes]:
 
 def parts(column: Any) -> tuple[Ints, Bytes, Flags]:
     """As `buffers`, and which values are not null."""
-    array = column.to_arrow() if isinstance(column, pl.Series) else column
+    array = arrow(column)
     if not array.null_count:
         return *buffers(array), np.ones(len(array), np.bool_)
     bits = np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little")
@@ -53,10 +58,11 @@ def allocate(length: int, dtype: type[np.generic]) -> tuple[Any, Any]:
 
 def filled(length: int, room: int, fill: Fill, *, as_text: bool = False) -> pl.Series:
     """A column of bytes, or of what is known to be UTF-8, that a kernel writes."""
-    return pl.Series(_filled(length, room, fill, as_text=as_text))
+    return pl.Series(filled_array(length, room, fill, as_text=as_text))
 
 
-def _filled(length: int, room: int, fill: Fill, *, as_text: bool = False) -> Any:
+def filled_array(length: int, room: int, fill: Fill, *, as_text: bool = False) -> Any:
+    """The same in Arrow's layout, which kernels read with no conversion."""
     content, out = allocate(room, np.uint8)
     starts, offsets = allocate(length + 1, np.int64)
     valid = np.empty(length, np.bool_)
@@ -168,7 +174,7 @@ def json_texts(column: pl.Series) -> Any:
     starts, data, present = parts(texts)
     room = 6 * int(starts[-1] - starts[0]) + 2 * len(column)
     fill = partial(json_text.quote, starts, data, present)
-    return _filled(len(column), room, fill)
+    return filled_array(len(column), room, fill)
 
 
 def concat(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:

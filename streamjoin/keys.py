@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -115,7 +116,7 @@ def _rehash(smaller: Ints, table: Ints) -> None:
             table[slot] = entry
 
 
-def murmur2(texts: pl.Series) -> Ints:
+def murmur2(texts: Any) -> Ints:
     """The hash by which Kafka's Java client places a key. Unlike Polars', it never changes."""
     offsets, data = columns.buffers(texts)
     hashes = np.empty(len(texts), np.int64)

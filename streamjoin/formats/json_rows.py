@@ -100,15 +100,15 @@ def _either(first: pl.Series, second: pl.Series) -> pl.Series:
 
 def encode(rows: pl.DataFrame) -> pl.Series:
     """Each row as a JSON object."""
-    return pl.Series(_objects(rows, ""))
+    return pl.Series(objects(rows))
 
 
 def encode_lines(rows: pl.DataFrame) -> Bytes:
-    offsets, data = columns.buffers(_objects(rows, "\n"))
+    offsets, data = columns.buffers(objects(rows, "\n"))
     return data[: offsets[-1]]
 
 
-def _objects(rows: pl.DataFrame, ending: str) -> Any:
+def objects(rows: pl.DataFrame, ending: str = "") -> Any:
     """An Arrow array of text. Rows are measured first, then filled a column at a time."""
     names = (json.dumps(name, ensure_ascii=False) for name in rows.columns)
     labels = [_bytes(f"{',' if i else '{'}{name}:") for i, name in enumerate(names)]
@@ -154,8 +154,8 @@ def _fields(parent: pl.Series, path: str) -> pl.DataFrame:
     if parent.dtype != columns.JSON:
         return pl.DataFrame()
     empty = pl.Series([b"{}"])
-    objects = parent.zip_with(parent.bin.starts_with(b"{").fill_null(False), empty)
-    decoded = decode(*columns.buffers(objects))
+    whole = parent.zip_with(parent.bin.starts_with(b"{").fill_null(False), empty)
+    decoded = decode(*columns.buffers(whole))
     fields = decoded.take(roots(decoded.names, [path]), 0, len(decoded))
     if len(decoded) == len(parent) or not fields.width:
         return fields

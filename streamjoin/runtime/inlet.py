@@ -148,7 +148,8 @@ class Inlet:
         unreadable = dict(decoded.unreadable)
         if self.origin.is_topic:
             arrival.skipped = 0 if self.source.is_table else raw.null_count()
-            blank = decoded.blank[raw.is_not_null().to_numpy()[decoded.blank]]
+            blank = decoded.blank
+            blank = blank[raw.is_not_null().to_numpy()[blank]] if len(blank) else blank
             unreadable |= {"empty message": blank} if len(blank) else {}
         for reason, which in unreadable.items():
             positions = arrival.fetch.positions[which]

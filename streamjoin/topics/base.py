@@ -85,10 +85,11 @@ class Reader(Protocol):
 class Writer(Protocol):
     """What it sends appears at `commit`, all or none, unless it was made without a name."""
 
-    def pack(
-        self, partitions: Ints, keys: pl.Series | None, values: pl.Series, limit: int
-    ) -> list[Any]:
-        """Messages as batches of at most `limit` bytes, for `send`. Safe on any thread."""
+    def pack(self, partitions: Ints, keys: Any, values: Any, limit: int) -> list[Any]:
+        """Messages as batches of at most `limit` bytes, for `send`. Safe on any thread.
+
+        `values`, and `keys` if there are any, are Polars or Arrow columns of text or bytes.
+        """
 
     async def send(self, topic: str, packed: list[Any]) -> None: ...
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import google_crc32c
 import numpy as np
-import polars as pl
+import pyarrow as pa
 from aiokafka import codec
 from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
 from aiokafka.record.memory_records import MemoryRecords
@@ -88,7 +88,7 @@ class Records:
 
         def gathered(starts: Ints, lengths: Ints) -> Any:
             fill = partial(framing.gather, data, starts, lengths)
-            return columns.filled(count, int(lengths.sum()) + count, fill).to_arrow()
+            return columns.filled_array(count, int(lengths.sum()) + count, fill)
 
         return (
             gathered(value_at, value_length),
@@ -128,15 +128,15 @@ class _Batch:
 
 def build(
     partitions: Ints,
-    keys: pl.Series | None,
-    values: pl.Series,
+    keys: Any,
+    values: Any,
     limit: int,
     timestamp: int,
     *,
     transactional: bool,
 ) -> list[tuple[int, Any]]:
     """(partition, batch) pairs, the partitions taking turns so that requests carry several."""
-    keys = values.clear(len(values)) if keys is None else keys
+    keys = pa.nulls(len(values), pa.large_binary()) if keys is None else keys
     messages = (*_parts(keys), *_parts(values))
     sizes = messages[2] + messages[5] + framing.OVERHEAD
 
@@ -156,10 +156,9 @@ def build(
     return [pair for turn in zip_longest(*each) for pair in turn if pair]
 
 
-def _parts(column: pl.Series) -> tuple[Ints, Bytes, Ints]:
-    offsets, data = columns.buffers(column)
-    lengths = np.diff(offsets)
-    return offsets, data, lengths - column.is_null().to_numpy() if column.has_nulls() else lengths
+def _parts(column: Any) -> tuple[Ints, Bytes, Ints]:
+    offsets, data, present = columns.parts(column)
+    return offsets, data, np.where(present, np.diff(offsets), -1)
 
 
 class _Sequences(defaultdict[Any, int]):

@@ -8,7 +8,6 @@ from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from typing import Any
 
-import polars as pl
 from aiokafka import AIOKafkaProducer, TopicPartition, errors
 
 from streamjoin.topics import kafka_records
@@ -69,9 +68,7 @@ class KafkaWriter:
             raise
         return cls(producer, transactional=name is not None)
 
-    def pack(
-        self, partitions: Ints, keys: pl.Series | None, values: pl.Series, limit: int
-    ) -> list[Any]:
+    def pack(self, partitions: Ints, keys: Any, values: Any, limit: int) -> list[Any]:
         now = time.time_ns() // 1_000_000
         return kafka_records.build(
             partitions, keys, values, limit, now, transactional=self._transactional

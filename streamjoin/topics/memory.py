@@ -206,10 +206,9 @@ class MemoryWriter:
         self._open: list[_Written] = []
         self._first_offsets: dict[tuple[str, int], int] = {}
 
-    def pack(
-        self, partitions: Ints, keys: pl.Series | None, values: pl.Series, limit: int
-    ) -> list[Any]:
-        keys = values.clear(len(values)) if keys is None else keys
+    def pack(self, partitions: Ints, keys: Any, values: Any, limit: int) -> list[Any]:
+        values = pl.Series(values)
+        keys = values.clear(len(values)) if keys is None else pl.Series(keys)
         return [
             (number, keys.filter(partitions == number), values.filter(partitions == number))
             for number in np.unique(partitions).tolist()

@@ -177,29 +177,30 @@ class TopicSink:
     def encode(
         self, rows: pl.DataFrame, keys: pl.Series | None, places: Ints | None = None
     ) -> Encoded:
-        return self.pack(rows, keys, json_rows.encode(rows), places)
+        return self.pack(rows, keys, json_rows.objects(rows), places)
 
     def pack(
         self,
         rows: pl.DataFrame,
         keys: pl.Series | None,
-        values: pl.Series,
+        values: Any,
         places: Ints | None = None,
     ) -> Encoded:
-        """`values` has each row's message."""
+        """`values` is a Polars or Arrow column of each row's message."""
+        texts, values = columns.arrow(keys), columns.arrow(values)
         if places is None:
             # Without a key, one partition keeps the results in order.
             places = (
-                np.zeros(len(rows), np.int64) if keys is None else murmur2(keys) % self.partitions
+                np.zeros(len(rows), np.int64) if keys is None else murmur2(texts) % self.partitions
             )
-        sizes = values.cast(pl.Binary).bin.size() + (0 if keys is None else keys.str.len_bytes())
-        rejects = []
-        if not (fits := sizes <= self._limit - _FRAMING).all():
+        sizes = sum(np.diff(columns.buffers(c)[0]) for c in (texts, values) if c is not None)
+        fits, rejects = np.asarray(sizes <= self._limit - _FRAMING), []
+        if not fits.all():
             reason = f"too large: {self.name} takes {self._limit:,} bytes"
             rejects = [Rejects(reason, None, None, json_rows.encode(rows.filter(~fits)))]
-            values, places = values.filter(fits), places[fits.to_numpy()]
-            keys = None if keys is None else keys.filter(fits)
-        return Encoded(self._writer.pack(places, keys, values, min(self._limit, 1 << 20)), rejects)
+            values, places = pl.Series(values).filter(fits), places[fits]
+            texts = None if keys is None else keys.filter(fits)
+        return Encoded(self._writer.pack(places, texts, values, min(self._limit, 1 << 20)), rejects)
 
     async def write(self, content: Any) -> None:
         await self._writer.send(self.name, content)
