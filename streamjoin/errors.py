@@ -1,4 +1,4 @@
-"""The two ways in which a run ends badly. Each message is one line, meant for the user."""
+"""The ways in which a run ends badly. Each message is one line, meant for the user."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,3 +19,7 @@ def checking() -> Iterator[None]:
         yield
     except ValueError as error:
         raise JobError(str(error)) from None
+
+
+class WrongGuessError(Exception):
+    """A file does not go on as it began, so the run must start again. Users never see this."""

@@ -19,13 +19,13 @@ A, B = (sj.source(name, key="k", time="ts") for name in "ab")
 def passes(monkeypatch):
     """Makes files long, and lists each one that is read to its end."""
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 500)
-    read, ended = chunks.json_file, []
+    read, ended = chunks.text_chunks, []
 
-    def counted(path, encoding):
-        yield from read(path, encoding)
+    def counted(path, *arguments):
+        yield from read(path, *arguments)
         ended.append(path.name)
 
-    monkeypatch.setattr(chunks, "json_file", counted)
+    monkeypatch.setattr(chunks, "text_chunks", counted)
     return ended
 
 
@@ -33,10 +33,34 @@ def readings(count=300):
     return [{"k": n % 3, "ts": T + n * 1_000, "v": n} for n in range(count)]
 
 
-def test_a_file_in_order_is_read_once(tmp_path, passes):
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_a_file_in_order_is_read_once(tmp_path, passes, name):
+    frame = pl.DataFrame(readings())
+    (frame.write_csv if name == "a.csv" else frame.write_ndjson)(tmp_path / name)
     job = sj.Job("j", {"out": A.reduce("1d", total=sj.sum("v"))})
-    found = job.collect(a=write_jsonl(tmp_path / "a.jsonl", readings()))["out"]
-    assert found["total"].sum() == sum(range(300)) and passes == ["a.jsonl"]
+    found = job.collect(a=tmp_path / name)["out"]
+    assert found["total"].sum() == sum(range(300)) and passes == [name]
+
+
+@pytest.mark.parametrize(
+    ("usual", "last", "read"),
+    [
+        ("7", "NA", [7, None]),
+        ("7", "007", ["7", "007"]),
+        ("", "7", [None, 7]),
+        ("on", "7", ["on", "7"]),
+        ("1.234", "2,5", ["1.234", "2.5"]),
+    ],
+)
+def test_the_last_cell_of_a_csv_column_counts_towards_its_type(tmp_path, usual, last, read):
+    cells = [*[usual] * 300, last]
+    lines = [f"x;{T + n};{cell}\n" for n, cell in enumerate(cells)]
+    (tmp_path / "a.csv").write_text("k;ts;v\n" + "".join(lines))
+    sj.Job("j", {"out": A}).run(
+        inputs={"a": tmp_path / "a.csv"}, outputs={"out": tmp_path / "o.jsonl"}
+    )
+    found = [row["v"] for row in parse((tmp_path / "o.jsonl").read_text())]
+    assert found == [read[0]] * 300 + [read[1]]
 
 
 @pytest.mark.parametrize("seed", range(24))

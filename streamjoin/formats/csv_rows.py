@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 from streamjoin import columns
-from streamjoin.errors import JobError
+from streamjoin.errors import JobError, WrongGuessError
 from streamjoin.formats import chunks, csv_header, csv_scan
 from streamjoin.formats.chunks import Chunk
 from streamjoin.formats.csv_header import Header
@@ -44,6 +44,22 @@ class Census:
     # and one such as 1,234.5 that is not read until the decimal mark is known.
     doubts: dict[str, str] = field(default_factory=dict)
     unread: dict[str, str] = field(default_factory=dict)
+    # Until then it has seen only the start of the input.
+    settled: bool = False
+
+    def clear(self) -> None:
+        for counts in self.counts.values():
+            counts[:] = 0
+        self.doubts, self.unread = {}, {}
+
+    def foresees(self, name: str, counts: Ints) -> bool:
+        """Whether a column with these cells is read as its start was, whatever else follows."""
+        known = self.counts[name] > 0
+        commas = self.doubts and known[COMMA_NUMBER]
+        unclear = commas or name in self.unread or (known[TEXT] and known[NUMBER:].any())
+        return not ((counts > 0) & ~known)[TEXT:].any() and (
+            name in self.reading.texts or not unclear
+        )
 
     def is_numbers(self, name: str) -> bool:
         return self.mode(name) == csv_scan.AS_NUMBERS and not self.counts[name][TEXT]
@@ -56,6 +72,7 @@ class Census:
         return csv_scan.AS_NUMBERS if mostly else csv_scan.AS_TEXT
 
     def settle(self) -> None:
+        self.settled = True
         for where in self.unread.values():
             log.warning("%s is text: if it is a number, give --decimal point or comma", where)
         numeric = [name for name in self.counts if self.mode(name) == csv_scan.AS_NUMBERS]
@@ -88,11 +105,10 @@ class CsvFile:
     def _cut(
         self, surveying: bool, buffer: Any, data: Bytes, last: bool, line: int
     ) -> tuple[Chunk, int, int]:
-        # A row takes a byte for each cell at least. Untouched pages cost nothing.
-        width = len(self._names)
-        spans = columns.allocate((len(data) // width + 2) * width * 2, np.int64)[1]
-        spans = spans.reshape(-1, width, 2)
-        offsets, lines, faults = (columns.allocate(len(data) + 2, np.int64)[1] for _ in range(3))
+        # A record ends in a control character, and a row takes a byte for each cell at least.
+        width, most = len(self._names), int(np.count_nonzero(data <= ord("\r"))) + 2
+        spans = np.empty((min(most, len(data) // width + 2), width, 2), np.int64)
+        offsets, lines, faults = np.empty((3, most), np.int64)
         separator = ord(self._header.separator)
         count, rows = csv_scan.split(data, last, separator, spans, offsets, lines, faults)
         raw, faults = chunks.messages(buffer, offsets[: count + 1]), faults[:count].copy()
@@ -103,6 +119,10 @@ class CsvFile:
             spans, message = spans[kept], message[kept]
         if surveying:
             self._count(data, spans, lines[message])
+        elif not self._census.settled:
+            counts = self._tally(data, spans)[0]
+            if not all(map(self._census.foresees, self._names, counts)):
+                raise WrongGuessError
         unreadable = {
             _REASONS[fault].format(width=width): np.flatnonzero(faults == fault)
             for fault in np.unique(faults[faults < 0]).tolist()
@@ -114,8 +134,9 @@ class CsvFile:
     def _flag_strays(self, raw: Any, lines: Ints, faults: Ints) -> None:
         """Rows in another encoding, and the header again where files were put end to end."""
         records, header = pl.Series(raw), self._header.text
-        again = records.is_in([header, codecs.BOM_UTF8 + header, header.rstrip(b"\r\n")])
-        faults[again.to_numpy()] = csv_scan.BLANK
+        for spelling in (header, codecs.BOM_UTF8 + header, header.rstrip(b"\r\n")):
+            if (again := records == pl.Series([spelling])).any():
+                faults[again.to_numpy()] = csv_scan.BLANK
         try:
             records.cast(pl.String)
         except pl.exceptions.ComputeError:
@@ -125,9 +146,13 @@ class CsvFile:
                 raise not_utf8(f"{self._label}, line {lines[strays.argmax()]},") from None
             faults[strays] = _NOT_UTF8
 
-    def _count(self, data: Bytes, spans: Ints, lines: Ints) -> None:
+    def _tally(self, data: Bytes, spans: Ints) -> tuple[Ints, Ints]:
         counts, examples = np.zeros((2, len(self._names), len(csv_scan.KINDS)), np.int64)
         csv_scan.tally(data, spans, self._marks, counts, examples)
+        return counts, examples
+
+    def _count(self, data: Bytes, spans: Ints, lines: Ints) -> None:
+        counts, examples = self._tally(data, spans)
         reading = self._census.reading
 
         def example(column: int, kind: int) -> tuple[str, str]:

@@ -93,8 +93,8 @@ class Reduce(Stateful):
         good = yield from batch.without(faults, late_by)
         if len(good) < len(batch):
             rows = np.flatnonzero(~np.any(list(faults.values()), axis=0))
-            states, kept = states[rows], [column[rows] for column in kept]
-            first, last = self._grid.windows_of(good.time) if self._grid else (rows, rows)
+            states, kept = states.take(rows, 0), [column[rows] for column in kept]
+            first, last = (first[rows], last[rows]) if self._grid else (rows, rows)
         if self._spec.early:
             self._changed.append(good.key_texts().unique())
         if self._panes:

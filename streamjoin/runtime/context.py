@@ -174,7 +174,7 @@ class Context:
     async def _survey(self, *, may_guess: bool) -> None:
         async def survey(name: str, files: Files) -> None:
             inlet = self.inlets[name]
-            suits = bool(files.json_chunks) and not inlet.source.is_table
+            suits = bool(files.text_chunks) and not inlet.source.is_table
             await inlet.survey(files.read, may_guess=may_guess and suits)
             end = NO_STOP if inlet.surveyed.is_guess else len(inlet.surveyed.floors) - 1
             self.extents[name] = {0: Extent(0, end, end)}
@@ -199,7 +199,7 @@ class Context:
     def length(self) -> int:
         """About where the streams of a bounded run stop, summed over their partitions."""
         return sum(
-            self._files[name].json_chunks or 0 if inlet.surveyed.is_guess else extent.stable_end
+            self._files[name].text_chunks or 0 if inlet.surveyed.is_guess else extent.stable_end
             for name, inlet in self.inlets.items()
             if not inlet.source.is_table
             for extent in self.extents[name].values()

@@ -9,14 +9,14 @@ import polars as pl
 
 from streamjoin import columns
 from streamjoin.batch import OFFSET_BITS, Batch, Origin, Rejects
-from streamjoin.errors import JobError
+from streamjoin.errors import JobError, WrongGuessError
 from streamjoin.formats import chunks, declared, json_rows, json_scan, times
 from streamjoin.formats.chunks import Chunk
 from streamjoin.formats.decoded import Decoded
 from streamjoin.formats.source import Source
 from streamjoin.job import Job
 from streamjoin.joins.tables import MESSAGE_KEY
-from streamjoin.runtime.survey import Sighting, Survey, WrongGuessError, look_through
+from streamjoin.runtime.survey import Sighting, Survey, look_through
 from streamjoin.runtime.trial import Trial, present
 from streamjoin.topics.base import Fetch
 from streamjoin.topics.files import FileReader, Read

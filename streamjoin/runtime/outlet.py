@@ -76,7 +76,7 @@ class Outlet:
         """Begin to encode it. Returns what writes it."""
         encode: Callable[[], Any]
         if isinstance(item, Rejected):
-            return partial(self._reject, item)
+            return self._prepare_rejects(item)
         if isinstance(item, Result):
             encode = partial(self._sinks[item.output].encode, item.batch.rows, item.batch.key)
         else:
@@ -95,18 +95,23 @@ class Outlet:
             if self._context.stats.listeners:
                 self._open.results.append(item)
             for rejects in encoded.rejects:
-                await self._reject(Rejected(item.output, rejects))
+                await self._prepare_rejects(Rejected(item.output, rejects))()
 
         return write
 
-    async def _reject(self, rejected: Rejected) -> None:
+    def _prepare_rejects(self, rejected: Rejected) -> Callable[[], Awaitable[None]]:
         sink, rejects = self._sinks[REJECTS], rejected.rejects
-        rows, encoded = await asyncio.to_thread(
-            lambda: (rows := rejects.rows(rejected.operator), sink.encode(rows, None))
+        encoding = asyncio.get_running_loop().run_in_executor(
+            None, lambda: (rows := rejects.rows(rejected.operator), sink.encode(rows, None))
         )
-        self._context.stats.rejected(rows, rejects.late_by)
-        await sink.write(encoded.content)
-        self._open.counts.rejects[rejects.reason] += len(rejects)
+
+        async def write() -> None:
+            rows, encoded = await encoding
+            self._context.stats.rejected(rows, rejects.late_by)
+            await sink.write(encoded.content)
+            self._open.counts.rejects[rejects.reason] += len(rejects)
+
+        return write
 
     async def _exchange(self, envelopes: list[exchange.Envelope]) -> None:
         if envelopes and self._writer:

@@ -93,7 +93,7 @@ class Stats:
         self.commit_seconds += seconds
 
     def rejected(self, rows: pl.DataFrame, late_by: int) -> None:
-        reason, operator, source = rows.select("reason", "operator", "source").row(0)
+        reason, operator, source = (rows.item(0, n) for n in ("reason", "operator", "source"))
         self._late_by = max(self._late_by, late_by if reason == "late" else 0)
         self.rejected_by[operator] += len(rows)
         self.last_reasons[operator] = reason

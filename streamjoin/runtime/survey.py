@@ -16,10 +16,6 @@ from streamjoin.windows.durations import END
 _CHUNKS_IN_HAND = 2
 
 
-class WrongGuessError(Exception):
-    """The run must start again, behind a whole survey."""
-
-
 @dataclass(frozen=True)
 class Sighting:
     """What one chunk has."""

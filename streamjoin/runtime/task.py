@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 
-from streamjoin.errors import RunError
+from streamjoin.errors import RunError, WrongGuessError
 from streamjoin.locations import Topic
 from streamjoin.runtime import exchange
 from streamjoin.runtime.context import Context
@@ -20,7 +20,6 @@ from streamjoin.runtime.inlet import Arrival
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.progress import Feed, JobClock, Summary, summarize
 from streamjoin.runtime.stats import Counts
-from streamjoin.runtime.survey import WrongGuessError
 from streamjoin.topics.base import NO_STOP, Fetch, Reader
 from streamjoin.windows.durations import END, SECOND, START, nanoseconds
 

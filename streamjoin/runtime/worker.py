@@ -5,7 +5,7 @@ import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-from streamjoin.errors import JobError, RunError
+from streamjoin.errors import JobError, RunError, WrongGuessError
 from streamjoin.runtime import exchange, journal
 from streamjoin.runtime.agents import Agents
 from streamjoin.runtime.context import Context
@@ -14,7 +14,6 @@ from streamjoin.runtime.layout import check_unchanged, lay_out, writer_of
 from streamjoin.runtime.outlet import Outlet
 from streamjoin.runtime.recovery import check_ended, recover, reload_files
 from streamjoin.runtime.stats import log
-from streamjoin.runtime.survey import WrongGuessError
 from streamjoin.runtime.task import Task
 from streamjoin.topics.base import FencedError, InterruptionError, LostInputError, Membership
 from streamjoin.windows.durations import START

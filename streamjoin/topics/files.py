@@ -32,9 +32,8 @@ _NAMES_SHOWN = 40
 @dataclass(frozen=True)
 class Files:
     read: Read
-    # About how many chunks there are, if all is JSON. Other formats must have their survey, which
-    # settles CSV's types, or lose little by it.
-    json_chunks: int | None = None
+    # About how many chunks there are, if all is text. The survey of anything else costs little.
+    text_chunks: int | None = None
 
 
 class FileReader:
@@ -79,6 +78,8 @@ def open_files(
             opened.append(_open(_on_disk(path, cleanup), _label(path), census))
 
     def read(only: Collection[str] | None) -> Iterator[Chunk]:
+        if only is not None:
+            census.clear()
         for number, (path, each) in enumerate(zip(source, opened, strict=True)):
             with _explained(path, reading):
                 for chunk in each.read(only):
@@ -86,7 +87,7 @@ def open_files(
         if only is not None:
             census.settle()
 
-    lengths = [each.json_chunks or 0 for each in opened]
+    lengths = [each.text_chunks or 0 for each in opened]
     return Files(read, sum(lengths) if all(lengths) else None)
 
 
@@ -128,6 +129,7 @@ def _open(path: Path, label: str, census: Census) -> Files:
         head = stream.read(csv_header.HEAD_BYTES)
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise not_utf8(label)
+    length = path.stat().st_size // chunks.CHUNK_BYTES + 2
     opens_as_json = head.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"["))
     if kind == "csv" or (kind is None and not opens_as_json):
         header = csv_header.find(head, reading.needed)
@@ -137,8 +139,7 @@ def _open(path: Path, label: str, census: Census) -> Files:
         if kind == "csv" or not (header.missing and b"\n{" in head):
             _check(header, label, reading)
             file = CsvFile(path, label, header, census)
-            return Files(lambda only: file.chunks(surveying=only is not None))
-    length = path.stat().st_size // chunks.CHUNK_BYTES + 2
+            return Files(lambda only: file.chunks(surveying=only is not None), length)
     return Files(lambda _: chunks.json_file(path, reading.encoding), length)
 
 
