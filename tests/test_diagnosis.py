@@ -129,3 +129,10 @@ def test_files_are_judged_at_their_end_as_brute_force_would(caplog):
             assert not said
         met.add((bool(apart), bool(said)))
     assert len(met) == 3
+
+
+def test_a_file_whose_rows_an_operator_rejects_is_not_said_to_be_too_short(caplog):
+    stream = sj.source("a", key="room", time="ts").reduce("1h", mean=sj.mean("room"))
+    with pytest.raises(sj.RunError, match="more than half"):
+        sj.Job("j", {"out": stream}).collect(a=pl.DataFrame(rows(0, 1)))
+    assert "every row that reaches reduce is rejected (not a number: room)" in caplog.text

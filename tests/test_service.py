@@ -15,6 +15,8 @@ from click.testing import CliRunner
 import streamjoin as sj
 from streamjoin.cli import command
 from streamjoin.service.addresses import address
+from streamjoin.topics.base import InterruptionError
+from streamjoin.topics.sinks import TopicSink
 from tests.serving import ended, get, metric, paired, until
 from tests.support import T, cli, create_topic, parse, produce, spawn, wait_until, write_jsonl
 
@@ -89,6 +91,21 @@ async def test_health_fails_while_a_step_hangs(broker, unique):
         assert "task 0 has not finished a step" in running.problem
         freed.set()
         await until(lambda: get(health)[0] == 200)
+
+
+async def test_health_fails_while_every_commit_of_results_does(broker, unique, monkeypatch):
+    async def refuse(*_):
+        raise InterruptionError("not enough replicas")
+
+    create_topic(broker, f"{unique}a")
+    job = sj.Job(unique, {unique: sj.source(f"{unique}a")})
+    async with job.start(brokers=broker.address, stuck_after="2s") as running:
+        with monkeypatch.context() as patched:
+            patched.setattr(TopicSink, "write", refuse)
+            produce(broker, f"{unique}a", [{"value": 1}])
+            assert "not enough replicas" in await until(lambda: running.problem)
+        await until(lambda: running.counts.rows_out.total())
+        assert running.problem is None
 
 
 def two_ports():

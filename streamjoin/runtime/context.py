@@ -22,7 +22,7 @@ from streamjoin.runtime.binding import Output, bind, is_device
 from streamjoin.runtime.graph import Graph
 from streamjoin.runtime.inlet import Inlet
 from streamjoin.runtime.options import Options, for_input
-from streamjoin.runtime.stats import Stats
+from streamjoin.runtime.stats import Counts, Stats
 from streamjoin.topics.base import NO_STOP, Cluster, Extent, Reader, Writer
 from streamjoin.topics.files import FileReader, Files, open_files
 from streamjoin.topics.sinks import (
@@ -193,7 +193,7 @@ class Context:
             if isinstance(sink, FrameSink):
                 sink.clear()
         self._open_sinks()
-        self.stats.clear()
+        self.stats.counts = Counts()
         await self._survey(may_guess=False)
 
     def length(self) -> int:

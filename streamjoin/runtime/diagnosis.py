@@ -16,13 +16,11 @@ import polars as pl
 from streamjoin.joins.plan import JoinPlan
 from streamjoin.plan import Node
 from streamjoin.runtime.progress import Partition
-from streamjoin.runtime.stats import lasting, moment, printable
+from streamjoin.runtime.stats import lasting, log, moment, printable
 from streamjoin.windows.durations import END, SECOND, START
 
 if TYPE_CHECKING:
     from streamjoin.runtime.task import Task
-
-log = logging.getLogger("streamjoin")
 
 _QUIET = 10 * SECOND
 _BETWEEN_LOOKS = 2 * SECOND
@@ -103,7 +101,7 @@ class Diagnosis:
         task, traffic, mark = self._task, self._traffic, self._marks[output]
         node = task.context.job.outputs[output].node
         if traffic.made[node] > mark.made[node]:
-            rejected = task.context.stats.rejected_by.copy()
+            rejected = traffic.rejected.copy()
             self._marks[output] = _Mark(traffic.made.copy(), traffic.given.copy(), rejected)
             return None
         if task.done and (traffic.made[node] or task.count > 1):
@@ -132,7 +130,7 @@ class Diagnosis:
 
     def _rejected(self, node: Node, mark: _Mark) -> int:
         name = self._task.graph.names[node]
-        return self._task.context.stats.rejected_by[name] - mark.rejected[name]
+        return self._traffic.rejected[name] - mark.rejected[name]
 
     def _has_input(self, node: Node, mark: _Mark) -> bool:
         return (
@@ -150,7 +148,7 @@ class Diagnosis:
         if self._rejected(node, mark) >= max(given, 1):
             whose = f"of {node.source.name}" if node.source else f"that reaches {name}"
             whose += " in this task" if task.count > 1 else ""
-            reason = printable(stats.last_reasons[name])
+            reason = printable(traffic.last_reasons[name])
             return Reason(
                 "rejects", f"every row {whose} is rejected ({reason}): see {stats.rejects_place}"
             )

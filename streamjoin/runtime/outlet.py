@@ -172,6 +172,8 @@ class Outlet:
             if offsets and self._member and self._context.options.guarantee != "exactly-once":
                 await self._member.report(offsets)
             self._context.stats.committed(time.monotonic() - began)
+            if any(step["ranges"] for step in self._open.steps):
+                self._context.stats.setbacks.pop(task.index, None)
         self._context.stats.counts.add(self._open.counts)
         self._context.stats.tasks[task.index] = boundary.checkpoint["status"]
         for result in self._open.results:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -18,6 +18,7 @@ from streamjoin.windows.durations import END, SECOND, START, UNITS, spell
 log = logging.getLogger("streamjoin")
 
 _SECONDS_BETWEEN_WARNINGS = 30
+_LONGEST_ATTEMPT_SECONDS = 300
 _REJECTS_KEPT, _REJECTS_OF_A_BATCH, _CHARACTERS_KEPT = 20, 3, 300
 COMMIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, inf)
 
@@ -56,6 +57,12 @@ class Counts:
         return Counts(**{name: Counter(counter) for name, counter in saved.items()})
 
 
+class Setbacks(NamedTuple):
+    first: float
+    last: float
+    cause: str
+
+
 class Stats:
     """Counts are of this run, and of what it has committed."""
 
@@ -69,24 +76,24 @@ class Stats:
         # How many commits took up to each of `COMMIT_BUCKETS`, and how long they all took.
         self.commits = [0] * len(COMMIT_BUCKETS)
         self.commit_seconds = 0.0
-        # These three include what is not yet committed. The first two are by operator.
-        self.rejected_by: Counter[str] = Counter()
-        self.last_reasons: dict[str, str] = {}
+        # For each task that has committed no input since Kafka last turned it back.
+        self.setbacks: dict[int, Setbacks] = {}
+        # These include what is not yet committed.
         self.latest_rejects: deque[dict[str, Any]] = deque(maxlen=_REJECTS_KEPT)
         self.rejects_place = ""
         self._lateness, self._late_by = lateness, 0
         self._warned: dict[str, float] = {}
-
-    def clear(self) -> None:
-        """For a run that starts again. It has logged its warnings already."""
-        self.counts = Counts()
-        self.rejected_by.clear()
 
     def warn(self, subject: str, message: str) -> None:
         now = time.monotonic()
         if now - self._warned.get(subject, -_SECONDS_BETWEEN_WARNINGS) >= _SECONDS_BETWEEN_WARNINGS:
             self._warned[subject] = now
             log.warning("%s", message)
+
+    def set_back(self, task: int, cause: str) -> None:
+        now, before = time.monotonic(), self.setbacks.get(task)
+        first = before.first if before and now - before.last < _LONGEST_ATTEMPT_SECONDS else now
+        self.setbacks[task] = Setbacks(first, now, cause)
 
     def committed(self, seconds: float) -> None:
         self.commits[bisect_left(COMMIT_BUCKETS, seconds)] += 1
@@ -95,8 +102,6 @@ class Stats:
     def rejected(self, rows: pl.DataFrame, late_by: int) -> None:
         reason, operator, source = (rows.item(0, n) for n in ("reason", "operator", "source"))
         self._late_by = max(self._late_by, late_by if reason == "late" else 0)
-        self.rejected_by[operator] += len(rows)
-        self.last_reasons[operator] = reason
         for row in rows.tail(_REJECTS_OF_A_BATCH).iter_rows(named=True):
             raw = (row["raw"] or "")[:_CHARACTERS_KEPT]
             self.latest_rejects.append(row | {"raw": raw, "at": time.time()})

@@ -187,6 +187,7 @@ class Task:
         for each in emitted:
             if isinstance(each, Rejected):
                 step.rows["rejected"] += len(each.rejects)
+                self.graph.traffic.rejects(each.operator, each.rejects)
             elif not each.batch.early:
                 step.rows["out" if isinstance(each, Result) else "sent"] += len(each.batch)
             yield each

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict, deque
 
 import polars as pl
 
-from streamjoin.batch import Batch
+from streamjoin.batch import Batch, Rejects
 from streamjoin.plan import Node
 from streamjoin.windows.arrays import Ints
 
@@ -43,6 +43,13 @@ class Traffic:
         # By node, and by each of its inputs.
         self.given: Counter[Node | tuple[Node, int]] = Counter()
         self.arrivals: defaultdict[tuple[Node, int], Arrivals] = defaultdict(Arrivals)
+        # By the operator's name.
+        self.rejected: Counter[str] = Counter()
+        self.last_reasons: dict[str, str] = {}
+
+    def rejects(self, operator: str, rejects: Rejects) -> None:
+        self.rejected[operator] += len(rejects)
+        self.last_reasons[operator] = rejects.reason
 
     def leaves(self, node: Node, batch: Batch) -> None:
         self.made[node] += len(batch)

@@ -202,6 +202,7 @@ class Worker:
                     member.resign(index)
                     return False
                 log.warning("Task %d goes back to its last commit: %s", index, error)
+                self.context.stats.set_back(index, str(error))
             finally:
                 self.working.pop(index, None)
                 if member:

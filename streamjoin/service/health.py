@@ -22,6 +22,10 @@ class Health:
         for brokers, cluster in context.clusters.items():
             if (seconds := getattr(cluster, "outage_seconds", 0)) > self._stuck_seconds:
                 return f"Kafka at {brokers} has not answered for {seconds:.0f} s"
+        for index, (first, last, cause) in context.stats.setbacks.items():
+            # Setbacks that have ceased are over, though there may be nothing to commit.
+            if time.monotonic() - last < self._stuck_seconds < last - first:
+                return f"task {index} has failed to commit for {last - first:.0f} s: {cause}"
         # On topics, a task ends a step about twice a second, with or without rows.
         for index, status in context.stats.tasks.items():
             seconds = time.time() - status["at"]
