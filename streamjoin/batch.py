@@ -153,7 +153,7 @@ class Batch:
         ours = [name for name in table.columns if name.startswith(OURS)]
         order = [table[name].to_numpy() for name in ours if name.startswith(ORDER)]
         return Batch(
-            pl.DataFrame([c for c in table if c.name not in ours] or None, height=len(table)),
+            columns.frame((column for column in table if column.name not in ours), len(table)),
             table[TIME].to_numpy(writable=True),
             np.column_stack(order) if order else no_order(len(table)),
             None if table[KEY].first() == "" else table[KEY],

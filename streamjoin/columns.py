@@ -5,7 +5,7 @@ number, a key or a time. So what is only carried comes out exactly as it went in
 depends on which values share a batch. `JSON` is also the type that any two others meet in.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -103,13 +103,18 @@ def repeated(value: object, length: int, dtype: Any = None) -> pl.Series:
     return pl.Series("", [value], dtype).new_from_index(0, length)
 
 
+def frame(made: Iterable[pl.Series], height: int) -> pl.DataFrame:
+    """From a list, Polars would rename a column whose name is empty."""
+    return pl.DataFrame({column.name: column for column in made} or None, height=height)
+
+
 def take(rows: pl.DataFrame, numbers: Ints) -> pl.DataFrame:
     index = pl.Series(numbers.astype(np.uint32))
-    return pl.DataFrame([column[index] for column in rows] or None, height=len(index))
+    return frame((column[index] for column in rows), len(index))
 
 
 def rechunked(rows: pl.DataFrame) -> pl.DataFrame:
-    return pl.DataFrame([column.rechunk() for column in rows] or None, height=len(rows))
+    return frame((column.rechunk() for column in rows), len(rows))
 
 
 def flags(column: pl.Series) -> Flags:
@@ -179,21 +184,21 @@ def json_texts(column: pl.Series) -> Any:
 
 def concat(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
     """Rows of frames whose columns may come and go, or change type. No value changes."""
-    if all(frame.schema == frames[0].schema for frame in frames[1:]):
+    if all(rows.schema == frames[0].schema for rows in frames[1:]):
         if not frames[0].width:
             return pl.DataFrame(height=sum(map(len, frames)))
         stacked = frames[0].clone()
-        for frame in frames[1:]:
-            stacked.vstack(frame, in_place=True)
+        for rows in frames[1:]:
+            stacked.vstack(rows, in_place=True)
         return stacked
     types: dict[str, set[pl.DataType]] = {}
-    for frame in frames:
-        for name, dtype in frame.schema.items():
+    for rows in frames:
+        for name, dtype in rows.schema.items():
             types.setdefault(name, set()).update({dtype} - {pl.Null()})
     mixed = {name for name, dtypes in types.items() if len(dtypes) > 1}
     alike = [
-        frame.with_columns(to_json(column) for column in frame if column.name in mixed)
-        for frame in frames
+        rows.with_columns(to_json(column) for column in rows if column.name in mixed)
+        for rows in frames
     ]
     return pl.concat(alike, how="diagonal_relaxed")
 
@@ -283,4 +288,4 @@ def _as_base64(values: pl.Expr, dtype: Any) -> pl.Expr:
 def detached(rows: pl.DataFrame) -> pl.DataFrame:
     """The frame in memory of its own, so that the batches that its text came in can be freed."""
     own = (pl.Series(c.name, c.to_arrow()) if c.dtype in (pl.String, JSON) else c for c in rows)
-    return pl.DataFrame(list(own) or None, height=len(rows))
+    return frame(own, len(rows))

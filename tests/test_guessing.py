@@ -9,7 +9,11 @@ import polars as pl
 import pytest
 
 import streamjoin as sj
+from streamjoin.errors import WrongGuessError
 from streamjoin.formats import chunks
+from streamjoin.runtime.task import Task
+from streamjoin.topics.base import NO_STOP
+from streamjoin.topics.files import FileReader
 from tests.support import T, parse, write_jsonl
 
 A, B = (sj.source(name, key="k", time="ts") for name in "ab")
@@ -94,6 +98,37 @@ def test_a_surprise_anywhere_leaves_no_trace_of_the_first_attempt(tmp_path, seed
     rejects = tmp_path / f"{out.name}.rejects.jsonl"
     assert json.loads(rejects.read_text())["raw"] == "not JSON" and counts.rejects.total() == 1
     assert set(tmp_path.iterdir()) == {*inputs.values(), out, rejects}
+
+
+async def test_asking_again_for_the_end_of_a_file_does_not_read_it_again(tmp_path, passes):
+    path = write_jsonl(tmp_path / "a.jsonl", readings(2))
+    reader = FileReader(lambda _: chunks.json_file(path, None))
+    marks = [(await reader.fetch({0: (at, NO_STOP)}, 0)).marks[0] for at in (0, 1, 2, 2, 2)]
+    assert [mark.next for mark in marks] == [1, 2, 2, 2, 2] and passes == ["a.jsonl"]
+
+
+def test_columns_are_found_after_files_that_have_none(tmp_path):
+    files = enumerate([[], [], [], [{"x": 1}], [{"y": 2}]])
+    paths = [write_jsonl(tmp_path / f"{number}.jsonl", rows) for number, rows in files]
+    sj.Job("j", {"out": sj.source("a")}).run(
+        inputs={"a": paths}, outputs={"out": tmp_path / "o.jsonl"}
+    )
+    assert parse((tmp_path / "o.jsonl").read_text()) == [{"x": 1, "y": None}, {"x": None, "y": 2}]
+
+
+async def test_a_run_that_is_stopped_as_its_guess_fails_does_not_start_again(
+    tmp_path, monkeypatch, passes
+):
+    def admit(*_):
+        worker.stop()
+        raise WrongGuessError
+
+    monkeypatch.setattr(Task, "admit", admit)
+    inputs = {"a": write_jsonl(tmp_path / "a.jsonl", readings())}
+    worker = sj.Job("j", {"out": A}).worker(inputs=inputs, outputs={"out": tmp_path / "o.jsonl"})
+    with pytest.raises(sj.RunError, match="stopped before the end"):
+        await worker.run()
+    assert not passes and worker.context.guessing
 
 
 def test_frames_hold_nothing_of_the_first_attempt(tmp_path):

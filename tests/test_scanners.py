@@ -214,3 +214,10 @@ def test_epoch_numbers_are_exact_in_every_spelling(unit, digits):
     assert times_of(texts, unit) == expected
     assert times_of(["5", "-5", "1e400", "20260101", "1.2.3"]) == [None] * 5
     assert times_of(["5", "-5", "1e400"], unit) == [5 * 10**digits, -5 * 10**digits, None]
+
+
+def test_a_name_that_only_a_bad_message_had_is_not_taken_for_the_next_new_one():
+    texts = [b'{"a":1,"b":2,', b'{"a":3,"b":4}', b'{"a":5,"c":6,', b'{"d":7}', b'{"a":8,"c":9}']
+    rows = columns.plain(json_rows.decode(*columns.buffers(pl.Series(texts))).rows)
+    found = [{name: v for name, v in row.items() if v is not None} for row in rows.to_dicts()]
+    assert found == [json.loads(text) for text in texts if text.endswith(b"}")]

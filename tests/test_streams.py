@@ -200,3 +200,13 @@ def test_the_short_spellings_of_iso_8601_are_read():
     job = sj.Job("j", {"out": SOURCE.reduce("1h", n=sj.count())})
     found = job.collect(**{"in": pl.DataFrame({"k": "k", "ts": times})})["out"]
     assert found.select("window_start", "n").rows() == [("2026-01-01T01:00:00+00:00", 4)]
+
+
+def test_a_field_without_a_name_is_carried_like_any_other(tmp_path):
+    rows = [{"k": "k", "ts": T, "": 5, "column_2": 6}, {"ts": T}]
+    path = write_jsonl(tmp_path / "in.jsonl", rows)
+    once = SOURCE.with_columns(one=pl.lit(1)).drop_duplicates()
+    outputs = {"once": once, "pairs": sj.join(SOURCE.named("a"), SOURCE.named("b"), within="1s")}
+    found = sj.Job("j", outputs).collect(**{"in": path})
+    assert found["once"].to_dicts() == [rows[0] | {"one": 1}]
+    assert found["pairs"].select("a_", "b_column_2").rows() == [(5, 6)]

@@ -64,7 +64,7 @@ def _with_key(batch: Batch, rows: pl.DataFrame, key: Sequence[str]) -> Batch:
     """The batch with other columns, and in front of them those of its key that they lack."""
     lost = [name for name in key if json_rows.find(rows, name) is None]
     kept = [json_rows.column(batch.rows, name) for name in lost]
-    return replace(batch, rows=pl.DataFrame([*kept, *rows] or None, height=len(batch)), states=None)
+    return replace(batch, rows=columns.frame([*kept, *rows], len(batch)), states=None)
 
 
 class Compute(Operator):

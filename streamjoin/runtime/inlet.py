@@ -118,7 +118,7 @@ class Inlet:
         if raw is not None:
             self._reject_unreadable(decoded, raw, arrival)
         names, order = self.surveyed.columns or decoded.names, self._order(decoded.message, fetch)
-        if self.surveyed.is_guess and not {*decoded.names} <= {*names}:
+        if self.surveyed.is_guess and not {*decoded.names} <= {*self.surveyed.columns}:
             raise WrongGuessError
         step = MOST_CELLS // (len(names) + 1)
 

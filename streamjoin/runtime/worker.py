@@ -189,6 +189,8 @@ class Worker:
                 # A column that seems to be missing may come later in the file.
                 if not self.context.guessing:
                     raise
+                if self._stopping.is_set():
+                    return False
                 self.working.pop(index, None)
                 await self.context.start_again()
                 continue

@@ -57,8 +57,9 @@ class FileReader:
             self._chunks = self._read(self._only)
             for _ in range(position):
                 next(self._chunks, None)
-        self._next = position + 1
-        return next(self._chunks, None)
+        chunk = next(self._chunks, None)
+        self._next = position + (chunk is not None)
+        return chunk
 
     async def close(self) -> None:
         self._chunks = iter(())
