@@ -94,10 +94,10 @@ class Batch:
         return len(self.time)
 
     def take(self, rows: Ints) -> "Batch":
-        index = pl.Series(rows.astype(np.uint32))
+        index = columns.index(rows)
         return replace(
             self,
-            rows=columns.take(self.rows, rows),
+            rows=columns.take(self.rows, index),
             time=self.time[rows],
             order=self.order.take(rows, 0),
             key=None if self.key is None else self.key[index],

@@ -1,4 +1,4 @@
-"""What kernels do to bytes, eight at a time.
+"""What kernels do to bytes, mostly eight at a time.
 
 These are compiled into the kernels of other files, whose cache does not notice an edit here:
 after one, delete the `*.nbi` files.
@@ -64,6 +64,20 @@ def _define_prefetch(_: Any, array: Any, at: Any) -> Any:
 _load, _move, _trailing_zeros = map(intrinsic, (_define_load, _define_move, _define_zeros))
 # Asks the processor for an array's element, counted through all its axes. Any index is safe.
 prefetch: Callable[[Any, int], None] = intrinsic(_define_prefetch)
+
+
+@inlined
+def byte_at(data: Bytes, at: int) -> int:
+    """An unsigned index spares the check for a negative one, which would halve the speed."""
+    return int(data[np.uint64(at)])
+
+
+@inlined
+def space_end(data: Bytes, at: int, end: int) -> int:
+    """The end of a run of JSON's white space."""
+    while at < end and byte_at(data, at) <= 0x20 and byte_at(data, at) in (0x20, 9, 10, 13):
+        at += 1
+    return at
 
 
 @inlined

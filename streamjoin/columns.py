@@ -108,9 +108,12 @@ def frame(made: Iterable[pl.Series], height: int) -> pl.DataFrame:
     return pl.DataFrame({column.name: column for column in made} or None, height=height)
 
 
-def take(rows: pl.DataFrame, numbers: Ints) -> pl.DataFrame:
-    index = pl.Series(numbers.astype(np.uint32))
-    return frame((column[index] for column in rows), len(index))
+def index(numbers: Ints) -> pl.Series:
+    return pl.Series(numbers.astype(np.uint32))
+
+
+def take(rows: pl.DataFrame, which: pl.Series) -> pl.DataFrame:
+    return frame((column[which] for column in rows), len(which))
 
 
 def rechunked(rows: pl.DataFrame) -> pl.DataFrame:
@@ -230,7 +233,8 @@ def typed(column: pl.Series) -> pl.Series:
     """A JSON column in the one type that holds all its values, or unchanged if there is none."""
     if column.dtype != JSON:
         return column
-    found = set(np.flatnonzero(np.bincount(kinds(column))).tolist()) - {NULL}
+    kind_of = kinds(column)
+    found = set(np.flatnonzero(np.bincount(kind_of)).tolist()) - {NULL}
     tokens = column.cast(pl.String)
     if not found:
         return tokens.clear(len(tokens)).cast(pl.Null)
@@ -241,7 +245,7 @@ def typed(column: pl.Series) -> pl.Series:
     if found <= {WHOLE, FRACTION, QUOTED_NUMBER}:
         return column if has_no_float(column) else text(column).cast(pl.Float64)
     if TEXT in found and not (kinds(column, MISSING) == TEXT).any():
-        numeric = typed(column.set(pl.Series(kinds(column) == TEXT), None))
+        numeric = typed(column.set(pl.Series(kind_of == TEXT), None))
         return numeric if numeric.dtype.is_numeric() else column
     if found == {BOOLEAN}:
         return tokens == "true"

@@ -19,9 +19,7 @@ class Pile:
         self._size = 0
 
     def add(self, rows: pl.DataFrame) -> None:
-        if not self.header.width:
-            self.header = rows.clear()
-        elif rows.schema != self.header.schema:
+        if rows.schema != self.header.schema:
             self.header = columns.concat([self.header, rows.clear()])
         frames, starts = self._frames, self._starts
         frames.append(rows)
@@ -44,7 +42,7 @@ class Pile:
         rows = parts[0] if len(parts) == 1 else columns.concat(parts)
         # Picking from one chunk is several times faster, and worth a copy if many rows are wanted.
         rows = columns.rechunked(rows) if len(rows) < 8 * len(numbers) else rows
-        return columns.take(rows, numbers - low)
+        return columns.take(rows, columns.index(numbers - low))
 
     def size(self) -> int:
         return self._size

@@ -111,7 +111,7 @@ class CsvFile:
         offsets, lines, faults = np.empty((3, most), np.int64)
         separator = ord(self._header.separator)
         count, rows = csv_scan.split(data, last, separator, spans, offsets, lines, faults)
-        raw, faults = chunks.messages(buffer, offsets[: count + 1]), faults[:count].copy()
+        raw, faults = chunks.messages(buffer, offsets[: count + 1]), faults[:count]
         lines, message = lines[: count + 1] + line, np.flatnonzero(faults == 0)
         self._flag_strays(raw, lines, faults)
         spans = spans[:rows]

@@ -6,6 +6,7 @@ the line nor the text of a row that is rejected later. Here a damaged row ends w
 
 import numpy as np
 
+from streamjoin.bytewise import byte_at, digits_end
 from streamjoin.formats.json_text import MISSING_WORDS
 from streamjoin.windows.arrays import Bytes, Flags, Ints, inlined, kernel
 
@@ -24,14 +25,9 @@ _E = ord("e")
 
 
 @inlined
-def _byte(data: Bytes, at: int) -> int:
-    return int(data[np.uint64(at)])
-
-
-@inlined
 def _plain_end(data: Bytes, at: int, separator: int) -> int:
     while at < len(data):
-        byte = _byte(data, at)
+        byte = byte_at(data, at)
         if byte == separator or (byte <= _RETURN and byte in (_NEWLINE, _RETURN)):
             break
         at += 1
@@ -40,9 +36,9 @@ def _plain_end(data: Bytes, at: int, separator: int) -> int:
 
 @inlined
 def _breaks_line(data: Bytes, at: int) -> bool:
-    byte = _byte(data, at)
+    byte = byte_at(data, at)
     return byte == _NEWLINE or (
-        byte == _RETURN and (at + 1 == len(data) or _byte(data, at + 1) != _NEWLINE)
+        byte == _RETURN and (at + 1 == len(data) or byte_at(data, at + 1) != _NEWLINE)
     )
 
 
@@ -52,14 +48,14 @@ def _cell(data: Bytes, at: int, separator: int) -> tuple[int, int, int, int]:
 
     A quoted cell starts at its opening quote, and its end is minus the place of its closing one.
     """
-    while at < len(data) and _byte(data, at) == _SPACE:
+    while at < len(data) and byte_at(data, at) == _SPACE:
         at += 1
     start, breaks = at, 0
-    if at < len(data) and _byte(data, at) == _QUOTE:
+    if at < len(data) and byte_at(data, at) == _QUOTE:
         at += 1
         while at < len(data):
-            if _byte(data, at) == _QUOTE:
-                if at + 1 == len(data) or _byte(data, at + 1) != _QUOTE:
+            if byte_at(data, at) == _QUOTE:
+                if at + 1 == len(data) or byte_at(data, at + 1) != _QUOTE:
                     break
                 at += 1
             breaks += _breaks_line(data, at)
@@ -67,7 +63,7 @@ def _cell(data: Bytes, at: int, separator: int) -> tuple[int, int, int, int]:
         if at == len(data):
             return start, start, at, _CUT_SHORT
         after = at + 1
-        while after < len(data) and _byte(data, after) == _SPACE:
+        while after < len(data) and byte_at(data, after) == _SPACE:
             after += 1
         if _plain_end(data, after, separator) == after:
             return start, -at, after, breaks
@@ -75,7 +71,7 @@ def _cell(data: Bytes, at: int, separator: int) -> tuple[int, int, int, int]:
             return start, start, at, UNCLOSED
     # Text after a closing quote, as in `"big" room`, shows that the quotes are part of it.
     end = stop = _plain_end(data, at, separator)
-    while end > start and _byte(data, end - 1) == _SPACE:
+    while end > start and byte_at(data, end - 1) == _SPACE:
         end -= 1
     return start, end, stop, 0
 
@@ -92,7 +88,7 @@ def split(
         if at == len(data):
             return records, rows
         stop, cells, filled, breaks, fault = at - 1, 0, 0, 0, 0
-        while not fault and (not cells or (stop < len(data) and _byte(data, stop) == separator)):
+        while not fault and (not cells or (stop < len(data) and byte_at(data, stop) == separator)):
             start, end, stop, more = _cell(data, stop + 1, separator)
             if cells < width:
                 spans[rows, cells, 0], spans[rows, cells, 1] = start, end
@@ -115,13 +111,6 @@ def split(
 
 
 @inlined
-def _digits(data: Bytes, at: int, end: int) -> int:
-    while at < end and _ZERO <= _byte(data, at) <= _NINE:
-        at += 1
-    return at
-
-
-@inlined
 def _is_decimal_mark(byte: int, marks: int) -> bool:
     return bool(marks & (POINT if byte == _DOT else COMMA if byte == _COMMA else 0))
 
@@ -131,29 +120,31 @@ def _kind(data: Bytes, at: int, end: int, marks: int) -> int:
     """Leading zeros and plus signs make text, since a number would not give them back."""
     if at == end:
         return MISSING
-    if _byte(data, at) > _NINE:
+    if byte_at(data, at) > _NINE:
         word = 0
         for i in range(min(end - at, 4)):
-            word |= _byte(data, at + i) << 8 * i
+            word |= byte_at(data, at + i) << 8 * i
         return MISSING if word in MISSING_WORDS and end - at < 4 else TEXT
-    start = at + (_byte(data, at) == _MINUS)
-    at, kind = _digits(data, start, end), NUMBER
-    whole, zero = at - start, at > start and _byte(data, start) == _ZERO
+    start = at + (byte_at(data, at) == _MINUS)
+    at, kind = digits_end(data, start, end), NUMBER
+    whole, zero = at - start, at > start and byte_at(data, start) == _ZERO
     may_group = 0 < whole <= 3 and not zero
     if marks & GROUPING and may_group:
         grouping = _DOT if marks & COMMA else _COMMA
-        while at < end and _byte(data, at) == grouping and _digits(data, at + 1, end) == at + 4:
+        while (
+            at < end and byte_at(data, at) == grouping and digits_end(data, at + 1, end) == at + 4
+        ):
             at += 4
     places = 0
-    if at < end and _is_decimal_mark(_byte(data, at), marks):
-        places = _digits(data, at + 1, end) - at - 1
-        kind = COMMA_NUMBER if _byte(data, at) == _COMMA else NUMBER
+    if at < end and _is_decimal_mark(byte_at(data, at), marks):
+        places = digits_end(data, at + 1, end) - at - 1
+        kind = COMMA_NUMBER if byte_at(data, at) == _COMMA else NUMBER
         if kind == NUMBER and may_group and places == 3 and at + 4 == end:
             kind = GROUPED
         at += 1 + places
-    if at < end and _byte(data, at) | 0x20 == _E:
-        start = at + 1 + (at + 1 < end and _byte(data, at + 1) in (_PLUS, _MINUS))
-        at = _digits(data, start, end) if _digits(data, start, end) > start else at
+    if at < end and byte_at(data, at) | 0x20 == _E:
+        start = at + 1 + (at + 1 < end and byte_at(data, at + 1) in (_PLUS, _MINUS))
+        at = digits_end(data, start, end) if digits_end(data, start, end) > start else at
     return kind if at == end and whole + places and not (zero and whole > 1) else TEXT
 
 
@@ -162,9 +153,9 @@ def _inside(data: Bytes, start: int, end: int) -> tuple[int, int]:
     """A cell without its quotes, or the spaces inside them."""
     if end < 0:
         start, end = start + 1, -end
-        while start < end and _byte(data, start) == _SPACE:
+        while start < end and byte_at(data, start) == _SPACE:
             start += 1
-        while start < end and _byte(data, end - 1) == _SPACE:
+        while start < end and byte_at(data, end - 1) == _SPACE:
             end -= 1
     return start, end
 
@@ -183,13 +174,13 @@ def tally(data: Bytes, spans: Ints, marks: int, counts: Ints, examples: Ints) ->
 @inlined
 def _copy_number(data: Bytes, start: int, end: int, marks: int, out: Bytes, n: int) -> int:
     """As JSON spells it: a point, with a digit on each side, and no grouping."""
-    first = n + (_byte(data, start) == _MINUS)
+    first = n + (byte_at(data, start) == _MINUS)
     for at in range(start, end):
-        byte = _byte(data, at)
+        byte = byte_at(data, at)
         if byte in (_DOT, _COMMA):
             if not _is_decimal_mark(byte, marks):
                 continue
-            if at + 1 == end or not _ZERO <= _byte(data, at + 1) <= _NINE:
+            if at + 1 == end or not _ZERO <= byte_at(data, at + 1) <= _NINE:
                 continue
             if n == first:
                 out[n] = _ZERO
@@ -222,7 +213,7 @@ def copy(
             quoted = spans[row, column, 1] < 0
             at, end = spans[row, column, 0] + quoted, abs(spans[row, column, 1])
             while at < end:
-                out[np.uint64(n)] = _byte(data, at)
-                at, n = at + 1 + (quoted and _byte(data, at) == _QUOTE), n + 1
+                out[np.uint64(n)] = byte_at(data, at)
+                at, n = at + 1 + (quoted and byte_at(data, at) == _QUOTE), n + 1
         valid[row] = n > offsets[row]
         offsets[row + 1] = n

@@ -10,6 +10,7 @@ Every helper takes a position and returns the one after what it read, or a negat
 import numpy as np
 
 from streamjoin import bytewise
+from streamjoin.bytewise import byte_at, space_end
 from streamjoin.windows.arrays import Bytes, Flags, Ints, inlined, kernel
 
 DEEPEST = 62
@@ -37,28 +38,15 @@ _TRUE, _FALSE, _NULL, _NAN, _INFINITY = (
 
 
 @inlined
-def _byte(data: Bytes, at: int) -> int:
-    """An unsigned index spares the check for a negative one, which would halve the speed."""
-    return int(data[np.uint64(at)])
-
-
-@inlined
-def _skip(data: Bytes, at: int, end: int) -> int:
-    while at < end and _byte(data, at) <= _SPACE and _byte(data, at) in (_SPACE, 9, 10, 13):
-        at += 1
-    return at
-
-
-@inlined
 def _string(data: Bytes, at: int, end: int) -> int:
     """`at` is just after the opening quote."""
     while at < end:
         at = bytewise.plain_end(data, at, end)
         if at == end:
             break
-        if _byte(data, at) == _QUOTE:
+        if byte_at(data, at) == _QUOTE:
             return at + 1
-        at = _special(data, at + 1, end, _byte(data, at))
+        at = _special(data, at + 1, end, byte_at(data, at))
         if at < 0:
             return at
     return NOT_JSON
@@ -67,12 +55,12 @@ def _string(data: Bytes, at: int, end: int) -> int:
 @inlined
 def _special(data: Bytes, at: int, end: int, byte: int) -> int:
     if byte == _BACKSLASH and at < end:
-        if _byte(data, at) in _ESCAPES:
+        if byte_at(data, at) in _ESCAPES:
             return at + 1
-        if _byte(data, at) != _U or at + 5 > end:
+        if byte_at(data, at) != _U or at + 5 > end:
             return NOT_JSON
         for i in range(at + 1, at + 5):
-            if not (_ZERO <= _byte(data, i) <= _NINE or _A <= _byte(data, i) | 0x20 <= _F):
+            if not (_ZERO <= byte_at(data, i) <= _NINE or _A <= byte_at(data, i) | 0x20 <= _F):
                 return NOT_JSON
         return at + 5
     if byte <= 0x7F:
@@ -83,7 +71,7 @@ def _special(data: Bytes, at: int, end: int, byte: int) -> int:
     low = 0xA0 if byte == 0xE0 else 0x90 if byte == 0xF0 else 0x80
     high = 0x9F if byte == 0xED else 0x8F if byte == 0xF4 else 0xBF
     for i in range(at, at + more):
-        if not low <= _byte(data, i) <= high:
+        if not low <= byte_at(data, i) <= high:
             return NOT_UTF8
         low, high = 0x80, 0xBF
     return at + more
@@ -97,37 +85,37 @@ def _digits(data: Bytes, at: int, end: int) -> int:
 
 @inlined
 def _scalar(data: Bytes, at: int, end: int) -> int:
-    if at < end and _byte(data, at) == _QUOTE:
+    if at < end and byte_at(data, at) == _QUOTE:
         return _string(data, at + 1, end)
-    negative = at < end and _byte(data, at) == _MINUS
+    negative = at < end and byte_at(data, at) == _MINUS
     at += negative
-    if at < end and _byte(data, at) > _NINE:
+    if at < end and byte_at(data, at) > _NINE:
         word, start = 0, at
-        while at < min(end, start + 8) and _A <= _byte(data, at) | 0x20 <= _A + 25:
-            word |= int(_byte(data, at)) << 8 * (at - start)
+        while at < min(end, start + 8) and _A <= byte_at(data, at) | 0x20 <= _A + 25:
+            word |= int(byte_at(data, at)) << 8 * (at - start)
             at += 1
         known = word == _INFINITY or (not negative and word in (_TRUE, _FALSE, _NULL, _NAN))
         return at if known else NOT_JSON
-    at = at + 1 if at < end and _byte(data, at) == _ZERO else _digits(data, at, end)
-    if 0 <= at < end and _byte(data, at) == _DOT:
+    at = at + 1 if at < end and byte_at(data, at) == _ZERO else _digits(data, at, end)
+    if 0 <= at < end and byte_at(data, at) == _DOT:
         at = _digits(data, at + 1, end)
-    if 0 <= at < end and _byte(data, at) | 0x20 == _E:
-        at += 1 + (at + 1 < end and _byte(data, at + 1) in (_PLUS, _MINUS))
+    if 0 <= at < end and byte_at(data, at) | 0x20 == _E:
+        at += 1 + (at + 1 < end and byte_at(data, at + 1) in (_PLUS, _MINUS))
         at = _digits(data, at, end)
     return at
 
 
 @inlined
 def _name(data: Bytes, at: int, end: int) -> int:
-    return _string(data, at + 1, end) if at < end and _byte(data, at) == _QUOTE else NOT_JSON
+    return _string(data, at + 1, end) if at < end and byte_at(data, at) == _QUOTE else NOT_JSON
 
 
 @inlined
 def _colon(data: Bytes, at: int, end: int) -> int:
     if at < 0:
         return at
-    at = _skip(data, at, end)
-    return _skip(data, at + 1, end) if at < end and _byte(data, at) == _COLON else NOT_JSON
+    at = space_end(data, at, end)
+    return space_end(data, at + 1, end) if at < end and byte_at(data, at) == _COLON else NOT_JSON
 
 
 @inlined
@@ -135,19 +123,19 @@ def _nested(data: Bytes, at: int, end: int) -> int:
     """An object or array. Bit i of `objects` says which the container i levels up is."""
     objects = depth = 0
     while True:
-        if at < end and _byte(data, at) | 0x20 == _OPEN_OBJECT:
+        if at < end and byte_at(data, at) | 0x20 == _OPEN_OBJECT:
             if depth == DEEPEST:
                 return TOO_DEEP
-            objects, depth = objects << 1 | (_byte(data, at) == _OPEN_OBJECT), depth + 1
-            at = _skip(data, at + 1, end)
-            more = not (at < end and _byte(data, at) | 0x20 == _CLOSE_OBJECT)
+            objects, depth = objects << 1 | (byte_at(data, at) == _OPEN_OBJECT), depth + 1
+            at = space_end(data, at + 1, end)
+            more = not (at < end and byte_at(data, at) | 0x20 == _CLOSE_OBJECT)
         else:
             at, more = _scalar(data, at, end), False
         while at >= 0 and not more:
-            at = _skip(data, at, end)
-            if at < end and _byte(data, at) == _COMMA:
-                at, more = _skip(data, at + 1, end), True
-            elif at < end and _byte(data, at) == (_CLOSE_OBJECT if objects & 1 else _CLOSE_ARRAY):
+            at = space_end(data, at, end)
+            if at < end and byte_at(data, at) == _COMMA:
+                at, more = space_end(data, at + 1, end), True
+            elif at < end and byte_at(data, at) == (_CLOSE_OBJECT if objects & 1 else _CLOSE_ARRAY):
                 at, objects, depth = at + 1, objects >> 1, depth - 1
                 if not depth:
                     return at
@@ -175,11 +163,11 @@ def _learn(
     data: Bytes, lead: int, end: int, names: Ints, named: int, previous: int
 ) -> tuple[int, int]:
     """Read a lead, and note it. Returns the position, and the new number of names."""
-    at = _skip(data, lead, end)
+    at = space_end(data, lead, end)
     if previous != MOST_COLUMNS:
-        if at == end or _byte(data, at) != _COMMA:
+        if at == end or byte_at(data, at) != _COMMA:
             return NOT_JSON, named
-        at = _skip(data, at + 1, end)
+        at = space_end(data, at + 1, end)
     after, column = _name(data, at, end), 0
     start = _colon(data, after, end)
     if start < 0:
@@ -207,15 +195,15 @@ def _object(
         # Rows nearly always spell their fields alike and in the same order, so try that first.
         known = np.uint64(column)
         if _repeats(data, at, end, names[known, LEAD_START], names[known, LEAD_LENGTH]):
-            start = _skip(data, at + names[known, LEAD_LENGTH], end)
+            start = space_end(data, at + names[known, LEAD_LENGTH], end)
         else:
-            close = _skip(data, at, end)
-            if close < end and _byte(data, close) == _CLOSE_OBJECT:
+            close = space_end(data, at, end)
+            if close < end and byte_at(data, close) == _CLOSE_OBJECT:
                 return close + 1, named, count
             start, named = _learn(data, at, end, names, named, column)
         if not 0 <= start < end:
             return min(start, NOT_JSON), named, count
-        nested = _byte(data, start) | 0x20 == _OPEN_OBJECT
+        nested = byte_at(data, start) | 0x20 == _OPEN_OBJECT
         at = _nested(data, start, end) if nested else _scalar(data, start, end)
         if at < 0:
             return at, named, count
@@ -246,33 +234,33 @@ def scan(
     rows = named = count = 0
     for message in range(len(offsets) - 1):
         end = offsets[message + 1]
-        at = _skip(data, offsets[message], end)
+        at = space_end(data, offsets[message], end)
         if at == end:
             faults[message] = BLANK
             continue
         before = rows, named, count
-        many = _byte(data, at) == _OPEN_ARRAY
-        at = _skip(data, at + many, end)
-        more = not (many and at < end and _byte(data, at) == _CLOSE_ARRAY)
+        many = byte_at(data, at) == _OPEN_ARRAY
+        at = space_end(data, at + many, end)
+        more = not (many and at < end and byte_at(data, at) == _CLOSE_ARRAY)
         while more:
-            if at == end or _byte(data, at) != _OPEN_OBJECT:
+            if at == end or byte_at(data, at) != _OPEN_OBJECT:
                 at = NOT_OBJECT if many or _scalar(data, at, end) > 0 else NOT_JSON
                 break
             message_of[rows] = message
             at, named, count = _object(data, at, end, rows, names, named, cells, count)
             rows += 1
-            at = _skip(data, at, end) if at >= 0 else at
-            more = many and 0 <= at < end and _byte(data, at) == _COMMA
-            at = _skip(data, at + 1, end) if more else at
+            at = space_end(data, at, end) if at >= 0 else at
+            more = many and 0 <= at < end and byte_at(data, at) == _COMMA
+            at = space_end(data, at + 1, end) if more else at
         if many and at >= 0:
             at = (
-                _skip(data, at + 1, end)
-                if at < end and _byte(data, at) == _CLOSE_ARRAY
+                space_end(data, at + 1, end)
+                if at < end and byte_at(data, at) == _CLOSE_ARRAY
                 else NOT_JSON
             )
         if at != end:
             start = offsets[message]
-            framed = end - start > 5 and not _byte(data, start) | _byte(data, start + 1)
+            framed = end - start > 5 and not byte_at(data, start) | byte_at(data, start + 1)
             faults[message] = FRAMED if framed else at if at < 0 else NOT_JSON
             # The names that only this message had are forgotten, and so are the leads to them.
             for column in range(named if named > before[1] else 0):
@@ -299,7 +287,7 @@ def place(
         valid[at] = not _is_missing(data, start)
         if not valid[at]:
             views[at, 0] = views[at, 1] = 0
-        elif _byte(data, start) | 0x20 == _OPEN_OBJECT:
+        elif byte_at(data, start) | 0x20 == _OPEN_OBJECT:
             before, n = n, _copy_nested(data, start, end, out, n)
             views[at, 0], views[at, 1] = bytewise.viewed(out, before, n - before, before)
         else:
@@ -311,7 +299,7 @@ def place(
 
 @inlined
 def _is_missing(data: Bytes, at: int) -> bool:
-    return _byte(data, at + (_byte(data, at) == _MINUS)) | 0x20 in (
+    return byte_at(data, at + (byte_at(data, at) == _MINUS)) | 0x20 in (
         _NULL & 0xFF,
         _INFINITY & 0xFF | 0x20,
     )
@@ -320,12 +308,12 @@ def _is_missing(data: Bytes, at: int) -> bool:
 @inlined
 def _copy_nested(data: Bytes, at: int, end: int, out: Bytes, n: int) -> int:
     while at < end:
-        token = _byte(data, at) | 0x20 not in (_OPEN_OBJECT, _CLOSE_OBJECT)
-        token = token and _byte(data, at) not in (_COMMA, _COLON)
+        token = byte_at(data, at) | 0x20 not in (_OPEN_OBJECT, _CLOSE_OBJECT)
+        token = token and byte_at(data, at) not in (_COMMA, _COLON)
         after = _scalar(data, at, end) if token else at + 1
         missing = token and _is_missing(data, at)
         for i in range(4 if missing else after - at):
-            out[n] = _NULL >> 8 * i & 0xFF if missing else _byte(data, at + i)
+            out[n] = _NULL >> 8 * i & 0xFF if missing else byte_at(data, at + i)
             n += 1
-        at = _skip(data, after, end)
+        at = space_end(data, after, end)
     return n

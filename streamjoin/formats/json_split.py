@@ -7,6 +7,7 @@ damaged message never takes its neighbours with it.
 import numpy as np
 
 from streamjoin import bytewise
+from streamjoin.bytewise import space_end
 from streamjoin.windows.arrays import Bytes, Ints, grown, inlined, kernel
 
 _QUOTE, _BACKSLASH, _COLON, _COMMA, _SPACE, _NEWLINE = b'"\\:, \n'
@@ -39,7 +40,7 @@ def _split(
         found[count, 0], found[count, 1] = min(at, len(data)), line
         if at >= len(data):
             break
-        first = _skip(data, at, end)
+        first = space_end(data, at, end)
         closer = end - 1 - (first < end and data[end - 1] <= _SPACE)
         opens = first < end and data[first] == _OPEN_OBJECT
         if (opens or first == end) and end == len(data) and not last:
@@ -55,17 +56,10 @@ def _split(
 
 
 @inlined
-def _skip(data: Bytes, at: int, end: int) -> int:
-    while at < end and data[at] in (_SPACE, 9, 10, 13):
-        at += 1
-    return at
-
-
-@inlined
 def _irregular(data: Bytes, first: int, end: int, last: bool) -> int:
     """Where the message at `first` stops. `end` is that of its line."""
     size, byte = len(data), data[first]
-    start, following = _skip(data, first + 1, end), _skip(data, first + 1, size)
+    start, following = space_end(data, first + 1, end), space_end(data, first + 1, size)
     if following == size and not last:
         return _CUT_SHORT
     before_object = following < size and data[following] == _OPEN_OBJECT
@@ -82,7 +76,7 @@ def _irregular(data: Bytes, first: int, end: int, last: bool) -> int:
         stop = _BROKEN
     if not separates and 0 <= stop < end and data[stop] == _COMMA:
         # Words after an object and a comma are damage to its line, not an array's next member.
-        after = _skip(data, stop + 1, end)
+        after = space_end(data, stop + 1, end)
         stop = stop if after == end or data[after] == _OPEN_OBJECT else _BROKEN
     if stop == _CUT_SHORT and not last:
         return stop

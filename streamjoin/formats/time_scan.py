@@ -1,8 +1,7 @@
 """A kernel that reads each time on its own, as an epoch number or as ISO 8601 text."""
 
-import numpy as np
-
 from streamjoin import bytewise
+from streamjoin.bytewise import byte_at
 from streamjoin.formats.json_text import MISSING_WORDS
 from streamjoin.windows.arrays import Bytes, Flags, Ints, inlined, kernel
 from streamjoin.windows.durations import DAY, EARLIEST, LATEST, SECOND
@@ -20,24 +19,19 @@ _DAYS_IN_MONTH = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 _POWERS = tuple(10**i for i in range(19))
 
 
-@inlined
-def _byte(data: Bytes, at: int) -> int:
-    return int(data[np.uint64(at)])
-
-
 @kernel
 def scan(offsets: Ints, data: Bytes, present: Flags, unit: int, times: Ints, forms: Ints) -> None:
     """A LOCAL time is written as if its zone were UTC."""
     for row in range(len(times)):
         at, end = offsets[row], offsets[row + 1]
-        while at < end and _byte(data, at) in (_QUOTE, _SPACE):
+        while at < end and byte_at(data, at) in (_QUOTE, _SPACE):
             at += 1
-        while at < end and _byte(data, end - 1) in (_QUOTE, _SPACE):
+        while at < end and byte_at(data, end - 1) in (_QUOTE, _SPACE):
             end -= 1
-        mark = _byte(data, at + 4) if end - at >= 10 else 0
+        mark = byte_at(data, at + 4) if end - at >= 10 else 0
         if not present[row] or (end - at < 4 and _word(data, at, end) in MISSING_WORDS):
             time, form = 0, MISSING
-        elif mark in (_MINUS, _SLASH) and _byte(data, at + 7) == mark:
+        elif mark in (_MINUS, _SLASH) and byte_at(data, at + 7) == mark:
             # With the year first, 2026/03/04 is no less clear than 2026-03-04.
             time, form = _iso(data, at, end)
         else:
@@ -50,35 +44,35 @@ def scan(offsets: Ints, data: Bytes, present: Flags, unit: int, times: Ints, for
 def _word(data: Bytes, at: int, end: int) -> int:
     word = 0
     for i in range(end - at):
-        word |= _byte(data, at + i) << 8 * i
+        word |= byte_at(data, at + i) << 8 * i
     return word
 
 
 @inlined
 def _epoch(data: Bytes, at: int, end: int, unit: int) -> tuple[int, int]:
     """The number is read exactly, as `digits` times ten to the `power`."""
-    negative = at < end and _byte(data, at) == _MINUS
+    negative = at < end and byte_at(data, at) == _MINUS
     at += negative
     start, at, power, point = at, bytewise.digits_end(data, at, min(end, at + 17)), 0, False
     digits = bytewise.number(data, start, at)
     while at < end and (
-        _ZERO <= _byte(data, at) <= _NINE or (_byte(data, at) == _DOT and not point)
+        _ZERO <= byte_at(data, at) <= _NINE or (byte_at(data, at) == _DOT and not point)
     ):
-        if _byte(data, at) == _DOT:
+        if byte_at(data, at) == _DOT:
             point = True
         elif digits < 9 * 10**17:
-            digits, power = digits * 10 + (_byte(data, at) - _ZERO), power - point
+            digits, power = digits * 10 + (byte_at(data, at) - _ZERO), power - point
         else:
             power += not point
         at += 1
     if at - start == point:
         return 0, UNREADABLE
     if at < end:
-        signed = at + 1 < end and _byte(data, at + 1) in (_PLUS, _MINUS)
+        signed = at + 1 < end and byte_at(data, at + 1) in (_PLUS, _MINUS)
         exponent = _number(data, at + 1 + signed, end - at - 1 - signed, end)
-        if _byte(data, at) | 0x20 != _E or not 0 <= exponent < 1000:
+        if byte_at(data, at) | 0x20 != _E or not 0 <= exponent < 1000:
             return 0, UNREADABLE
-        power += -exponent if _byte(data, at + 1) == _MINUS else exponent
+        power += -exponent if byte_at(data, at + 1) == _MINUS else exponent
     size = digits * 10.0**power if power else float(digits)
     if unit == BY_SIZE:
         unit = 0 if size < 1e11 else 1 if size < 1e14 else 2 if size < 1e17 else 3
@@ -101,9 +95,9 @@ def _number(data: Bytes, at: int, length: int, end: int) -> int:
         return -1
     value = 0
     for i in range(at, at + length):
-        if not _ZERO <= _byte(data, i) <= _NINE:
+        if not _ZERO <= byte_at(data, i) <= _NINE:
             return -1
-        value = value * 10 + (_byte(data, i) - _ZERO)
+        value = value * 10 + (byte_at(data, i) - _ZERO)
     return value
 
 
@@ -124,37 +118,39 @@ def _iso(data: Bytes, at: int, end: int) -> tuple[int, int]:
     time, at = (days - 719_469) * DAY, at + 10
     if at == end:
         return time, LOCAL
-    if _byte(data, at) != _SPACE and _byte(data, at) | 0x20 != _T:
+    if byte_at(data, at) != _SPACE and byte_at(data, at) | 0x20 != _T:
         return 0, UNREADABLE
     # Spreadsheets write 8:05.
-    colon = at + 2 if at + 2 < end and _byte(data, at + 2) == _COLON else at + 3
+    colon = at + 2 if at + 2 < end and byte_at(data, at + 2) == _COLON else at + 3
     hour, minute = _number(data, at + 1, colon - at - 1, end), _number(data, colon + 1, 2, end)
-    if minute < 0 or _byte(data, colon) != _COLON:
+    if minute < 0 or byte_at(data, colon) != _COLON:
         return 0, UNREADABLE
     second, at = 0, colon + 3
-    if at < end and _byte(data, at) == _COLON:
+    if at < end and byte_at(data, at) == _COLON:
         second, at = _number(data, at + 1, 2, end), at + 3
-        if at < end and _byte(data, at) in (_DOT, _COMMA) and _number(data, at + 1, 1, end) >= 0:
+        if at < end and byte_at(data, at) in (_DOT, _COMMA) and _number(data, at + 1, 1, end) >= 0:
             at, place = at + 1, SECOND
-            while at < end and _ZERO <= _byte(data, at) <= _NINE:
+            while at < end and _ZERO <= byte_at(data, at) <= _NINE:
                 place //= 10
-                time, at = time + place * (_byte(data, at) - _ZERO), at + 1
+                time, at = time + place * (byte_at(data, at) - _ZERO), at + 1
     seconds = hour * 3_600 + minute * 60 + second
     if hour < 0 or minute > 59 or not 0 <= second <= 60 or seconds > 86_400:
         return 0, UNREADABLE
     time += seconds * SECOND
     if at == end:
         return time, LOCAL
-    at += _byte(data, at) == _SPACE
-    if at + 1 == end and _byte(data, at) | 0x20 == _Z:
+    at += byte_at(data, at) == _SPACE
+    if at + 1 == end and byte_at(data, at) | 0x20 == _Z:
         return time, ZONED
-    if at + 3 == end and (_byte(data, at), _byte(data, at + 1), _byte(data, at + 2)) == _UTC:
+    if at + 3 == end and (byte_at(data, at), byte_at(data, at + 1), byte_at(data, at + 2)) == _UTC:
         return time, ZONED
     hours = _number(data, at + 1, 2, end)
-    minutes_at = at + 3 + (at + 6 == end and _byte(data, at + 3) == _COLON)
+    minutes_at = at + 3 + (at + 6 == end and byte_at(data, at + 3) == _COLON)
     minutes = 0 if at + 3 == end else _number(data, minutes_at, 2, end)
     whole = end in (at + 3, minutes_at + 2)
-    if not (whole and 0 <= hours < 24 and 0 <= minutes < 60 and _byte(data, at) in (_PLUS, _MINUS)):
+    if not (
+        whole and 0 <= hours < 24 and 0 <= minutes < 60 and byte_at(data, at) in (_PLUS, _MINUS)
+    ):
         return 0, UNREADABLE
     offset = (hours * 60 + minutes) * 60 * SECOND
-    return time - offset if _byte(data, at) == _PLUS else time + offset, ZONED
+    return time - offset if byte_at(data, at) == _PLUS else time + offset, ZONED
