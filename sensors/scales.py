@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from streamjoin.windows.arrays import Floats
+from streamjoin.kernels.arrays import Floats
 
 
 @dataclass(frozen=True)

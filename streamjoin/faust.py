@@ -10,13 +10,13 @@ import faust
 import mode
 from faust.transport.drivers import aiokafka as driver
 
-from streamjoin import sources
+from streamjoin.api import sources
+from streamjoin.api.job import Job
+from streamjoin.api.stream import Names, Stream
+from streamjoin.connectors.kafka.security import Credentials
+from streamjoin.connectors.locations import Topic
 from streamjoin.errors import JobError
-from streamjoin.job import Job
-from streamjoin.locations import Topic
-from streamjoin.plan import Node, in_order
-from streamjoin.stream import Names, Stream
-from streamjoin.topics.security import Credentials
+from streamjoin.plan.nodes import Node, in_order
 
 __all__ = ["host", "source", "table"]
 

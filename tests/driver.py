@@ -8,9 +8,10 @@ import numpy as np
 import polars as pl
 import pytest
 
-from streamjoin import columns
-from streamjoin.batch import Batch
-from streamjoin.formats import json_rows, python_rows
+from streamjoin.data import columns
+from streamjoin.data.batch import Batch
+from streamjoin.formats import python_rows
+from streamjoin.formats.json import json_rows
 from streamjoin.runtime import journal
 from streamjoin.runtime.graph import Graph, Result
 from streamjoin.windows.durations import END, START
@@ -46,7 +47,7 @@ def batch_of(source, numbered):
 
 def drive(job, inputs, seed, restores=0.3):
     """Each output's rows. The watermark is as high as it can be with no row late."""
-    rng, graph = random.Random(seed), Graph(job, bounded=True)
+    rng, graph = random.Random(seed), Graph(job.plan, bounded=True)
     disorder, largest = rng.choice([0, 3_000, 10**12]), rng.choice([1, 5, 30, 1_000])
     nodes = [node for node in graph.names if node.source]
     queues = {
@@ -79,7 +80,7 @@ def drive(job, inputs, seed, restores=0.3):
         collect(graph.advance(watermark))
         if rng.random() < restores:
             watermarks, states = graph.save()
-            graph = Graph(job, bounded=True)
+            graph = Graph(job.plan, bounded=True)
             graph.restore(*journal.unpack(journal.pack(watermarks, states)))
     collect(graph.advance(END))
     return outputs

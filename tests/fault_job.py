@@ -12,8 +12,9 @@ from pathlib import Path
 import polars as pl
 
 import streamjoin as sj
+from streamjoin.connectors.kafka import group as kafka_group
+from streamjoin.connectors.kafka import writer as kafka_writer
 from streamjoin.runtime import agents, journal
-from streamjoin.topics import kafka_group, kafka_writer
 
 agents._LONGEST_REPLAY_SECONDS, agents._SNAPSHOT_SHARE = 0.5, 1
 journal._CHUNK_BYTES = 20_000

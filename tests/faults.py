@@ -60,7 +60,7 @@ class Sensors(threading.Thread):
             assert client.flush(120) == 0
 
 
-class Trial:
+class ColumnCheck:
     def __init__(self, broker, folder, seed):
         self.broker, self.folder, self.random = broker, folder, random.Random(seed)
         self.workers, self.parallelism, self.started = [], 2, 0
@@ -159,7 +159,7 @@ def run(faults, seed):
     with Broker(settings=settings) as broker, tempfile.TemporaryDirectory() as folder:
         create_topic(broker, "a", 3)
         create_topic(broker, "b", 5)
-        sensors, trial = Sensors(broker, seed), Trial(broker, Path(folder), seed)
+        sensors, trial = Sensors(broker, seed), ColumnCheck(broker, Path(folder), seed)
         sensors.start()
         try:
             trial.wait_for_progress()

@@ -15,7 +15,7 @@ from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerialize
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 import streamjoin as sj
-from streamjoin.topics import registry as client
+from streamjoin.connectors.kafka import registry as client
 from tests.reading import run, write
 from tests.registry import PASSWORD, USER, Registry
 from tests.support import T, consume, create_topic, messages, produce, producer, write_jsonl

@@ -16,7 +16,7 @@ import pytest
 
 import streamjoin as sj
 from streamjoin.formats import chunks
-from streamjoin.runtime import inlet
+from streamjoin.runtime import decoder as decoder
 from tests.reading import read, run, write
 from tests.support import T, write_jsonl
 
@@ -317,7 +317,7 @@ def test_a_row_past_a_limit_is_rejected_alone(ending, tmp_path):
 
 
 async def test_sparse_rows_come_in_batches_of_bounded_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(inlet, "MOST_CELLS", 2_000)
+    monkeypatch.setattr(decoder, "MOST_CELLS", 2_000)
     rows = [{"ts": T + i if i % 10 else None, f"s{i % 50}": i} for i in range(300)]
     cells = []
 

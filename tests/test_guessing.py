@@ -9,11 +9,11 @@ import polars as pl
 import pytest
 
 import streamjoin as sj
+from streamjoin.connectors.base import NO_STOP
+from streamjoin.connectors.files import FileReader
 from streamjoin.errors import WrongGuessError
 from streamjoin.formats import chunks
 from streamjoin.runtime.task import Task
-from streamjoin.topics.base import NO_STOP
-from streamjoin.topics.files import FileReader
 from tests.support import T, parse, write_jsonl
 
 A, B = (sj.source(name, key="k", time="ts") for name in "ab")

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 import streamjoin as sj
-from streamjoin.joins.store import RESULTS_AT_ONCE
+from streamjoin.operators.join.store import RESULTS_AT_ONCE
 from streamjoin.runtime.graph import Graph
 from streamjoin.windows.durations import END
 from tests.driver import MS, batch_of
@@ -63,7 +63,7 @@ def fed(graph, name, rows):
 
 def test_amjoin_clears_a_bit_when_its_last_row_expires_and_then_probes_nothing():
     assert seconds([0, 100], [1], [100], within="5s", algorithm="amjoin") == []
-    graph = Graph(sj.Job("j", {"out": sj.join(A, B, C, within="5s", algorithm="amjoin")}))
+    graph = Graph(sj.Job("j", {"out": sj.join(A, B, C, within="5s", algorithm="amjoin")}).plan)
     algorithm = graph.stateful["join"].algorithm
     for name, at in ("a", 0), ("b", 1), ("a", 100), ("c", 100):
         list(graph.advance((T + at * 1_000) * MS))
@@ -72,7 +72,7 @@ def test_amjoin_clears_a_bit_when_its_last_row_expires_and_then_probes_nothing()
 
 
 def test_mjoin_learns_to_probe_the_most_selective_input_first():
-    graph = Graph(sj.Job("j", {"out": sj.join(A, B, C, within="5s")}))
+    graph = Graph(sj.Job("j", {"out": sj.join(A, B, C, within="5s")}).plan)
     for turn, (full, order) in enumerate([("b", [2, 1]), ("c", [1, 2])]):
         for batch in range(6):
             rows = [{"k": f"{turn} {batch} {n}", "ts": T} for n in range(1_000)]
@@ -83,7 +83,7 @@ def test_mjoin_learns_to_probe_the_most_selective_input_first():
 
 @pytest.mark.parametrize("algorithm", ["symmetric-hash", "handshake", "sort-merge", "nested-loop"])
 def test_a_hot_key_is_emitted_in_bounded_batches(algorithm):
-    graph = Graph(sj.Job("j", {"out": sj.join(A, B, within="1s", algorithm=algorithm)}))
+    graph = Graph(sj.Job("j", {"out": sj.join(A, B, within="1s", algorithm=algorithm)}).plan)
     fed(graph, "a", [{"k": "k", "ts": T, "n": n} for n in range(100_000)])
     batches = [
         each.batch.rows for each in fed(graph, "b", [{"k": "k", "ts": T, "n": n} for n in range(3)])
@@ -103,7 +103,7 @@ def test_a_hot_key_is_emitted_in_bounded_batches(algorithm):
 )
 def test_state_is_freed_when_keys_never_repeat(stream, monkeypatch):
     monkeypatch.setattr("streamjoin.operators.base._LEAST_WORTH_TIDYING", 2_000)
-    graph, sizes = Graph(sj.Job("j", {"out": stream})), []
+    graph, sizes = Graph(sj.Job("j", {"out": stream}).plan), []
     for second in range(400):
         fed(
             graph, "a", [{"k": f"{second:03} {n:03}", "ts": T + second * 1_000} for n in range(200)]

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import streamjoin as sj
-from streamjoin.joins.handshake import meetings
+from streamjoin.operators.join.handshake import meetings
 from tests.driver import assert_same, drive, readings
 
 NAMES = "abcd"
@@ -185,7 +185,7 @@ def test_the_handshake_needs_a_remedy_and_each_finds_every_pair_once(packets, se
 
 
 def test_the_handshake_without_a_remedy_misses_rows(monkeypatch):
-    monkeypatch.setattr("streamjoin.joins.plan.REMEDIES", (None, "gaps", "twice"))
+    monkeypatch.setattr("streamjoin.plan.joins.REMEDIES", (None, "gaps", "twice"))
     frame = pl.DataFrame({"k": "k", "ts": [1_800_000_000] * 40, "n": range(40)})
 
     def pairs(remedy):

@@ -5,10 +5,10 @@ import aiokafka.partitioner
 import polars as pl
 import pytest
 
-from streamjoin.keys import murmur2
-from streamjoin.topics.base import read_range, send_each
-from streamjoin.topics.kafka import KafkaCluster
-from streamjoin.topics.kafka_group import place
+from streamjoin.connectors.base import read_range, send_each
+from streamjoin.connectors.kafka.cluster import KafkaCluster
+from streamjoin.connectors.kafka.group import place
+from streamjoin.data.keys import murmur2
 from tests.support import create_topic, messages, producer
 
 

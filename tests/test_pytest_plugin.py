@@ -7,7 +7,7 @@ USERS_TESTS = """
 import sys
 
 def test_nothing_heavy_is_loaded():
-    assert "streamjoin.pytest_plugin" in sys.modules
+    assert "streamjoin.api.pytest_plugin" in sys.modules
     assert not {"polars", "numba", "aiokafka"} & sys.modules.keys()
 
 def test_a_window_survives_a_crash(streamjoin_topics):
@@ -28,7 +28,7 @@ def test_a_window_survives_a_crash(streamjoin_topics):
 
 def test_the_fixture_needs_no_other_plugin(tmp_path):
     (tmp_path / "test_users.py").write_text(USERS_TESTS)
-    command = [sys.executable, "-m", "pytest", "-p", "streamjoin.pytest_plugin", "-W", "error"]
+    command = [sys.executable, "-m", "pytest", "-p", "streamjoin.api.pytest_plugin", "-W", "error"]
     alone = ENV | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = subprocess.run(command, cwd=tmp_path, env=alone, capture_output=True, text=True)
     assert "2 passed" in done.stdout, done.stdout

@@ -10,8 +10,8 @@ import polars as pl
 import pytest
 
 import streamjoin as sj
+from streamjoin.connectors.memory import MemoryReader
 from streamjoin.runtime.progress import JobClock, Summary
-from streamjoin.topics.memory import MemoryReader
 from streamjoin.windows.durations import END
 from tests.support import T
 from tests.test_live_time import NOW, counting, counts, row

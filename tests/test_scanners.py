@@ -14,8 +14,9 @@ from decimal import Decimal
 import polars as pl
 import pytest
 
-from streamjoin import columns
-from streamjoin.formats import chunks, json_rows, times
+from streamjoin.data import columns
+from streamjoin.formats import chunks, times
+from streamjoin.formats.json import json_rows
 from tests.reading import read, write
 
 TEXTS = [

@@ -16,8 +16,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import streamjoin as sj
 import streamjoin.faust
-from streamjoin.topics.kafka import KafkaCluster
-from streamjoin.topics.security import client_settings
+from streamjoin.connectors.kafka.cluster import KafkaCluster
+from streamjoin.connectors.kafka.security import client_settings
 from tests.conftest import started
 from tests.serving import paired
 from tests.support import ENV, T, admin, cli, consume, produce, wait_until

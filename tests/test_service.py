@@ -14,9 +14,9 @@ from click.testing import CliRunner
 
 import streamjoin as sj
 from streamjoin.cli import command
+from streamjoin.connectors.base import InterruptionError
+from streamjoin.connectors.sinks import TopicSink
 from streamjoin.service.addresses import address
-from streamjoin.topics.base import InterruptionError
-from streamjoin.topics.sinks import TopicSink
 from tests.serving import ended, get, metric, paired, until
 from tests.support import T, cli, create_topic, parse, produce, spawn, wait_until, write_jsonl
 

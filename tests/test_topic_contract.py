@@ -6,10 +6,10 @@ import numpy as np
 import polars as pl
 import pytest
 
+from streamjoin.connectors.base import NO_STOP, FencedError, read_range, send_each
+from streamjoin.connectors.kafka.cluster import KafkaCluster
+from streamjoin.connectors.memory import MemoryCluster
 from streamjoin.errors import RunError
-from streamjoin.topics.base import NO_STOP, FencedError, read_range, send_each
-from streamjoin.topics.kafka import KafkaCluster
-from streamjoin.topics.memory import MemoryCluster
 
 
 @pytest.fixture(params=["memory", "kafka"])

@@ -10,8 +10,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 import polars as pl
 
+from streamjoin.kernels.arrays import Floats
 from streamjoin.windows import spans
-from streamjoin.windows.arrays import Floats
 
 Column = str | pl.Expr
 

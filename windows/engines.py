@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from streamjoin.kernels.arrays import Floats, Ints, grown
 from streamjoin.windows import kernels as k
-from streamjoin.windows.arrays import Floats, Ints, grown
 from streamjoin.windows.durations import END, START
 from streamjoin.windows.grids import Grid
 from streamjoin.windows.kinds import Window

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from streamjoin.windows.arrays import Ints, grown
+from streamjoin.kernels.arrays import Ints, grown
 from streamjoin.windows.durations import END, START
 from streamjoin.windows.engines import RESULTS_AT_ONCE
 from streamjoin.windows.grids import Grid

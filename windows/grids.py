@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from streamjoin.windows.arrays import Ints
+from streamjoin.kernels.arrays import Ints
 from streamjoin.windows.durations import DAY, EARLIEST, LATEST, Duration, Extent, positive, spell
 
 _EPOCH = datetime(1970, 1, 1)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import polars as pl
 
-from streamjoin.windows.arrays import Flags, Ints, kernel
+from streamjoin.kernels.arrays import Flags, Ints
+from streamjoin.kernels.compiling import kernel
 from streamjoin.windows.engines import Closed
 from streamjoin.windows.spans import Spans
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamjoin.windows.arrays import Floats, Ints, inlined, kernel
+from streamjoin.kernels.arrays import Floats, Ints
+from streamjoin.kernels.compiling import inlined, kernel
 
 ADD, LEAST, MOMENTS, LOWEST = range(4)
 

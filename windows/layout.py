@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 import polars as pl
 
+from streamjoin.kernels.arrays import Flags, Floats, Ints
 from streamjoin.windows.aggregates import Aggregate, Column, Moments, Part
-from streamjoin.windows.arrays import Flags, Floats, Ints
 from streamjoin.windows.kernels import ADD, LEAST, LOWEST, MOMENTS
 from streamjoin.windows.spans import Spans
 

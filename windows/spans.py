@@ -7,7 +7,8 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from streamjoin.windows.arrays import Floats, Ints, inlined, kernel
+from streamjoin.kernels.arrays import Floats, Ints
+from streamjoin.kernels.compiling import inlined, kernel
 
 _CELLS_AT_ONCE = 1_000_000
 

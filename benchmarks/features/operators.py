@@ -11,7 +11,7 @@ import polars as pl
 
 import streamjoin as sj
 from benchmarks.timing import measure
-from streamjoin.batch import Batch
+from streamjoin.data.batch import Batch
 from streamjoin.runtime.graph import Graph, Result
 from streamjoin.windows.durations import END
 
@@ -30,7 +30,7 @@ def seconds_and_results(
     Rows before `timed_from` only fill the windows: they are stored, and look for no matches.
     """
     job = sj.Job("benchmark", {"out": stream})
-    nodes = [node for node in Graph(job).names if node.source]
+    nodes = [node for node in Graph(job.plan).names if node.source]
     first = min(frame["ts"][0] for frame in inputs.values())
     steps = []
     for start in range(first, max(frame["ts"][-1] for frame in inputs.values()) + 1, step):
@@ -44,7 +44,7 @@ def seconds_and_results(
         steps.append((start, batches))
 
     def once() -> tuple[float, int]:
-        graph, results, began = Graph(job), 0, time.perf_counter()
+        graph, results, began = Graph(job.plan), 0, time.perf_counter()
         for start, batches in steps:
             if start < timed_from:
                 join = graph.stateful["join"]

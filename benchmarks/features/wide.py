@@ -20,8 +20,8 @@ import streamjoin as sj
 from benchmarks.features import Rows
 from benchmarks.inputs import START_MS, readings
 from benchmarks.timing import RunError
-from streamjoin.feeding import open_sink
-from streamjoin.locations import Topic
+from streamjoin.cli.feeding import open_sink
+from streamjoin.connectors.locations import Topic
 from tools.broker import Broker
 
 A, B, C = (sj.source(name, key="sensor", time="ts") for name in "abc")

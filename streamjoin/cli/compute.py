@@ -14,8 +14,8 @@ import streamjoin as sj
 from streamjoin.cli import aggregates, options, reading
 from streamjoin.cli.execute import execute
 from streamjoin.cli.options import duration
+from streamjoin.connectors.locations import Topic, locate
 from streamjoin.errors import JobError, checking
-from streamjoin.locations import Topic, locate
 
 
 def _execute(

@@ -16,7 +16,7 @@ from streamjoin.errors import JobError
 from streamjoin.service.addresses import Address
 
 if TYPE_CHECKING:
-    from streamjoin.job import Job
+    from streamjoin.api.job import Job
     from streamjoin.runtime.worker import Worker
 
 log = logging.getLogger("streamjoin")
@@ -32,7 +32,7 @@ def execute(job: "Job", settings: dict[str, Any], **places: Any) -> None:
     if "max_state" in given:
         given["max_state"] = options.size(given["max_state"])
     if (load := click.get_current_context().obj) is not None:
-        from streamjoin.explaining import explain
+        from streamjoin.plan.explain import explain
 
         click.echo(explain(job, parallelism=given["parallelism"], **load))
         return

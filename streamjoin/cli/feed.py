@@ -15,8 +15,8 @@ import streamjoin as sj
 from streamjoin.cli import options, reading
 from streamjoin.cli.execute import run_until_stopped, serve
 from streamjoin.cli.options import duration
+from streamjoin.connectors.locations import STANDARD, Topic, locate
 from streamjoin.errors import JobError, checking
-from streamjoin.locations import STANDARD, Topic, locate
 
 log = logging.getLogger("streamjoin")
 
@@ -92,7 +92,7 @@ def simulate(
     """
     import asyncio
 
-    from streamjoin import feeding
+    from streamjoin.cli import feeding
     from streamjoin.formats import times
     from streamjoin.windows.durations import nanoseconds
 
@@ -159,7 +159,7 @@ def replay(
       streamjoin replay day.csv --time ts --key room --speed 60 -o kafka://localhost:9092/temperature
       streamjoin replay temperature.jsonl --time ts --speed max
     """
-    from streamjoin import feeding
+    from streamjoin.cli import feeding
     from streamjoin.runtime.binding import check_apart
 
     place, pace = locate(output), options.speed("--speed", speed)

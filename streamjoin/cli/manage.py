@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import click
 
 from streamjoin.cli import compute, options
+from streamjoin.connectors.locations import Topic, locate
 from streamjoin.errors import JobError
-from streamjoin.locations import Topic, locate
 
 
 @click.command(context_settings={"ignore_unknown_options": True})

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from streamjoin.cli import logs
-from streamjoin.locations import STANDARD
+from streamjoin.connectors.locations import STANDARD
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.stats import moment
 

@@ -10,8 +10,8 @@ import click
 
 import streamjoin as sj
 from streamjoin.cli.options import together
+from streamjoin.connectors.locations import Topic, default_name, locate
 from streamjoin.errors import JobError
-from streamjoin.locations import Topic, default_name, locate
 
 columns = together(
     click.option("--key", metavar="[NAME=]COLS", multiple=True, help="The key's columns."),

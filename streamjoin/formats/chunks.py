@@ -13,11 +13,11 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streamjoin import columns
-from streamjoin.formats import json_rows, json_split
+from streamjoin.connectors.locations import is_compressed
+from streamjoin.data import columns
 from streamjoin.formats.decoded import Decoded
-from streamjoin.locations import is_compressed
-from streamjoin.windows.arrays import Bytes, Ints
+from streamjoin.formats.json import json_rows, json_split
+from streamjoin.kernels.arrays import Bytes, Ints
 
 CHUNK_BYTES = 3 << 20
 CHUNK_ROWS = 65_536

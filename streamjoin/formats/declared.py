@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from streamjoin import columns
+from streamjoin.data import columns
 from streamjoin.errors import JobError
-from streamjoin.formats import json_rows
-from streamjoin.windows.arrays import Flags
+from streamjoin.formats.json import json_rows
+from streamjoin.kernels.arrays import Flags
 
 Schema = Mapping[str, type] | type
 _TYPES = (float, int, str, bool)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from streamjoin import columns
-from streamjoin.windows.arrays import Ints
+from streamjoin.data import columns
+from streamjoin.kernels.arrays import Ints
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
-from streamjoin import columns
+from streamjoin.data import columns
 from streamjoin.errors import JobError
 from streamjoin.formats import python_rows
 

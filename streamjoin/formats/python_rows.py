@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from streamjoin import columns
+from streamjoin.data import columns
 
 
 def to_dicts(rows: pl.DataFrame) -> list[dict[str, Any]]:

@@ -1,9 +1,10 @@
 """A kernel that reads each time on its own, as an epoch number or as ISO 8601 text."""
 
-from streamjoin import bytewise
-from streamjoin.bytewise import byte_at
-from streamjoin.formats.json_text import MISSING_WORDS
-from streamjoin.windows.arrays import Bytes, Flags, Ints, inlined, kernel
+from streamjoin.data.json_text import MISSING_WORDS
+from streamjoin.kernels import bytewise
+from streamjoin.kernels.arrays import Bytes, Flags, Ints
+from streamjoin.kernels.bytewise import byte_at
+from streamjoin.kernels.compiling import inlined, kernel
 from streamjoin.windows.durations import DAY, EARLIEST, LATEST, SECOND
 
 # The first four are also the power of a thousand that the unit has to the second.

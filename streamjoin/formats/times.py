@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from streamjoin import columns
+from streamjoin.data import columns
 from streamjoin.errors import JobError
 from streamjoin.formats import time_scan
-from streamjoin.windows.arrays import Flags, Ints
+from streamjoin.kernels.arrays import Flags, Ints
 from streamjoin.windows.durations import EARLIEST, END, LATEST, UNITS
 
 EPOCH_UNITS = ("s", "ms", "us", "ns")

@@ -7,7 +7,7 @@ from typing import IO
 
 import polars as pl
 
-from streamjoin import columns
+from streamjoin.data import columns
 
 
 class Spool:

@@ -6,16 +6,17 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from streamjoin import columns
-from streamjoin.batch import Batch, Rejects
-from streamjoin.formats import json_rows, times
-from streamjoin.keys import key_text
+from streamjoin.data import columns
+from streamjoin.data.batch import Batch, Rejects
+from streamjoin.data.keys import key_text
+from streamjoin.formats import times
+from streamjoin.formats.json import json_rows
+from streamjoin.kernels.arrays import Ints
 from streamjoin.operators.base import Operator, Output, Setup
 from streamjoin.operators.values import BatchValues
 from streamjoin.operators.waiting import InOrder
 from streamjoin.sensors.merging import Merging, by_sensor
 from streamjoin.sensors.scales import Scale, normalize
-from streamjoin.windows.arrays import Ints
 from streamjoin.windows.durations import END, START
 
 SENSOR = "(sensor)"

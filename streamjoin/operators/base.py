@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from streamjoin.batch import Batch, Rejects
+from streamjoin.data.batch import Batch, Rejects
 from streamjoin.windows.durations import START
 from streamjoin.windows.layout import Layout
 

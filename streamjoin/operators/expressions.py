@@ -12,12 +12,12 @@ from itertools import islice, product
 import numpy as np
 import polars as pl
 
-from streamjoin import columns
-from streamjoin.columns import BOOLEAN, FRACTION, JSON, NULL, QUOTED_NUMBER, TEXT, WHOLE
+from streamjoin.data import columns
+from streamjoin.data.columns import BOOLEAN, FRACTION, JSON, NULL, QUOTED_NUMBER, TEXT, WHOLE
 from streamjoin.errors import JobError
-from streamjoin.formats import json_rows
+from streamjoin.formats.json import json_rows
+from streamjoin.kernels.arrays import Flags, Ints
 from streamjoin.operators.base import TRIAL_ROWS
-from streamjoin.windows.arrays import Flags, Ints
 
 _Reading = type[pl.DataType] | None  # None reads a column in the type that it has or implies
 _TYPED = len(columns.KINDS)

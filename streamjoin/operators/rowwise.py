@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from streamjoin import columns
-from streamjoin.batch import Batch, Rejects
+from streamjoin.data import columns
+from streamjoin.data.batch import Batch, Rejects
 from streamjoin.errors import JobError, RunError
-from streamjoin.formats import json_rows, python_rows
+from streamjoin.formats import python_rows
+from streamjoin.formats.json import json_rows
+from streamjoin.kernels.arrays import Flags
 from streamjoin.operators.base import Operator, Output
 from streamjoin.operators.expressions import Expression
-from streamjoin.windows.arrays import Flags
 
 Row = dict[str, Any]
 ROW_NUMBER = "_row"

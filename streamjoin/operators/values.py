@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 import polars as pl
 
-from streamjoin import columns
-from streamjoin.formats import json_rows
+from streamjoin.data import columns
+from streamjoin.formats.json import json_rows
+from streamjoin.kernels.arrays import Flags, Floats, Ints
 from streamjoin.operators.expressions import Expression
 from streamjoin.windows.aggregates import Column
-from streamjoin.windows.arrays import Flags, Floats, Ints
 from streamjoin.windows.layout import identity
 from streamjoin.windows.spans import canonical
 

@@ -7,7 +7,7 @@ from itertools import count
 import numpy as np
 import polars as pl
 
-from streamjoin.batch import KEY, TIME, Batch, sorting
+from streamjoin.data.batch import KEY, TIME, Batch, sorting
 from streamjoin.operators.base import Output, Setup, State, Stateful
 from streamjoin.windows.durations import START
 

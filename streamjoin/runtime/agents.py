@@ -12,10 +12,10 @@ from dataclasses import replace
 from itertools import chain
 
 from streamjoin.runtime import journal
+from streamjoin.runtime.committer import Boundary, Committer
+from streamjoin.runtime.decoder import Arrival
 from streamjoin.runtime.exchange import Received
 from streamjoin.runtime.graph import Emitted, Rejected
-from streamjoin.runtime.inlet import Arrival
-from streamjoin.runtime.outlet import Boundary, Outlet
 from streamjoin.runtime.stats import Counts
 from streamjoin.runtime.task import EXCHANGE, Step, Task
 
@@ -43,8 +43,8 @@ def pull(emitted: Iterator[Emitted]) -> tuple[list[Emitted], bool]:
 
 
 class Agents:
-    def __init__(self, task: Task, outlet: Outlet) -> None:
-        self.task, self.outlet = task, outlet
+    def __init__(self, task: Task, committer: Committer) -> None:
+        self.task, self.committer = task, committer
         self._queues: dict[str, asyncio.Queue[asyncio.Future[Arrival | Received]]] = {
             feed: asyncio.Queue(_FETCHES_IN_HAND) for feed in task.feeds
         }
@@ -66,7 +66,7 @@ class Agents:
         try:
             async with asyncio.TaskGroup() as agents:
                 readers = [agents.create_task(self._read(feed)) for feed in self.task.feeds]
-                agents.create_task(self.outlet.run())
+                agents.create_task(self.committer.run())
                 await self._compute(snapshot_first)
                 for reader in readers:
                     reader.cancel()
@@ -150,13 +150,13 @@ class Agents:
         while not ended:
             made, ended = await asyncio.to_thread(pull, emitted)
             for each in made:
-                await self.outlet.put(each)
+                await self.committer.put(each)
         self._stepped.set()
         self._stepped = asyncio.Event()
 
         counts = Counts()
         if isinstance(arrival, Arrival) and not (task.index and step.feed in task.tables):
-            name = task.context.inlets[step.feed].source.name
+            name = task.context.decoders[step.feed].source.name
             counts = Counts(Counter({name: arrival.rows}), skipped=Counter({name: arrival.skipped}))
             self._warn_of_columns()
         watermarks = step.watermarks[-1:] or self._last_watermarks
@@ -171,13 +171,13 @@ class Agents:
         self.latest = Boundary(step, counts, task.checkpoint(), task.summary, moved, last=last)
         if self._stores and (snapshot or self._snapshot_due()):
             self.latest = replace(self.latest, snapshot=await self._snapshot())
-        await self.outlet.put(self.latest)
+        await self.committer.put(self.latest)
         self.stepping = False
 
     def _warn_of_columns(self) -> None:
         task = self.task
         if task.is_new and task.context.binding.live:
-            for trial in task.graph.trials.values():
+            for trial in task.graph.column_checks.values():
                 if doubt := trial.doubt():
                     task.context.stats.warn(doubt[:60], f"So far {doubt}")
 

@@ -10,14 +10,20 @@ from typing import Any
 
 import polars as pl
 
+from streamjoin.connectors.locations import (
+    STANDARD,
+    Topic,
+    expand,
+    file_format,
+    input_format,
+    locate,
+)
+from streamjoin.connectors.sinks import Sink, StreamSink
 from streamjoin.errors import JobError
 from streamjoin.formats.frames import frame_of
-from streamjoin.job import Job
-from streamjoin.joins.plan import JoinPlan
-from streamjoin.locations import STANDARD, Topic, expand, file_format, input_format, locate
-from streamjoin.plan import in_order
+from streamjoin.plan.joins import JoinPlan
+from streamjoin.plan.plan import Plan
 from streamjoin.runtime.options import Options
-from streamjoin.topics.sinks import Sink, StreamSink
 
 Input = list[Path] | Topic | pl.DataFrame
 Output = Path | Topic | Sink
@@ -37,8 +43,8 @@ class Binding:
     resumable: bool
 
 
-def bind(job: Job, options: Options) -> Binding:
-    nodes = in_order(stream.node for stream in job.outputs.values())
+def bind(job: Plan, options: Options) -> Binding:
+    nodes = job.names
     sources = {node.source.name: node.source for node in nodes if node.source}
     for kind, given, known in (
         ("input", options.inputs, sources),

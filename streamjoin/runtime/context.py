@@ -11,21 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from streamjoin.batch import Origin
-from streamjoin.errors import JobError
-from streamjoin.formats import times
-from streamjoin.formats.source import Reading
-from streamjoin.job import Job
-from streamjoin.locations import STANDARD, Topic, file_format, is_compressed, suffix
-from streamjoin.plan import Node
-from streamjoin.runtime.binding import Output, bind, is_device
-from streamjoin.runtime.graph import Graph
-from streamjoin.runtime.inlet import Inlet
-from streamjoin.runtime.options import Options, for_input
-from streamjoin.runtime.stats import Counts, Stats
-from streamjoin.topics.base import NO_STOP, Cluster, Extent, Reader, Writer
-from streamjoin.topics.files import FileReader, Files, open_files
-from streamjoin.topics.sinks import (
+from streamjoin.connectors.base import NO_STOP, Cluster, Extent, Reader, Writer
+from streamjoin.connectors.files import FileReader, Files, open_files
+from streamjoin.connectors.locations import STANDARD, Topic, file_format, is_compressed, suffix
+from streamjoin.connectors.sinks import (
     FileSink,
     FrameSink,
     RejectsTopicSink,
@@ -33,10 +22,21 @@ from streamjoin.topics.sinks import (
     StreamSink,
     TopicSink,
 )
+from streamjoin.data.batch import Origin
+from streamjoin.errors import JobError
+from streamjoin.formats import times
+from streamjoin.formats.source import Reading
+from streamjoin.plan.nodes import Node
+from streamjoin.plan.plan import Plan
+from streamjoin.runtime.binding import Output, bind, is_device
+from streamjoin.runtime.decoder import Decoder
+from streamjoin.runtime.graph import Graph
+from streamjoin.runtime.options import Options, for_input
+from streamjoin.runtime.stats import Counts, Stats
 from streamjoin.windows.durations import nanoseconds
 
 if TYPE_CHECKING:
-    from streamjoin.topics.avro import Avro
+    from streamjoin.connectors.kafka.avro import Avro
 
 Connect = Callable[[str, Any], AbstractAsyncContextManager[Cluster]]
 REJECTS = ""
@@ -45,13 +45,13 @@ _CALLING = ("map_batches", "map_rows", "apply")
 
 
 def connect_kafka(brokers: str, client_config: Any = None) -> AbstractAsyncContextManager[Cluster]:
-    from streamjoin.topics.kafka import KafkaCluster
+    from streamjoin.connectors.kafka.cluster import KafkaCluster
 
     return KafkaCluster(brokers, client_config)
 
 
 class Context:
-    def __init__(self, job: Job, options: Options, connect: Connect = connect_kafka) -> None:
+    def __init__(self, job: Plan, options: Options, connect: Connect = connect_kafka) -> None:
         self.job, self.options, self.binding = job, options, bind(job, options)
         self.stats = Stats(nanoseconds(job.lateness, "lateness"))
         self.stats.rejects_place = str(self.binding.rejects)
@@ -61,8 +61,8 @@ class Context:
         self._connect = connect
         graph = self.graph(1)
         self.nodes = {name: node for node, name in graph.names.items() if node.source}
-        used = {name for trial in graph.trials.values() for name in trial.missing}
-        self.inlets = {name: self._inlet(node, used) for name, node in self.nodes.items()}
+        used = {name for trial in graph.column_checks.values() for name in trial.missing}
+        self.decoders = {name: self._decoder(node, used) for name, node in self.nodes.items()}
         self._readings = {name: self._reading(name, graph, used) for name in self.nodes}
         # For each input, its partitions' offsets when the run began.
         self.extents: dict[str, dict[int, Extent]] = {}
@@ -78,7 +78,7 @@ class Context:
     def graph(self, tasks: int) -> Graph:
         return Graph(self.job, shared=tasks > 1, bounded=self.binding.ending)
 
-    def _inlet(self, node: Node, used: set[str]) -> Inlet:
+    def _decoder(self, node: Node, used: set[str]) -> Decoder:
         assert node.source
         name, options = node.source.name, self.options
         source = replace(
@@ -94,13 +94,13 @@ class Context:
             isinstance(out, Topic) or (isinstance(out, Path) and suffix(out) != ".parquet")
             for out in self.binding.outputs.values()
         )
-        return Inlet(source, self.job, used, origin, as_text=as_text)
+        return Decoder(source, self.job, used, origin, as_text=as_text)
 
     def _reading(self, name: str, graph: Graph, used: set[str]) -> Reading:
-        source = self.inlets[name].source
-        trial = graph.trials.get(self.nodes[name])
+        source = self.decoders[name].source
+        trial = graph.column_checks.get(self.nodes[name])
         needed = tuple(
-            dict.fromkeys([*self.inlets[name].needed, *(trial.missing if trial else ())])
+            dict.fromkeys([*self.decoders[name].needed, *(trial.missing if trial else ())])
         )
         keys = {*source.key, *(key for node in graph.names if not node.source for key in node.key)}
         # After a join, a column goes by `<input>_<column>`.
@@ -113,8 +113,8 @@ class Context:
             for_input(self.options.decimal, source.name),
         )
 
-    def topic(self, inlet: str) -> Topic | None:
-        place = self.binding.inputs[self.inlets[inlet].source.name]
+    def topic(self, decoder: str) -> Topic | None:
+        place = self.binding.inputs[self.decoders[decoder].source.name]
         return place if isinstance(place, Topic) else None
 
     @property
@@ -136,8 +136,8 @@ class Context:
                 self.clusters[place.brokers] = await stack.enter_async_context(
                     self._connect(place.brokers, self.options.client_config)
                 )
-        for name, inlet in self.inlets.items():
-            place = self.binding.inputs[inlet.source.name]
+        for name, decoder in self.decoders.items():
+            place = self.binding.inputs[decoder.source.name]
             if isinstance(place, Topic):
                 self.extents[name] = await self.clusters[place.brokers].extents(place.name)
                 if not self.extents[name]:
@@ -165,7 +165,7 @@ class Context:
     def _open_avro(self, stack: AsyncExitStack) -> None:
         options = self.options
         if options.registry_url or options.avro_schema or options.writes_avro:
-            from streamjoin.topics.avro import Avro
+            from streamjoin.connectors.kafka.avro import Avro
 
             inputs = {name: for_input(options.avro_schema, name) for name in self.binding.inputs}
             self._avro = Avro(options.registry_url, inputs, options.output_schema)
@@ -173,18 +173,18 @@ class Context:
 
     async def _survey(self, *, may_guess: bool) -> None:
         async def survey(name: str, files: Files) -> None:
-            inlet = self.inlets[name]
-            suits = bool(files.text_chunks) and not inlet.source.is_table
-            await inlet.survey(files.read, may_guess=may_guess and suits)
-            end = NO_STOP if inlet.surveyed.is_guess else len(inlet.surveyed.floors) - 1
+            decoder = self.decoders[name]
+            suits = bool(files.text_chunks) and not decoder.source.is_table
+            await decoder.survey(files.read, may_guess=may_guess and suits)
+            end = NO_STOP if decoder.surveyed.is_guess else len(decoder.surveyed.floors) - 1
             self.extents[name] = {0: Extent(0, end, end)}
 
-        unknown = (n for n in self._files if not self.inlets[n].surveyed.floors)
+        unknown = (n for n in self._files if not self.decoders[n].surveyed.floors)
         await asyncio.gather(*(survey(name, self._files[name]) for name in unknown))
 
     @property
     def guessing(self) -> bool:
-        return any(inlet.surveyed.is_guess for inlet in self.inlets.values())
+        return any(decoder.surveyed.is_guess for decoder in self.decoders.values())
 
     async def start_again(self) -> None:
         """Drop all that was made on a wrong guess, and survey the files in full."""
@@ -199,9 +199,9 @@ class Context:
     def length(self) -> int:
         """About where the streams of a bounded run stop, summed over their partitions."""
         return sum(
-            self._files[name].text_chunks or 0 if inlet.surveyed.is_guess else extent.stable_end
-            for name, inlet in self.inlets.items()
-            if not inlet.source.is_table
+            self._files[name].text_chunks or 0 if decoder.surveyed.is_guess else extent.stable_end
+            for name, decoder in self.decoders.items()
+            if not decoder.source.is_table
             for extent in self.extents[name].values()
         )
 
@@ -243,22 +243,24 @@ class Context:
         for sink in self._sinks.values():
             await sink.finish()
 
-    async def reader(self, inlet: str) -> Reader:
-        if topic := self.topic(inlet):
-            own = self.inlets[inlet]
+    async def reader(self, decoder: str) -> Reader:
+        if topic := self.topic(decoder):
+            own = self.decoders[decoder]
             reader = await self.clusters[topic.brokers].reader(topic.name, keys=own.wants_keys)
             return self._avro.reader(reader, own.origin) if self._avro else reader
-        return FileReader(self._files[inlet].read)
+        return FileReader(self._files[decoder].read)
 
-    def stop_of(self, inlet: str, partition: int) -> int:
-        if self.topic(inlet) and self.binding.live:
+    def stop_of(self, decoder: str, partition: int) -> int:
+        if self.topic(decoder) and self.binding.live:
             return NO_STOP
-        return self.extents[inlet][partition].stable_end if partition in self.extents[inlet] else 0
+        return (
+            self.extents[decoder][partition].stable_end if partition in self.extents[decoder] else 0
+        )
 
-    async def starts(self, inlet: str) -> dict[int, int]:
+    async def starts(self, decoder: str) -> dict[int, int]:
         """Where a new job starts on an input."""
-        topic, start, extents = self.topic(inlet), self.options.start, self.extents[inlet]
-        if not topic or self.inlets[inlet].source.is_table or start == "earliest":
+        topic, start, extents = self.topic(decoder), self.options.start, self.extents[decoder]
+        if not topic or self.decoders[decoder].source.is_table or start == "earliest":
             return {partition: extent.first for partition, extent in extents.items()}
         if start == "latest":
             return {partition: extent.stable_end for partition, extent in extents.items()}

@@ -3,12 +3,12 @@
 import asyncio
 from typing import Any
 
+from streamjoin.connectors.kafka.cluster import KafkaCluster
+from streamjoin.connectors.kafka.group import SESSION_SECONDS
+from streamjoin.connectors.locations import Topic, locate
 from streamjoin.errors import JobError, RunError
-from streamjoin.locations import Topic, locate
 from streamjoin.runtime import exchange, journal
 from streamjoin.runtime.journal import Journal, Json
-from streamjoin.topics.kafka import KafkaCluster
-from streamjoin.topics.kafka_group import SESSION_SECONDS
 
 
 async def status(brokers: str, name: str) -> list[Json]:

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import polars as pl
 
-from streamjoin.joins.plan import JoinPlan
-from streamjoin.plan import Node
+from streamjoin.plan.joins import JoinPlan
+from streamjoin.plan.nodes import Node
 from streamjoin.runtime.progress import Partition
 from streamjoin.runtime.stats import lasting, log, moment, printable
 from streamjoin.windows.durations import END, SECOND, START
@@ -56,9 +56,9 @@ class Place(NamedTuple):
 
 def places(task: "Task") -> Iterator[Place]:
     """The partitions of a task's inputs."""
-    for name, inlet in task.context.inlets.items():
+    for name, decoder in task.context.decoders.items():
         for number, partition in task.feeds[name].partitions.items():
-            yield Place(inlet.source.name, number, partition)
+            yield Place(decoder.source.name, number, partition)
 
 
 def holder(task: "Task") -> Place | None:
@@ -66,10 +66,10 @@ def holder(task: "Task") -> Place | None:
     low = task.summary.low
     if low == END or any(peer.low < low for peer in task.peers.values()):
         return None
-    for name, inlet in task.context.inlets.items():
+    for name, decoder in task.context.decoders.items():
         feed = task.feeds[name]
         lowest = [
-            Place(inlet.source.name, number, partition)
+            Place(decoder.source.name, number, partition)
             for number, partition in feed.partitions.items()
             if feed.lateness is not None and feed.watermark(partition) == low
         ]
@@ -99,7 +99,7 @@ class Diagnosis:
 
     def _look(self, output: str, now: int) -> Reason | None:
         task, traffic, mark = self._task, self._traffic, self._marks[output]
-        node = task.context.job.outputs[output].node
+        node = task.context.job.outputs[output]
         if traffic.made[node] > mark.made[node]:
             rejected = traffic.rejected.copy()
             self._marks[output] = _Mark(traffic.made.copy(), traffic.given.copy(), rejected)

@@ -11,14 +11,14 @@ from dataclasses import asdict, dataclass, field, replace
 import numpy as np
 import polars as pl
 
-from streamjoin import columns
-from streamjoin.batch import Batch, Origin
-from streamjoin.keys import murmur2
+from streamjoin.connectors.base import Fetch
+from streamjoin.data import columns
+from streamjoin.data.batch import Batch, Origin
+from streamjoin.data.keys import murmur2
+from streamjoin.kernels.arrays import Ints
 from streamjoin.runtime.graph import Sent
 from streamjoin.runtime.journal import STATE_TOPIC_CONFIG
 from streamjoin.runtime.progress import Summary
-from streamjoin.topics.base import Fetch
-from streamjoin.windows.arrays import Ints
 
 KEY_GROUPS = 128
 EXCHANGE_TOPIC_CONFIG = STATE_TOPIC_CONFIG | {

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from streamjoin.batch import OURS, SOURCE_ORDER_WIDTH, Batch, Rejects
-from streamjoin.job import Job
+from streamjoin.data.batch import OURS, SOURCE_ORDER_WIDTH, Batch, Rejects
 from streamjoin.operators.base import Operator, Output, Setup, State, Stateful
-from streamjoin.operators.reduce import Reduce
-from streamjoin.plan import Node, in_order
+from streamjoin.operators.window.reduce import Reduce
+from streamjoin.plan.nodes import Node
+from streamjoin.plan.plan import Plan
+from streamjoin.runtime.column_check import ColumnCheck, present
 from streamjoin.runtime.traffic import Traffic
-from streamjoin.runtime.trial import Trial, present
 from streamjoin.windows.durations import END, START
 
 
@@ -41,11 +41,11 @@ Port = tuple[Node, int]
 
 
 class Graph:
-    def __init__(self, job: Job, *, shared: bool = False, bounded: bool = False) -> None:
+    def __init__(self, job: Plan, *, shared: bool = False, bounded: bool = False) -> None:
         """If `shared` with other tasks, edges into state that is placed elsewhere are cut."""
-        self.names = in_order(stream.node for stream in job.outputs.values())
+        self.names = job.names
         self._outputs = {
-            node: [n for n, s in job.outputs.items() if s.node is node] for node in self.names
+            node: [n for n, s in job.outputs.items() if s is node] for node in self.names
         }
         self._consumers: dict[Node, list[Port]] = {node: [] for node in self.names}
         for node in self.names:
@@ -77,7 +77,7 @@ class Graph:
         self.stateful = {
             self.names[n]: op for n, op in self.operators.items() if isinstance(op, Stateful)
         }
-        self.trials = self._trials()
+        self.column_checks = self._column_checks()
         self.watermark = START
         self.traffic = Traffic()
         self.rows_kept = 0
@@ -113,7 +113,7 @@ class Graph:
             self._trail[node] = max(lags[each] for each in node.inputs)
             lags[node] = self._trail[node] + operator.lag
 
-    def _trials(self) -> dict[Node, Trial]:
+    def _column_checks(self) -> dict[Node, ColumnCheck]:
         """Each column is looked for where it first appears: a join's rows may lack an input."""
         needed: dict[Node, list[str]] = {}
         for node, operator in self.operators.items():
@@ -124,7 +124,7 @@ class Graph:
                         at, column = at.inputs[origin[0]], origin[1]
                     needed.setdefault(at, []).append(column)
         return {
-            node: Trial(
+            node: ColumnCheck(
                 node.source.name if node.source else f"the result of {self.names[node]}", columns
             )
             for node, columns in needed.items()
@@ -132,7 +132,7 @@ class Graph:
 
     def push(self, node: Node, batch: Batch) -> Iterator[Emitted]:
         """Send a node's rows on to all that take them."""
-        if (trial := self.trials.get(node)) and trial.missing:
+        if (trial := self.column_checks.get(node)) and trial.missing:
             trial.see(batch.rows.columns, present(batch.rows, trial.missing), len(batch))
         self.traffic.leaves(node, batch)
         for name in self._outputs[node]:
@@ -175,7 +175,7 @@ class Graph:
             yield from self._route(node, operator.advance(reached))
             if isinstance(operator, Stateful):
                 operator.tidy()
-        for trial in self.trials.values() if self.ended else ():
+        for trial in self.column_checks.values() if self.ended else ():
             trial.conclude()
 
     @property

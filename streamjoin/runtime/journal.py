@@ -17,10 +17,10 @@ from typing import Any
 
 import polars as pl
 
-from streamjoin import columns
+from streamjoin.connectors.base import Cluster, Message, Writer, read_range, send_each
+from streamjoin.data import columns
 from streamjoin.errors import RunError
 from streamjoin.operators.base import State
-from streamjoin.topics.base import Cluster, Message, Writer, read_range, send_each
 
 FORMAT = 1
 STATE_TOPIC_CONFIG = {

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from streamjoin.batch import OFFSET_BITS
-from streamjoin.topics.base import NO_STOP, Fetch
+from streamjoin.connectors.base import NO_STOP, Fetch
+from streamjoin.data.batch import OFFSET_BITS
 from streamjoin.windows.durations import END, SECOND, START
 
 _IDLENESS_LASTS = 10 * SECOND

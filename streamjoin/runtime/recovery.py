@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
+from streamjoin.connectors.base import InterruptionError, Reader
 from streamjoin.errors import JobError, RunError
 from streamjoin.runtime import journal
+from streamjoin.runtime.decoder import Arrival
 from streamjoin.runtime.exchange import Received
-from streamjoin.runtime.inlet import Arrival
 from streamjoin.runtime.journal import Journal
 from streamjoin.runtime.stats import log
 from streamjoin.runtime.task import EXCHANGE, Step, Task
-from streamjoin.topics.base import InterruptionError, Reader
 
 
 async def arrivals(
@@ -43,7 +43,7 @@ async def recover(task: Task, log_of_task: Journal) -> bool:
     task.resume(history.checkpoints[-1])
     task.is_new = not task.totals.rows_in.total()
     if not task.is_new:
-        task.graph.trials.clear()
+        task.graph.column_checks.clear()
 
     changed = False
     async with AsyncExitStack() as stack:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from streamjoin.batch import Batch
+from streamjoin.data.batch import Batch
 from streamjoin.windows.durations import END, SECOND, START, UNITS, spell
 
 log = logging.getLogger("streamjoin")

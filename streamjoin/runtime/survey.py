@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from streamjoin.topics.base import NO_STOP, Fetch, Reader
+from streamjoin.connectors.base import NO_STOP, Fetch, Reader
 from streamjoin.windows.durations import END
 
 _CHUNKS_IN_HAND = 2

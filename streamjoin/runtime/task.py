@@ -9,18 +9,18 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 
+from streamjoin.connectors.base import NO_STOP, Fetch, Reader
+from streamjoin.connectors.locations import Topic
 from streamjoin.errors import RunError, WrongGuessError
-from streamjoin.locations import Topic
 from streamjoin.runtime import exchange
 from streamjoin.runtime.context import Context
+from streamjoin.runtime.decoder import Arrival
 from streamjoin.runtime.diagnosis import Diagnosis, holder
 from streamjoin.runtime.exchange import Received
 from streamjoin.runtime.graph import Emitted, Rejected, Result, lowest
-from streamjoin.runtime.inlet import Arrival
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.progress import Feed, JobClock, Summary, summarize
 from streamjoin.runtime.stats import Counts
-from streamjoin.topics.base import NO_STOP, Fetch, Reader
 from streamjoin.windows.durations import END, SECOND, START, nanoseconds
 
 EXCHANGE = "exchange"
@@ -48,10 +48,14 @@ class Task:
         job = context.job
         self._idle, lateness = nanoseconds(job.idle, "idle"), nanoseconds(job.lateness, "lateness")
         self.feeds = {
-            name: Feed(None if not inlet.source.time else lateness if inlet.origin.is_topic else 0)
-            for name, inlet in context.inlets.items()
+            name: Feed(
+                None if not decoder.source.time else lateness if decoder.origin.is_topic else 0
+            )
+            for name, decoder in context.decoders.items()
         }
-        self.tables = [name for name, inlet in context.inlets.items() if inlet.source.is_table]
+        self.tables = [
+            name for name, decoder in context.decoders.items() if decoder.source.is_table
+        ]
         self._streams = [feed for name, feed in self.feeds.items() if name not in self.tables]
         if count > 1:
             self.feeds[EXCHANGE] = Feed(None)
@@ -100,7 +104,9 @@ class Task:
 
     def decode(self, feed: str, fetch: Fetch) -> Arrival | Received:
         return (
-            exchange.unpack(fetch) if feed == EXCHANGE else self.context.inlets[feed].decode(fetch)
+            exchange.unpack(fetch)
+            if feed == EXCHANGE
+            else self.context.decoders[feed].decode(fetch)
         )
 
     def wanted(self, feed: str) -> dict[int, tuple[int, int]]:
@@ -127,7 +133,7 @@ class Task:
         if isinstance(arrival, Received):
             self.peers |= arrival.summaries
             self._agree_on_goal()
-        elif self.context.inlets[feed].surveyed.is_guess:
+        elif self.context.decoders[feed].surveyed.is_guess:
             if arrival.earliest < self.graph.watermark:
                 raise WrongGuessError
             if fetch.marks[0].next == fetch.marks[0].end:
@@ -154,7 +160,7 @@ class Task:
                 yield from self.graph.feed(*self.graph.edges[edge], batch)
             return
         step.rows["in"] += arrival.rows
-        trial = self.context.inlets[step.feed].trial
+        trial = self.context.decoders[step.feed].column_check
         if self.is_new and trial.missing:
             trial.see(arrival.columns, arrival.found, arrival.rows)
         # Every task reads a table, and one report of its bad rows will do.
@@ -231,8 +237,8 @@ class Task:
 
     def conclude(self) -> None:
         """Raise if a column that the job needs never came."""
-        for inlet in self.context.inlets.values() if self.is_new else ():
-            inlet.trial.conclude()
+        for decoder in self.context.decoders.values() if self.is_new else ():
+            decoder.column_check.conclude()
 
     def _check_size(self) -> None:
         stateful, limit = self.graph.stateful, self.context.max_state

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict, deque
 
 import polars as pl
 
-from streamjoin.batch import Batch, Rejects
-from streamjoin.plan import Node
-from streamjoin.windows.arrays import Ints
+from streamjoin.data.batch import Batch, Rejects
+from streamjoin.kernels.arrays import Ints
+from streamjoin.plan.nodes import Node
 
 _ROWS_KEPT, _BATCHES_KEPT = 20_000, 256
 

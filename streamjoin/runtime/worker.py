@@ -5,17 +5,17 @@ import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
+from streamjoin.connectors.base import FencedError, InterruptionError, LostInputError, Membership
 from streamjoin.errors import JobError, RunError, WrongGuessError
 from streamjoin.runtime import exchange, journal
 from streamjoin.runtime.agents import Agents
+from streamjoin.runtime.committer import Committer
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.journal import Journal
-from streamjoin.runtime.layout import check_unchanged, lay_out, writer_of
-from streamjoin.runtime.outlet import Outlet
 from streamjoin.runtime.recovery import check_ended, recover, reload_files
+from streamjoin.runtime.rescale import check_unchanged, lay_out, writer_of
 from streamjoin.runtime.stats import log
 from streamjoin.runtime.task import Task
-from streamjoin.topics.base import FencedError, InterruptionError, LostInputError, Membership
 from streamjoin.windows.durations import START
 
 _RETRY_SECONDS = 0.2
@@ -221,10 +221,10 @@ class Worker:
             if context.binding.home:
                 writer = await writer_of(context, context.worker)
                 stack.push_async_callback(writer.close)
-            for feed in context.inlets:
+            for feed in context.decoders:
                 for partition, start in (await context.starts(feed)).items():
                     task.place(feed, partition, start, START)
-            return Agents(task, Outlet(task, writer, None, None)), False
+            return Agents(task, Committer(task, writer, None, None)), False
         while (
             not (record := await journal.read_record(context.home, context.job.name))
             or record["tasks"] != task.count
@@ -242,4 +242,4 @@ class Worker:
         changed |= reload_files(task)
         if task.summary.ended:
             await check_ended(task)
-        return Agents(task, Outlet(task, writer, own, member)), changed
+        return Agents(task, Committer(task, writer, own, member)), changed

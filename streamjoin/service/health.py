@@ -13,7 +13,7 @@ class Health:
         worker, context = self.worker, self.worker.context
         if worker.assigned:
             return "running" if worker.working.keys() >= worker.assigned else "recovering"
-        opened = len(context.extents) == len(context.inlets) and all(context.extents.values())
+        opened = len(context.extents) == len(context.decoders) and all(context.extents.values())
         return "standing by" if opened and context.binding.resumable else "starting"
 
     def problem(self) -> str | None:

@@ -3,7 +3,6 @@
 import time
 from typing import Any
 
-from streamjoin.plan import in_order
 from streamjoin.runtime.diagnosis import holder, places
 from streamjoin.runtime.worker import Worker
 from streamjoin.service.health import Health
@@ -50,15 +49,15 @@ def overview(health: Health) -> dict[str, Any]:
 def _nodes(worker: Worker) -> list[dict[str, Any]]:
     job, statuses = worker.context.job, worker.context.stats.tasks.values()
     traffic = [agents.task.graph.traffic for agents in worker.working.values()]
-    names = in_order(stream.node for stream in job.outputs.values())
+    names = job.names
     return [
         {
             "name": name,
             "text": node.text,
             "source": node.source and node.source.name,
             "inputs": [names[each] for each in node.inputs],
-            "outputs": [output for output, stream in job.outputs.items() if stream.node is node],
-            "key": next((each.key for each in job.outputs.values() if each.node is node), ()),
+            "outputs": [output for output, end in job.outputs.items() if end is node],
+            "key": job.keys.get(node, ()),
             "rows": sum(each.made[node] for each in traffic),
             "state": sum(s["state"].get(name, 0) for s in statuses) if node.stateful else None,
         }

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from streamjoin import columns
-from streamjoin.batch import Batch
-from streamjoin.formats import json_rows
+from streamjoin.data import columns
+from streamjoin.data.batch import Batch
+from streamjoin.formats.json import json_rows
 
 _ROWS_KEPT, _BATCHES_KEPT = 50_000, 300
 _KEYS_CHARTED, _POINTS_A_KEY = 8, 300

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 import polars as pl
 
-from streamjoin import columns
-from streamjoin.batch import Batch
+from streamjoin.api.job import Job
+from streamjoin.connectors.sinks import Encoded
+from streamjoin.data import columns
+from streamjoin.data.batch import Batch
 from streamjoin.errors import JobError
-from streamjoin.formats import json_rows
-from streamjoin.job import Job
+from streamjoin.formats.json import json_rows
 from streamjoin.runtime.stats import Counts
-from streamjoin.topics.sinks import Encoded
 
 if TYPE_CHECKING:
     from streamjoin.service.metrics import Metrics

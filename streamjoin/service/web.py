@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, ProcessCollector, exposition
 
-from streamjoin.batch import Batch
+from streamjoin.data.batch import Batch
 from streamjoin.errors import RunError
 from streamjoin.service.addresses import Address
 from streamjoin.service.health import Health

@@ -2,12 +2,12 @@
 
 from contextlib import AsyncExitStack
 
+from streamjoin.connectors.kafka import client_logs
 from streamjoin.errors import checking
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.worker import Worker
 from streamjoin.service.addresses import address
 from streamjoin.service.health import Health
-from streamjoin.topics import client_logs
 from streamjoin.windows.durations import SECOND, Duration, positive
 
 

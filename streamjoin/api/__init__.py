@@ -1,0 +1,1 @@
+"""What users write jobs with. `public` lists the names."""

@@ -1,0 +1,125 @@
+"""Declaring a sensor array: reduce, normalise and merge, in the order named."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+
+from streamjoin.api.stream import Names, Stream, names
+from streamjoin.errors import JobError, checking
+from streamjoin.operators.arrays import SENSOR, Merge, Normalize, Readings
+from streamjoin.plan.nodes import Node
+from streamjoin.sensors.merging import ORDERS, Merging
+from streamjoin.sensors.scales import Bands, Range, Scale, ZScore
+from streamjoin.windows import aggregates, spans
+from streamjoin.windows.aggregates import Aggregate
+from streamjoin.windows.durations import DAY, Duration, positive, spell
+from streamjoin.windows.kinds import Size, Window
+
+
+def fuse(
+    *inputs: Stream,
+    value: Names,
+    window: Size,
+    order: str,
+    sensor: str | None = None,
+    slide: Duration | None = None,
+    align: Duration | None = None,
+    reduce: Callable[[str], Aggregate] = aggregates.mean,
+    merge: str | None = None,
+    weights: Mapping[str, float] | None = None,
+    normalize: Mapping[str, Scale | tuple[float, float]] = {},
+    outliers: float | None = None,
+    tolerance: float = 0.0,
+    drop_duplicates: bool = False,
+) -> Stream:
+    """One `value` for each array (the key) and window, and how many `sensors` had one.
+
+    A reading's sensor is in the column `sensor`. Without one, each `value` column is a sensor if
+    there are several, and otherwise each input is.
+    """
+    with checking():
+        kind = Window.of(window, slide)
+        merging = Merging(
+            merge or ("weighted" if weights else "mean"), weights, outliers, tolerance
+        )
+        tick = 1 if align is None else positive(align, "align")
+        scales = {
+            str(name): rule if isinstance(rule, Range | Bands | ZScore) else Range(*rule)
+            for name, rule in normalize.items()
+        }
+    _check(inputs, names(value), sensor, order, kind, tick, bool(scales))
+    rules: dict[str, Collection[str]] = {"normalization rule": scales} if scales else {}
+    rules |= {"weight": weights} if weights else {}
+    stream, key = _readings(inputs, sensor, names(value), rules), inputs[0].key
+    if drop_duplicates:
+        stream = stream.key_by(*key, SENSOR).drop_duplicates().key_by(*key)
+    for step in order.split("-"):
+        if step == "normalize":
+            node = Node(step, ", ".join(scales), (stream.node,), lambda _: Normalize(scales))
+            stream = Stream(
+                replace(node, placement=stream.node.placement), stream.name, key, stream.time
+            )
+        elif step == "merge":
+            stream = _merged(stream, merging, tick if order.endswith("reduce") else 1, order)
+        elif order.startswith("reduce"):
+            by_sensor = stream.key_by(*key, SENSOR)
+            stream = by_sensor.reduce(window, slide=slide, value=reduce("value")).key_by(*key)
+        else:
+            counted = replace(aggregates.distinct(SENSOR), finish=spans.distinct)
+            stream = stream.reduce(window, slide=slide, value=reduce("value"), sensors=counted)
+    return Stream(stream.node, stream.name, key, "window_end")
+
+
+def _readings(
+    inputs: tuple[Stream, ...],
+    sensor: str | None,
+    values: tuple[str, ...],
+    rules: Mapping[str, Collection[str]],
+) -> Stream:
+    called, keys = [each.name for each in inputs], [each.key for each in inputs]
+    node = Node(
+        "readings",
+        f"{', '.join(values)}{f' of {sensor}' if sensor else ''}",
+        tuple(each.node for each in inputs),
+        lambda setup: Readings(called, keys, sensor, values, rules, setup),
+        key=(sensor,) if sensor else (),
+    )
+    return Stream(node, called[0], keys[0], inputs[0].time)
+
+
+def _merged(stream: Stream, merging: Merging, tick: int, order: str) -> Stream:
+    return stream.keeping(
+        "merge",
+        merging.method + (f", aligned to {spell(tick)}" if tick > 1 else ""),
+        lambda setup: Merge(merging, tick, setup, reduced_later=order.endswith("reduce")),
+        uses_order=False,
+    )
+
+
+def _check(
+    inputs: tuple[Stream, ...],
+    values: tuple[str, ...],
+    sensor: str | None,
+    order: str,
+    window: Window,
+    tick: int,
+    scaled: bool,
+) -> None:
+    if not inputs or not all(isinstance(each, Stream) and each.time for each in inputs):
+        raise JobError("fuse takes one or more streams, each with a time column")
+    if len({len(each.key) for each in inputs}) > 1:
+        raise JobError("the inputs of fuse need keys of as many columns")
+    if {"value", "sensors"} & set(inputs[0].key):
+        raise JobError("a key cannot be named value or sensors, which the result already has")
+    if not values or (sensor and len(values) > 1):
+        raise JobError(
+            "give one value column and a sensor column, or a value column for each sensor"
+        )
+    if order not in ORDERS:
+        raise JobError(f"order is one of {', '.join(ORDERS)}, not {order!r}")
+    if scaled != ("normalize" in order):
+        raise JobError(f"the order {order} {'takes no' if scaled else 'needs'} normalization rules")
+    if window.kind != "time":
+        raise JobError(f"fuse needs time windows, which all sensors share, and not {window}")
+    lengths = [DAY] if isinstance(window.size, Mapping) else [e.length for e in window.extents()]
+    if any(length % tick for length in lengths):
+        raise JobError(f"align must divide the window and its slide, and {spell(tick)} does not")

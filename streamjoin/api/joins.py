@@ -1,0 +1,90 @@
+"""Declaring a join."""
+
+from collections.abc import Mapping
+
+import polars as pl
+
+from streamjoin.api.sources import Table
+from streamjoin.api.stream import Stream
+from streamjoin.errors import JobError, checking
+from streamjoin.operators import expressions
+from streamjoin.operators.join.operator import Join
+from streamjoin.plan.joins import JoinPlan, JoinWindow
+from streamjoin.plan.nodes import Node, Placement
+from streamjoin.windows.durations import Duration
+
+
+def join(
+    *inputs: Stream | Table,
+    within: Duration | None = None,
+    before: Duration | None = None,
+    after: Duration | None = None,
+    slide: Duration | None = None,
+    last: int | None = None,
+    scope: str = "key",
+    asof: bool = False,
+    forget: Duration | None = None,
+    how: str = "inner",
+    band: Mapping[str, float] = {},
+    where: pl.Expr | None = None,
+    algorithm: str = "auto",
+    remedy: str = "twice",
+    threads: int | None = None,
+) -> Stream:
+    """One row from each input, with equal keys, within a window.
+
+    The columns are the key, the latest of the rows' times, and the rest as `<input>_<column>`,
+    which are also the names that `where` uses. `remedy` and `threads` are the handshake's.
+    """
+    if not all(isinstance(each, Stream | Table) for each in inputs):
+        raise JobError("join takes streams and tables, and its options by name")
+    streams = [each for each in inputs if isinstance(each, Stream)]
+    ordered: list[Stream | Table] = [
+        *streams,
+        *(each for each in inputs if isinstance(each, Table)),
+    ]
+    with checking():
+        window = JoinWindow.of(
+            len(streams),
+            within=within,
+            before=before,
+            after=after,
+            slide=slide,
+            last=last,
+            scope=scope,
+            asof=asof,
+            forget=forget,
+        )
+    untimed = [stream.name for stream in streams if stream.time is None]
+    if untimed and window.kind not in ("bounded", "lookup"):
+        raise JobError(f"a join {window.text} needs event time: give {untimed[0]} a time column")
+    plan = JoinPlan(
+        tuple(each.name for each in ordered),
+        tuple(each.key for each in ordered),
+        len(streams),
+        None if untimed or not streams else streams[0].time,
+        window,
+        how,
+        dict(band),
+        None if where is None else expressions.check(where),
+        algorithm,
+        remedy,
+        threads,
+        of_windows=any(stream.time == "window_end" for stream in streams),
+    )
+    plan.check()
+    key = plan.keys[0]
+    needs: Placement = "key" if key and window.per_key else "first"
+    needs = "any" if window.kind == "lookup" else needs
+    node = Node(
+        "join",
+        f"{' and '.join(plan.names)}{' by ' if key else ''}{', '.join(key)}, {plan}",
+        tuple(each.node for each in ordered),
+        lambda setup: Join(plan, setup),
+        stateful=True,
+        uses_order=bool(window.last),
+        needs=needs,
+        placement=streams[0].node.placement if needs == "any" else needs,
+        plan=plan,
+    )
+    return Stream(node, "_".join(plan.names), key, plan.time)

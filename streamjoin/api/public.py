@@ -1,0 +1,101 @@
+"""The public names, which users reach as `streamjoin.NAME`."""
+
+from streamjoin.api.fusing import fuse
+from streamjoin.api.job import Job, Results
+from streamjoin.api.joins import join
+from streamjoin.api.sources import Table, source, table
+from streamjoin.api.stream import Reduced, Stream
+from streamjoin.api.testing import MemoryTopics, in_memory
+from streamjoin.errors import JobError, RunError
+from streamjoin.plan.explain import explain
+from streamjoin.producers.simulation import Sensors
+from streamjoin.sensors.scales import Bands, Range, ZScore
+from streamjoin.windows.aggregates import (
+    Aggregate,
+    aggregate,
+    bottom,
+    count,
+    distinct,
+    first,
+    last,
+    max,
+    mean,
+    median,
+    min,
+    percentile,
+    std,
+    sum,
+    time_weighted_mean,
+    top,
+    var,
+)
+from streamjoin.windows.statistics.categories import chi2_fit, chi2_test, most_common
+from streamjoin.windows.statistics.inference import (
+    difference_interval,
+    mean_interval,
+    proportion_interval,
+    t_test,
+    z_test,
+)
+from streamjoin.windows.statistics.regression import (
+    corr,
+    corr_test,
+    cov,
+    intercept,
+    r2,
+    regression,
+    slope,
+)
+
+__all__ = [
+    "Aggregate",
+    "Bands",
+    "Job",
+    "JobError",
+    "MemoryTopics",
+    "Range",
+    "Reduced",
+    "Results",
+    "RunError",
+    "Sensors",
+    "Stream",
+    "Table",
+    "ZScore",
+    "aggregate",
+    "bottom",
+    "chi2_fit",
+    "chi2_test",
+    "corr",
+    "corr_test",
+    "count",
+    "cov",
+    "difference_interval",
+    "distinct",
+    "explain",
+    "first",
+    "fuse",
+    "in_memory",
+    "intercept",
+    "join",
+    "last",
+    "max",
+    "mean",
+    "mean_interval",
+    "median",
+    "min",
+    "most_common",
+    "percentile",
+    "proportion_interval",
+    "r2",
+    "regression",
+    "slope",
+    "source",
+    "std",
+    "sum",
+    "t_test",
+    "table",
+    "time_weighted_mean",
+    "top",
+    "var",
+    "z_test",
+]

@@ -1,0 +1,192 @@
+"""Running a job on topics in memory, with a clock that the test moves."""
+
+import asyncio
+import json
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from datetime import datetime
+from typing import Any, Self
+
+import polars as pl
+
+from streamjoin.api.job import Job
+from streamjoin.connectors.locations import Topic
+from streamjoin.connectors.memory import MemoryCluster
+from streamjoin.data import columns
+from streamjoin.errors import JobError, checking
+from streamjoin.formats import python_rows
+from streamjoin.formats.json import json_rows
+from streamjoin.runtime.context import Context
+from streamjoin.runtime.options import Options
+from streamjoin.runtime.worker import Worker
+from streamjoin.windows.durations import Duration, nanoseconds
+
+Message = Mapping[str, Any] | str | bytes | None
+_BROKERS = "memory"
+
+
+class MemoryTopics:
+    """What `in_memory` returns. Each call returns when the job has done all that it can."""
+
+    def __init__(
+        self,
+        job: Job,
+        partitions: int | Mapping[str, int],
+        now: datetime | None,
+        options: dict[str, Any],
+    ) -> None:
+        self._job, self._partitions = job, partitions
+        self._options: dict[str, Any] = {"brokers": _BROKERS, "commit_seconds": 0} | options
+        self.cluster = MemoryCluster(
+            time.time_ns() if now is None else round(now.timestamp() * 1e6) * 1_000
+        )
+
+    async def __aenter__(self) -> Self:
+        await self._start()
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        tasks = [agents.task for agents in self.worker.working.values()]
+        self.worker.stop()
+        await asyncio.gather(
+            self._running, return_exceptions=kind is not None or self._running.done()
+        )
+        if kind is None and not self._running.exception():
+            for task in tasks:
+                task.conclude()
+                for trial in task.graph.column_checks.values():
+                    trial.conclude()
+
+    async def _start(self) -> None:
+        context = Context(
+            self._job.plan, Options(**self._options), lambda *_: nullcontext(self.cluster)
+        )
+        for name, place in context.binding.inputs.items():
+            if isinstance(place, Topic):
+                count = self._partitions
+                await self.cluster.create(
+                    place.name, count if isinstance(count, int) else count.get(name, 1)
+                )
+        self.worker = Worker(context)
+        self._running = asyncio.create_task(self.worker.run())
+        await self.settle()
+
+    async def send(
+        self,
+        topic: str,
+        rows: Iterable[Message] | pl.DataFrame,
+        *,
+        partition: int = 0,
+        key: str | None = None,
+        timestamp: int | None = None,
+    ) -> None:
+        """Dicts go as JSON, text and bytes as they are, and None as a tombstone.
+
+        `timestamp` is the messages' own, in epoch milliseconds; by default, the clock's.
+        """
+        if not 0 <= partition < len(self._log(topic)):
+            raise JobError(f"{topic} has no partition {partition}: pass partitions= to in_memory")
+        if isinstance(rows, pl.DataFrame):
+            values = json_rows.encode(columns.foreign(rows))
+        else:
+            values = pl.Series(
+                [_bytes(row) for row in ([rows] if isinstance(rows, Mapping) else rows)],
+                dtype=pl.Binary,
+            )
+        keys = pl.repeat(key, len(values), dtype=pl.String, eager=True)
+        self.cluster.append(topic, partition, keys, values, timestamp).committed = True
+        self.cluster.wake()
+        await self.settle()
+
+    async def advance(self, duration: Duration) -> None:
+        """Move the clock on, as a silence of that length would."""
+        with checking():
+            self.cluster.advance(nanoseconds(duration, "duration"))
+        await self.settle()
+
+    async def restart(self, job: Job | None = None, *, crash: bool = False, **options: Any) -> None:
+        """Stop the job and resume it, perhaps changed. A crash leaves no final snapshot."""
+        self._running.cancel() if crash else self.worker.stop()
+        await asyncio.wait([self._running])
+        self._job, self._options = job or self._job, self._options | options
+        await self._start()
+
+    async def finished(self) -> None:
+        """Wait for a job that runs with `until_end` or `catch_up` to end."""
+        await self._running
+
+    def rows(self, topic: str) -> list[dict[str, Any]]:
+        """All that is committed to a topic, in the order in which it was written."""
+        written = sorted(
+            (w for each in self._log(topic) for w in each.log if w.committed),
+            key=lambda w: w.serial,
+        )
+        return [json.loads(value) for each in written for value in each.values]
+
+    def rejects(self) -> list[dict[str, Any]]:
+        place = self.worker.context.binding.rejects
+        return self.rows(place.name if isinstance(place, Topic) else str(place))
+
+    def _log(self, topic: str) -> list[Any]:
+        if topic not in self.cluster.topics:
+            raise JobError(f"there is no topic {topic!r}, only {', '.join(self.cluster.topics)}")
+        return self.cluster.topics[topic]
+
+    async def settle(self) -> None:
+        while not (self._running.done() or self._settled()):
+            await asyncio.wait([self._running], timeout=0.0005)
+        if self._running.done():
+            self._running.result()
+
+    def _settled(self) -> bool:
+        """Whether each task has committed a look at every partition that it wants, as it is now."""
+        context, working = self.worker.context, self.worker.working
+        if len(working) < context.options.parallelism:
+            return False
+        for agents in working.values():
+            task = agents.task
+            if (
+                agents.stepping
+                or agents.latest is None
+                or agents.committer.settled is not agents.latest
+            ):
+                return False
+            for feed, state in task.feeds.items():
+                topic = task.topic(feed)
+                log = self.cluster.topics[topic.name] if topic else []
+                if any(
+                    task.owns(feed, number) and number not in state.partitions
+                    for number in range(len(log))
+                ):
+                    return False
+                wanted = task.wanted(feed)
+                for number, partition in state.partitions.items():
+                    if partition.position < partition.cursor or (number in wanted and not topic):
+                        return False
+                    if number in wanted:
+                        extent = log[number].extent()
+                        unseen = (
+                            extent.stable_end == extent.end
+                            and partition.seen_at != self.cluster.now()
+                        )
+                        if unseen or partition.position < extent.stable_end:
+                            return False
+        return True
+
+
+def _bytes(message: Message) -> bytes | None:
+    if message is None or isinstance(message, bytes):
+        return message
+    return (message if isinstance(message, str) else python_rows.dumps(message)).encode()
+
+
+def in_memory(
+    job: Job,
+    *,
+    partitions: int | Mapping[str, int] = 1,
+    now: datetime | None = None,
+    **options: Any,
+) -> MemoryTopics:
+    """The job, running on in-memory topics, for `async with`. The clock starts at `now`."""
+    return MemoryTopics(job, partitions, now, options)

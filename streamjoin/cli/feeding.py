@@ -1,0 +1,123 @@
+"""Feeding topics and files: simulated sensors, and recordings played back."""
+
+import asyncio
+import sys
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from streamjoin.api.job import Job
+from streamjoin.api.stream import Stream
+from streamjoin.connectors.base import InterruptionError
+from streamjoin.connectors.locations import STANDARD, Topic
+from streamjoin.connectors.sinks import Encoded, FileSink, Sink, StreamSink, TopicSink
+from streamjoin.errors import RunError
+from streamjoin.operators.base import Output
+from streamjoin.operators.waiting import InOrder
+from streamjoin.producers.pacing import Pacer, when_due
+from streamjoin.producers.placement import place
+from streamjoin.producers.simulation import Sensors
+from streamjoin.runtime.binding import is_device
+from streamjoin.runtime.context import connect_kafka
+from streamjoin.windows.durations import SECOND
+
+_DUE = "(event time)"
+
+
+@asynccontextmanager
+async def open_sink(output: Path | Topic, partitions: int | None) -> AsyncIterator[Sink]:
+    """A topic is made with so many partitions if it is missing."""
+    async with AsyncExitStack() as stack:
+        cleanup = stack.enter_context(ExitStack())
+        sink: Sink
+        if isinstance(output, Topic):
+            cluster = await stack.enter_async_context(connect_kafka(output.brokers))
+            count = await cluster.create(output.name, partitions)
+            writer = await cluster.writer(None)
+            stack.push_async_callback(writer.close)
+            sink = TopicSink(writer, output.name, count, await cluster.batch_limit(output.name))
+        elif output == STANDARD:
+            sink = StreamSink(sys.stdout.buffer, "standard output")
+        elif is_device(output):
+            sink = StreamSink(cleanup.enter_context(output.open("wb")), str(output))
+        else:
+            sink = FileSink(output, cleanup)
+        try:
+            yield sink
+            await sink.finish()
+        except InterruptionError as error:
+            raise RunError(f"Kafka did not take the rows: {error}") from None
+
+
+async def simulate(
+    outputs: Sequence[tuple[Sensors, Sink]],
+    sent: Counter[str],
+    *,
+    rows: int | None = None,
+    rate: float = np.inf,
+    placement: str = "hash",
+) -> None:
+    """Send `rows` of each kind of sensor at `rate` a second, and none before its time has come."""
+
+    async def feed(sensors: Sensors, sink: Sink) -> None:
+        pacer, blocks = Pacer(rate), sensors.blocks(rows)
+        while (block := await asyncio.to_thread(next, blocks, None)) is not None:
+            numbers = sent[sensors.quantity] + np.arange(len(block), dtype=np.float64)
+            due = np.maximum(pacer.due(numbers), block["arrival"].to_numpy() / 1_000)
+            async for stretch in when_due(due):
+                some = block[stretch]
+                readings, keys = some.drop("arrival", "room number"), some["room"]
+                if isinstance(sink, TopicSink) and placement != "hash":
+                    rooms, before = some["room number"].to_numpy(), sent[sensors.quantity]
+                    places = place(placement, rooms, sensors.rooms, sink.partitions, before)
+                    await sink.write(sink.encode(readings, keys, places).content)
+                else:
+                    await sink.write(sink.encode(readings, keys).content)
+                sent[sensors.quantity] += len(some)
+
+    await asyncio.gather(*(feed(sensors, sink) for sensors, sink in outputs))
+
+
+class _Sort(InOrder):
+    def advance(self, watermark: int) -> Output:
+        self.watermark = watermark
+        if batch := self._waiting.release(watermark):
+            for at in range(0, len(batch), 1 << 16):
+                some = batch.slice(at, at + (1 << 16))
+                yield replace(some, rows=some.rows.with_columns(pl.Series(_DUE, some.time)))
+
+
+class Paced:
+    """Passes each row on to `sink` at its time, at so many event seconds a second."""
+
+    sink: Sink
+
+    def __init__(self, speed: float) -> None:
+        self._pacer = Pacer(speed)
+
+    def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded:
+        return Encoded((rows, keys))
+
+    async def write(self, content: Any) -> None:
+        rows, keys = content
+        async for stretch in when_due(self._pacer.due(rows[_DUE].to_numpy() / SECOND)):
+            some = rows[stretch].drop(_DUE), None if keys is None else keys[stretch]
+            encoded = await asyncio.to_thread(self.sink.encode, *some)
+            if encoded.rejects:
+                raise RunError(f"a row is {encoded.rejects[0].reason}")
+            await self.sink.write(encoded.content)
+
+    async def finish(self) -> None:
+        pass
+
+
+def in_time_order(recording: Stream, timezone: str) -> Job:
+    """A job whose one output, named as it is, is for a `Paced` sink."""
+    ordered = recording.keeping("sort", "", _Sort, uses_order=True)
+    return Job("replay", {"replay": ordered}, timezone=timezone)

@@ -1,0 +1,178 @@
+"""The one interface through which the runtime reads and writes.
+
+A reader keeps no position: every fetch says which offsets it wants. So making an input wait is
+leaving it out, and repeating a step after a crash is asking for the same offsets again.
+"""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from streamjoin.data.batch import OFFSET_BITS, Rejects
+from streamjoin.errors import RunError
+from streamjoin.kernels.arrays import Ints
+
+NO_STOP = 1 << OFFSET_BITS
+
+
+class InterruptionError(Exception):
+    """The cluster did not take a write. The work since the last commit must be done again."""
+
+
+class FencedError(InterruptionError):
+    """Another writer has taken this one's name."""
+
+
+class LostInputError(RunError):
+    def __init__(self, topic: str, partition: int, offset: int) -> None:
+        super().__init__(
+            f"{topic} no longer has offset {offset} of partition {partition}, which the job needs: "
+            "retention removed it, or the topic was made anew. "
+            "`streamjoin reset` starts the job over"
+        )
+
+
+class Extent(NamedTuple):
+    first: int
+    # Offsets from here on belong to open transactions, or come after them.
+    stable_end: int
+    end: int
+
+
+class Mark(NamedTuple):
+    """A fetch covered a partition from `start` up to `next`, when the partition ended at `end`."""
+
+    start: int
+    next: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Fetch:
+    marks: Mapping[int, Mark]
+    # Messages (an Arrow array of bytes, null for a tombstone), or rows from a file of columns.
+    content: Any = field(default_factory=lambda: pa.nulls(0, pa.large_binary()))
+    # For each of them: partition << OFFSET_BITS | offset or line. A partition's are together.
+    positions: Ints = field(default_factory=lambda: np.empty(0, np.int64))
+    # Of messages on topics: their times in milliseconds (negative if none), and their keys.
+    timestamps: Ints | None = None
+    keys: Any = None
+    # The clock, and since when the reader has been in touch with the partitions without a break.
+    at: int = 0
+    in_touch_since: int = 0
+    # How many partitions the topic has now.
+    partitions: int = 1
+    # Parts of a file that are no rows.
+    rejects: Sequence[Rejects] = ()
+
+
+class Reader(Protocol):
+    async def fetch(self, wanted: Mapping[int, tuple[int, int]], wait: float) -> Fetch:
+        """Committed messages from the start of each partition's (start, stop).
+
+        Waits up to `wait` seconds for there to be any. A partition may be left out.
+        """
+
+    async def close(self) -> None: ...
+
+
+class Writer(Protocol):
+    """What it sends appears at `commit`, all or none, unless it was made without a name."""
+
+    def pack(self, partitions: Ints, keys: Any, values: Any, limit: int) -> list[Any]:
+        """Messages as batches of at most `limit` bytes, for `send`. Safe on any thread.
+
+        `values`, and `keys` if there are any, are Polars or Arrow columns of text or bytes.
+        """
+
+    async def send(self, topic: str, packed: list[Any]) -> None: ...
+
+    async def flush(self) -> dict[tuple[str, int], int]:
+        """Wait for what was sent. Returns the first offset that it took in each partition."""
+
+    async def commit(
+        self, group: str = "", offsets: Mapping[tuple[str, int], int] = {}
+    ) -> None: ...
+
+    async def close(self) -> None:
+        """Give up what is not committed."""
+
+
+class Membership(Protocol):
+    """A worker's place among those of its job."""
+
+    # The tasks that it should run. `changed` is set whenever they are assigned.
+    tasks: set[int]
+    changed: asyncio.Event
+
+    def resign(self, task: int) -> None:
+        """Give up a task that another worker seems to have, and ask who should."""
+
+    async def failure(self) -> None:
+        """Returns never, and raises if the membership cannot be kept."""
+
+    async def report(self, offsets: Mapping[tuple[str, int], int]) -> None:
+        """Commit offsets for lag tools, where there is no transaction to carry them."""
+
+
+class Cluster(Protocol):
+    def now(self) -> int: ...
+
+    async def extents(self, topic: str) -> dict[int, Extent]:
+        """Each partition's offsets; nothing if there is no such topic."""
+
+    async def offsets_at(self, topic: str, time: int) -> dict[int, int]:
+        """Each partition's first offset whose message is stamped at or after the time."""
+
+    async def create(
+        self, topic: str, partitions: int | None = None, config: Mapping[str, str] = {}
+    ) -> int:
+        """Make the topic if it is missing. Returns its number of partitions."""
+
+    async def grow(self, topic: str, partitions: int) -> None: ...
+
+    async def batch_limit(self, topic: str) -> int:
+        """The most bytes that the topic takes in one batch."""
+
+    async def delete_before(self, topic: str, partition: int, offset: int) -> None: ...
+
+    async def reader(self, topic: str, *, keys: bool = False) -> Reader: ...
+
+    async def writer(self, name: str | None) -> Writer:
+        """With a name: fences the last writer of that name, and ends its transaction."""
+
+    def membership(
+        self, group: str, topic: str, parallelism: int, worker: str
+    ) -> AbstractAsyncContextManager[Membership]: ...
+
+
+class Message(NamedTuple):
+    offset: int
+    key: bytes | None
+    value: bytes | None
+
+
+async def read_range(reader: Reader, partition: int, start: int, stop: int) -> list[Message]:
+    messages: list[Message] = []
+    while start < stop:
+        fetch = await reader.fetch({partition: (start, stop)}, 0.05)
+        start = fetch.marks[partition].next if partition in fetch.marks else start
+        offsets, values = (fetch.positions % NO_STOP).tolist(), fetch.content.to_pylist()
+        keys = [None] * len(values) if fetch.keys is None else fetch.keys.to_pylist()
+        messages += map(Message, offsets, keys, values)
+    return messages
+
+
+async def send_each(
+    writer: Writer, topic: str, messages: Sequence[tuple[int, str, bytes]], limit: int = 1 << 19
+) -> None:
+    """Send a few (partition, key, value) messages."""
+    partitions, keys, values = zip(*messages, strict=True)
+    packed = writer.pack(np.array(partitions), pl.Series(keys), pl.Series(values), limit)
+    await writer.send(topic, packed)

@@ -1,0 +1,156 @@
+"""Files, standard input and DataFrames, as topics of one partition whose offsets are chunks."""
+
+import asyncio
+import codecs
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import polars as pl
+import pyarrow as pa
+
+from streamjoin.connectors.base import Fetch, Mark
+from streamjoin.connectors.locations import STANDARD, input_format
+from streamjoin.data.batch import OFFSET_BITS
+from streamjoin.errors import JobError, RunError
+from streamjoin.formats import chunks
+from streamjoin.formats.chunks import Chunk
+from streamjoin.formats.csv import csv_header
+from streamjoin.formats.csv.csv_rows import Census, CsvFile, not_utf8
+from streamjoin.formats.source import Reading
+
+# Reads an input from its start. The first pass, the survey, says which columns it will look at.
+Read = Callable[[Collection[str] | None], Iterator[Chunk]]
+
+_MOST_FILES = 1 << 63 - OFFSET_BITS
+_NAMES_SHOWN = 40
+
+
+@dataclass(frozen=True)
+class Files:
+    read: Read
+    # About how many chunks there are, if all is text. The survey of anything else costs little.
+    text_chunks: int | None = None
+
+
+class FileReader:
+    """The content of a fetch is a `Chunk`."""
+
+    def __init__(self, read: Read, only: Collection[str] | None = None) -> None:
+        self._read, self._only = read, only
+        self._chunks: Iterator[Chunk] = iter(())
+        self._next = -1
+
+    async def fetch(self, wanted: Mapping[int, tuple[int, int]], wait: float) -> Fetch:
+        """One chunk. Its mark ends where it starts if there are no more."""
+        position = wanted[0][0]
+        chunk = await asyncio.to_thread(self._chunk, position)
+        if chunk is None:
+            return Fetch({0: Mark(position, position, position)})
+        return Fetch({0: Mark(position, position + 1, position + 2)}, chunk, chunk.lines)
+
+    def _chunk(self, position: int) -> Chunk | None:
+        if position != self._next:
+            self._chunks = self._read(self._only)
+            for _ in range(position):
+                next(self._chunks, None)
+        chunk = next(self._chunks, None)
+        self._next = position + (chunk is not None)
+        return chunk
+
+    async def close(self) -> None:
+        self._chunks = iter(())
+
+
+def open_files(
+    source: Sequence[Path] | pl.DataFrame, reading: Reading, cleanup: ExitStack
+) -> Files:
+    """Several files are read as if end to end, each with its own header."""
+    if isinstance(source, pl.DataFrame):
+        return Files(lambda _: chunks.frame_rows(source))
+    if len(source) > _MOST_FILES:
+        raise JobError(f"an input is at most {_MOST_FILES:,} files, not {len(source):,}")
+    census, opened = Census(reading), []
+    for path in source:
+        with _explained(path, reading):
+            opened.append(_open(_on_disk(path, cleanup), _label(path), census))
+
+    def read(only: Collection[str] | None) -> Iterator[Chunk]:
+        if only is not None:
+            census.clear()
+        for number, (path, each) in enumerate(zip(source, opened, strict=True)):
+            with _explained(path, reading):
+                for chunk in each.read(only):
+                    yield replace(chunk, lines=chunk.lines | number << OFFSET_BITS)
+        if only is not None:
+            census.settle()
+
+    lengths = [each.text_chunks or 0 for each in opened]
+    return Files(read, sum(lengths) if all(lengths) else None)
+
+
+def _label(path: Path) -> str:
+    return "standard input" if path == STANDARD else str(path)
+
+
+@contextmanager
+def _explained(path: Path, reading: Reading) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError:
+        raise JobError(f"{_label(path)} is not {reading.encoding}: give its --encoding") from None
+    except (OSError, pa.ArrowException, pl.exceptions.PolarsError) as error:
+        cause = str(error).partition("\n")[0]
+        raise RunError(f"cannot read {_label(path)}: {cause}") from None
+
+
+def _on_disk(path: Path, cleanup: ExitStack) -> Path:
+    """A file is read twice, and a pipe can be read only once."""
+    if path != STANDARD:
+        if path.is_dir():
+            raise JobError(f"{path} is a folder: name its files, as in '{path / '*.csv'}'")
+        if not path.exists():
+            raise JobError(f"there is no file {path}")
+        if path.is_file():
+            return path
+    copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), path.name)
+    with copy.open("wb") as out, sys.stdin.buffer if path == STANDARD else path.open("rb") as pipe:
+        shutil.copyfileobj(pipe, out, 1 << 20)
+    return copy
+
+
+def _open(path: Path, label: str, census: Census) -> Files:
+    kind, reading = input_format(path), census.reading
+    if kind == "parquet":
+        return Files(lambda only: chunks.parquet_rows(path, only))
+    with chunks.open_text(path, reading.encoding) as stream:
+        head = stream.read(csv_header.HEAD_BYTES)
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise not_utf8(label)
+    length = path.stat().st_size // chunks.CHUNK_BYTES + 2
+    opens_as_json = head.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"["))
+    if kind == "csv" or (kind is None and not opens_as_json):
+        header = csv_header.find(head, reading.needed)
+        if header is None:
+            return Files(lambda _: iter(()))
+        # Without a header, text that has objects in it is JSON whose first line is damaged.
+        if kind == "csv" or not (header.missing and b"\n{" in head):
+            _check(header, label, reading)
+            file = CsvFile(path, label, header, census)
+            return Files(lambda only: file.chunks(surveying=only is not None), length)
+    return Files(lambda _: chunks.json_file(path, reading.encoding), length)
+
+
+def _check(header: csv_header.Header, label: str, reading: Reading) -> None:
+    if not reading.encoding and header.text != header.text.decode(errors="ignore").encode():
+        raise not_utf8(label)
+    if header.missing:
+        found = [repr(cell[:80]) for cell in header.cells if cell]
+        raise JobError(
+            f"{label} has no column {' or '.join(map(repr, header.missing))}; its columns are "
+            f"{', '.join(found[:_NAMES_SHOWN])}{', …' if len(found) > _NAMES_SHOWN else ''}"
+        )

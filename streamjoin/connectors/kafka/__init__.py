@@ -1,0 +1,1 @@
+"""Apache Kafka, read and written a record batch at a time."""

@@ -1,0 +1,1 @@
+"""Batches, and the columns and keys in them."""

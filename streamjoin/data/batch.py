@@ -1,0 +1,193 @@
+"""What flows between operators: rows with their times and keys, and rows that were rejected."""
+
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from streamjoin.data import columns
+from streamjoin.data.keys import key_text
+from streamjoin.formats.json import json_rows
+from streamjoin.kernels.arrays import Flags, Ints
+
+# Names of ours in a table that also holds the user's columns. Saved state that has a KEY column
+# can be split among tasks by it.
+OURS = "__streamjoin_"
+KEY, TIME, ORDER, FORM = (OURS + name for name in ("key", "time", "order", "form"))
+
+# A source row's order is (partition << OFFSET_BITS | offset or line, place in its message).
+SOURCE_ORDER_WIDTH = 2
+OFFSET_BITS = 47
+
+
+@dataclass(frozen=True)
+class Origin:
+    source: str
+    is_topic: bool
+    # Of an input that is several files. A position's partition says which.
+    files: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Rejects:
+    """`reason` is a kind, such as `late`, perhaps followed by a colon and the particulars."""
+
+    reason: str
+    origin: Origin | None
+    positions: Ints | None
+    raw: pl.Series
+    # For late rows: how much more lateness would have kept them all.
+    late_by: int = 0
+    # Particulars that differ from row to row, such as the name of a sensor.
+    details: pl.Series | None = None
+
+    def __len__(self) -> int:
+        return len(self.raw)
+
+    def rows(self, operator: str) -> pl.DataFrame:
+        def each(text: str | None) -> pl.Series:
+            return columns.repeated(text, len(self), pl.String)
+
+        position = columns.repeated(None, len(self))
+        if self.origin and self.positions is not None:
+            partition, offset = np.divmod(self.positions, 1 << OFFSET_BITS)
+            position = pl.Series(offset)
+            if self.origin.is_topic:
+                position = pl.DataFrame({"partition": partition, "offset": offset}).to_struct()
+            elif self.origin.files:
+                file = pl.Series(self.origin.files)[partition]
+                position = pl.DataFrame({"file": file, "line": offset}).to_struct()
+        raw = self.raw
+        if raw.dtype == pl.Binary:
+            texts = [
+                text.decode(errors="backslashreplace").rstrip("\r\n") for text in raw.to_list()
+            ]
+            raw = pl.Series(texts, dtype=pl.String)
+        reason = each(self.reason) if self.details is None else f"{self.reason}: " + self.details
+        source = each(self.origin.source if self.origin else None)
+        made = {"reason": reason, "operator": each(operator), "source": source}
+        return pl.DataFrame(made | {"position": position, "raw": raw})
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: pl.DataFrame
+    # Event time; zero in a stream that has none.
+    time: Ints
+    # A row of numbers for each row, which breaks ties in time. Has no columns where none needs it.
+    order: Ints
+    # The text of the stream's key, if it has one.
+    key: pl.Series | None = None
+    # How times are written: see `formats.times`.
+    form: str | None = None
+    # Set until the rows pass an operator that keeps state.
+    origin: Origin | None = None
+    raw: pl.Series | None = None
+    # Results of open windows, which no operator may keep.
+    early: bool = False
+    # The states behind a window's results, for a rollup to merge.
+    states: Mapping[str, pl.DataFrame] | None = None
+
+    def __len__(self) -> int:
+        return len(self.time)
+
+    def take(self, rows: Ints) -> "Batch":
+        index = columns.index(rows)
+        return replace(
+            self,
+            rows=columns.take(self.rows, index),
+            time=self.time[rows],
+            order=self.order.take(rows, 0),
+            key=None if self.key is None else self.key[index],
+            raw=None if self.raw is None else self.raw[index],
+        )
+
+    def slice(self, start: int, end: int) -> "Batch":
+        key, raw = (each if each is None else each[start:end] for each in (self.key, self.raw))
+        time, order = self.time[start:end], self.order[start:end]
+        return replace(self, rows=self.rows[start:end], time=time, order=order, key=key, raw=raw)
+
+    def key_texts(self) -> pl.Series:
+        """A stream without a key is one with a single key."""
+        return columns.repeated("", len(self)) if self.key is None else self.key
+
+    def without(
+        self, faults: Mapping[str, Flags], late_by: int = 0
+    ) -> Generator[Rejects, None, "Batch"]:
+        """Yield the flagged rows, each for the first reason that it has, and return the rest."""
+        dropped = np.zeros(len(self), np.bool_)
+        for reason, flagged in faults.items():
+            if flagged.any() and len(rows := np.flatnonzero(flagged & ~dropped)):
+                raw = json_rows.encode(self.rows[rows]) if self.raw is None else self.raw[rows]
+                positions = self.order[rows, 0] if self.origin else None
+                yield Rejects(reason, self.origin, positions, raw, late_by)
+                dropped |= flagged
+        return self.take(np.flatnonzero(~dropped)) if dropped.any() else self
+
+    def on_time(self, deadlines: Ints, watermark: int) -> Generator[Rejects, None, "Batch"]:
+        """Reject the rows whose deadline the watermark has passed."""
+        earliest = int(deadlines.min(initial=watermark))
+        if earliest >= watermark:
+            return self
+        return (yield from self.without({"late": deadlines < watermark}, watermark - earliest))
+
+    def keyed(
+        self, names: Sequence[str], faults: Mapping[str, Flags] = {}
+    ) -> Generator[Rejects, None, "Batch"]:
+        """Rows with other `faults` go in the same pass, since each pass copies the batch."""
+        key = key_text([json_rows.column(self.rows, name) for name in names]) if names else None
+        if key is not None and key.has_nulls():
+            faults = {**faults, f"no key: {', '.join(names)}": key.is_null().to_numpy()}
+        return (yield from replace(self, key=key).without(faults))
+
+    def to_table(self) -> pl.DataFrame:
+        ours: dict[str, Any] = {KEY: self.key_texts(), TIME: self.time}
+        ours |= {f"{ORDER}{i}": np.array(column) for i, column in enumerate(self.order.T)}
+        ours[FORM] = columns.repeated(self.form, len(self), pl.String)
+        return self.rows.hstack([pl.Series(name, column) for name, column in ours.items()])
+
+    @staticmethod
+    def from_table(table: pl.DataFrame) -> "Batch":
+        ours = [name for name in table.columns if name.startswith(OURS)]
+        order = [table[name].to_numpy() for name in ours if name.startswith(ORDER)]
+        return Batch(
+            columns.frame((column for column in table if column.name not in ours), len(table)),
+            table[TIME].to_numpy(writable=True),
+            np.column_stack(order) if order else no_order(len(table)),
+            None if table[KEY].first() == "" else table[KEY],
+            next(iter(table[FORM].drop_nulls().head(1)), None),
+        )
+
+    @staticmethod
+    def concat(batches: Sequence["Batch"]) -> "Batch":
+        """Rows of one stream. They no longer know their messages."""
+        if len(batches) == 1:
+            return replace(batches[0], raw=None)
+        keys = [batch.key_texts() for batch in batches]
+        return Batch(
+            columns.concat([batch.rows for batch in batches]),
+            np.concatenate([batch.time for batch in batches]),
+            np.concatenate([batch.order for batch in batches]),
+            None if all(batch.key is None for batch in batches) else pl.concat(keys),
+            next((batch.form for batch in batches if batch.form), None),
+            batches[0].origin,
+        )
+
+
+def no_order(rows: int) -> Ints:
+    return np.empty((rows, 0), np.int64)
+
+
+def sorting(time: Ints, order: Ints) -> Ints | None:
+    """The permutation that puts rows in order, or None if they are."""
+    ranks = [time, *order.T]
+    tied = np.ones(max(len(time) - 1, 0), np.bool_)
+    for rank in ranks:
+        if (tied & (rank[1:] < rank[:-1])).any():
+            frame = pl.DataFrame([np.ascontiguousarray(each) for each in ranks], orient="col")
+            sorter = frame.select(pl.arg_sort_by(frame.columns, maintain_order=True))
+            return sorter.to_series().to_numpy().astype(np.int64)
+        tied &= rank[1:] == rank[:-1]
+    return None

@@ -1,0 +1,295 @@
+"""Columns whose use decides their type.
+
+A value read from JSON stays JSON text, in a column of type `JSON`, until something uses it as a
+number, a key or a time. So what is only carried comes out exactly as it went in, and no result
+depends on which values share a batch. `JSON` is also the type that any two others meet in.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from streamjoin.data import json_text
+from streamjoin.errors import RunError
+from streamjoin.kernels.arrays import Bytes, Flags, Floats, Ints
+
+JSON = pl.Binary
+# The allocator that NumPy uses, so that each can have what the other has freed.
+_POOL = pa.system_memory_pool()
+MISSING = json_text.MISSING
+# A kernel that writes the bytes of values, their offsets, and which are not null.
+Fill = Callable[[Bytes, Ints, Flags], None]
+
+
+def arrow(column: Any) -> Any:
+    """A Polars or Arrow column as the second. Converting text copies it, so do it once."""
+    return column.to_arrow() if isinstance(column, pl.Series) else column
+
+
+def buffers(column: Any) -> tuple[Ints, Bytes]:
+    """The offsets and bytes of a Polars or Arrow column of text, for kernels. Read-only."""
+    array = arrow(column)
+    _, offsets, data = array.buffers()
+    offsets = offsets if len(array) else bytes(8 * (array.offset + 1))
+    starts = np.frombuffer(offsets, np.int64, len(array) + 1, array.offset * 8)
+    content = np.frombuffer(data or b"", np.uint8)
+    starts.flags.writeable = content.flags.writeable = False
+    return starts, content
+
+
+def parts(column: Any) -> tuple[Ints, Bytes, Flags]:
+    """As `buffers`, and which values are not null."""
+    array = arrow(column)
+    if not array.null_count:
+        return *buffers(array), np.ones(len(array), np.bool_)
+    bits = np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little")
+    return *buffers(array), bits[array.offset : array.offset + len(array)].view(np.bool_)
+
+
+def allocate(length: int, dtype: type[np.generic]) -> tuple[Any, Any]:
+    """An Arrow buffer and an array over it. Polars can free it without taking the GIL."""
+    buffer = pa.allocate_buffer(length * np.dtype(dtype).itemsize, _POOL)
+    return buffer, np.frombuffer(buffer, dtype)
+
+
+def filled(length: int, room: int, fill: Fill, *, as_text: bool = False) -> pl.Series:
+    """A column of bytes, or of what is known to be UTF-8, that a kernel writes."""
+    return pl.Series(filled_array(length, room, fill, as_text=as_text))
+
+
+def filled_array(length: int, room: int, fill: Fill, *, as_text: bool = False) -> Any:
+    """The same in Arrow's layout, which kernels read with no conversion."""
+    content, out = allocate(room, np.uint8)
+    starts, offsets = allocate(length + 1, np.int64)
+    valid = np.empty(length, np.bool_)
+    fill(out, offsets, valid)
+    kind = pa.large_string() if as_text else pa.large_binary()
+    used = content[: int(offsets[-1])]
+    return pa.Array.from_buffers(kind, length, [_validity(valid), starts, used])
+
+
+def placed(length: int, room: int, place: Callable[[Ints, Flags, Bytes], int]) -> pl.Series:
+    """As `filled`, from a kernel that writes views in any order. Polars takes these as they are."""
+    if room >= 1 << 31:
+        raise RunError("a batch of messages is over 1.5 GiB")
+    words, views = allocate(2 * length, np.int64)
+    views[:], valid, scratch = 0, np.zeros(length, np.bool_), np.empty(room, np.uint8)
+    used = place(views.reshape(length, 2), valid, scratch)
+    # The column may be kept for long, and most of the room is never needed.
+    content, out = allocate(used, np.uint8)
+    out[:] = scratch[:used]
+    buffers = [_validity(valid), words, content]
+    return pl.Series(pa.Array.from_buffers(pa.binary_view(), length, buffers))
+
+
+def _validity(valid: Flags) -> Any:
+    """pa.array would make this too, but imports pandas."""
+    if valid.all():
+        return None
+    validity, bits = allocate((len(valid) + 7) // 8, np.uint8)
+    bits[:] = np.packbits(valid, bitorder="little")
+    return validity
+
+
+def repeated(value: object, length: int, dtype: Any = None) -> pl.Series:
+    """As `pl.repeat`, which like many of Polars' calls on whole frames wakes its thread pool.
+
+    That costs a batch more than the work does, so what every batch meets goes column by column.
+    """
+    return pl.Series("", [value], dtype).new_from_index(0, length)
+
+
+def frame(made: Iterable[pl.Series], height: int) -> pl.DataFrame:
+    """From a list, Polars would rename a column whose name is empty."""
+    return pl.DataFrame({column.name: column for column in made} or None, height=height)
+
+
+def index(numbers: Ints) -> pl.Series:
+    return pl.Series(numbers.astype(np.uint32))
+
+
+def take(rows: pl.DataFrame, which: pl.Series) -> pl.DataFrame:
+    return frame((column[which] for column in rows), len(which))
+
+
+def rechunked(rows: pl.DataFrame) -> pl.DataFrame:
+    return frame((column.rechunk() for column in rows), len(rows))
+
+
+def flags(column: pl.Series) -> Flags:
+    """A Boolean column as an array, null as false."""
+    return column.fill_null(False).to_numpy()
+
+
+def text(column: pl.Series) -> pl.Series:
+    """Each value as text, without JSON's quotes and escapes: what keys compare by."""
+    if column.dtype != JSON:
+        return text(to_json(column)) if column.dtype.is_nested() else column.cast(pl.String)
+    starts, data, present = parts(column)
+    fill = partial(json_text.unquote, starts, data, present)
+    return filled(len(column), int(starts[-1] - starts[0]), fill, as_text=True).alias(column.name)
+
+
+def is_missing(column: pl.Series) -> Flags:
+    if column.dtype.is_float():
+        return flags(column.fill_nan(None).is_null())
+    if column.dtype in (JSON, pl.String):
+        found = np.empty(len(column), np.bool_)
+        json_text.missing(*parts(text(column)), found)
+        return found
+    return column.is_null().to_numpy()
+
+
+def numbers(column: pl.Series) -> tuple[Floats, Flags]:
+    """Each value as a number, NaN where it is missing; and which values are no numbers."""
+    if column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null):
+        values = column.cast(pl.Float64).to_numpy()
+        return values, np.isinf(values)
+    tokens = column.cast(pl.String) if column.dtype == JSON else text(column)
+    values = tokens.cast(pl.Float64, strict=False).to_numpy(writable=True)
+    bad = np.zeros(len(values), np.bool_)
+    if len(odd := np.flatnonzero(~np.isfinite(values))):
+        texts = text(column[odd]).str.strip_chars()
+        values[odd] = texts.cast(pl.Float64, strict=False).to_numpy()
+        bad[odd] = ~np.isfinite(values[odd]) & ~is_missing(texts)
+    return values, bad
+
+
+def to_json(column: pl.Series) -> pl.Series:
+    """Each value as JSON text. Null stays null."""
+    return column if column.dtype == JSON else pl.Series(column.name, json_texts(column)).cast(JSON)
+
+
+def json_texts(column: pl.Series) -> Any:
+    """As `to_json`, but whichever of Polars and Arrow has them, for `parts`."""
+    dtype = column.dtype
+    if dtype == JSON:
+        return column
+    if dtype.is_float() and not (finite := column.is_finite()).all():
+        column = column.set(~finite.fill_null(True), None)
+    if dtype.is_numeric() or dtype in (pl.Boolean, pl.Null):
+        return column.cast(pl.String)
+    if dtype.is_nested():
+        # Polars writes JSON only of a struct.
+        wrapped = column.to_frame("v").to_struct(column.name).struct.json_encode()
+        inner = wrapped.str.strip_prefix('{"v":').str.strip_suffix("}")
+        return inner.set(column.is_null(), None)
+    texts = column.dt.to_string("iso:strict") if dtype.is_temporal() else column.cast(pl.String)
+    starts, data, present = parts(texts)
+    room = 6 * int(starts[-1] - starts[0]) + 2 * len(column)
+    fill = partial(json_text.quote, starts, data, present)
+    return filled_array(len(column), room, fill)
+
+
+def concat(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    """Rows of frames whose columns may come and go, or change type. No value changes."""
+    if all(rows.schema == frames[0].schema for rows in frames[1:]):
+        if not frames[0].width:
+            return pl.DataFrame(height=sum(map(len, frames)))
+        stacked = frames[0].clone()
+        for rows in frames[1:]:
+            stacked.vstack(rows, in_place=True)
+        return stacked
+    types: dict[str, set[pl.DataType]] = {}
+    for rows in frames:
+        for name, dtype in rows.schema.items():
+            types.setdefault(name, set()).update({dtype} - {pl.Null()})
+    mixed = {name for name, dtypes in types.items() if len(dtypes) > 1}
+    alike = [
+        rows.with_columns(to_json(column) for column in rows if column.name in mixed)
+        for rows in frames
+    ]
+    return pl.concat(alike, how="diagonal_relaxed")
+
+
+# What a JSON value is. Text that reads as a number is a kind of its own.
+NULL, WHOLE, FRACTION, TEXT, QUOTED_NUMBER, BOOLEAN, OBJECT, ARRAY = KINDS = range(8)
+_KIND_OF_BYTE = np.full(256, FRACTION)
+_KIND_OF_BYTE[[0, *b'"tf{[']] = NULL, TEXT, BOOLEAN, BOOLEAN, OBJECT, ARRAY
+
+
+def kinds(column: pl.Series, missing: Sequence[str] = ()) -> Ints:
+    """The kind of each value of a JSON or String column. Texts in `missing` count as null."""
+    found: Ints = _KIND_OF_BYTE[to_json(column).bin.get(0).fill_null(0).to_numpy()]
+    if (found == FRACTION).any():
+        found[column.cast(pl.String).cast(pl.Int64, strict=False).is_not_null().to_numpy()] = WHOLE
+    if (quoted := found == TEXT).any():
+        texts = text(column)
+        found[quoted & flags(texts.cast(pl.Float64, strict=False).is_finite())] = QUOTED_NUMBER
+        found[flags(texts.is_in(missing))] = NULL
+    return found
+
+
+def has_no_float(column: pl.Series) -> bool:
+    """Whether a float would change a value of a JSON column: round a long id, or drop 007's 0s."""
+    return bool(column.cast(pl.String).str.contains(r'^"?-?(9\d{15}|\d{17,}|0\d+)"?$').any())
+
+
+def typed(column: pl.Series) -> pl.Series:
+    """A JSON column in the one type that holds all its values, or unchanged if there is none."""
+    if column.dtype != JSON:
+        return column
+    kind_of = kinds(column)
+    found = set(np.flatnonzero(np.bincount(kind_of)).tolist()) - {NULL}
+    tokens = column.cast(pl.String)
+    if not found:
+        return tokens.clear(len(tokens)).cast(pl.Null)
+    if found == {WHOLE}:
+        return tokens.cast(pl.Int64)
+    if found <= {TEXT, QUOTED_NUMBER}:
+        return text(column)
+    if found <= {WHOLE, FRACTION, QUOTED_NUMBER}:
+        return column if has_no_float(column) else text(column).cast(pl.Float64)
+    if TEXT in found and not (kinds(column, MISSING) == TEXT).any():
+        numeric = typed(column.set(pl.Series(kind_of == TEXT), None))
+        return numeric if numeric.dtype.is_numeric() else column
+    if found == {BOOLEAN}:
+        return tokens == "true"
+    if found in ({OBJECT}, {ARRAY}):
+        try:
+            return tokens.str.json_decode(infer_schema_length=None)
+        except pl.exceptions.PolarsError:
+            pass
+    return column
+
+
+def plain(rows: pl.DataFrame) -> pl.DataFrame:
+    """The frame as users get it: in ordinary types, and as text where values are of many."""
+    settled = (typed(column) for column in rows if column.dtype == JSON)
+    return rows.with_columns(text(each) if each.dtype == JSON else each for each in settled)
+
+
+def foreign(rows: pl.DataFrame) -> pl.DataFrame:
+    """A frame made elsewhere. Its bytes become Base64 text, since Binary means JSON here."""
+    wrapped = (column for column in rows if isinstance(column.dtype, pl.BaseExtension))
+    rows = rows.with_columns(column.ext.storage() for column in wrapped)
+    binary = {name: dtype for name, dtype in rows.schema.items() if _holds_bytes(dtype)}
+    return rows.with_columns(
+        _as_base64(pl.selectors.by_name(name).as_expr(), dtype).alias(name)
+        for name, dtype in binary.items()
+    )
+
+
+def _holds_bytes(dtype: Any) -> bool:
+    if isinstance(dtype, pl.Struct):
+        return any(_holds_bytes(field.dtype) for field in dtype.fields)
+    return _holds_bytes(dtype.inner) if isinstance(dtype, pl.List | pl.Array) else dtype == JSON
+
+
+def _as_base64(values: pl.Expr, dtype: Any) -> pl.Expr:
+    if isinstance(dtype, pl.Struct):
+        fields = (each for each in dtype.fields if _holds_bytes(each.dtype))
+        return values.struct.with_fields(_as_base64(pl.field(f.name), f.dtype) for f in fields)
+    if isinstance(dtype, pl.List | pl.Array):
+        return values.cast(pl.List(dtype.inner)).list.eval(_as_base64(pl.element(), dtype.inner))
+    return values.bin.encode("base64")
+
+
+def detached(rows: pl.DataFrame) -> pl.DataFrame:
+    """The frame in memory of its own, so that the batches that its text came in can be freed."""
+    own = (pl.Series(c.name, c.to_arrow()) if c.dtype in (pl.String, JSON) else c for c in rows)
+    return frame(own, len(rows))

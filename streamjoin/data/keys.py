@@ -1,0 +1,146 @@
+"""Keys: their text, and a dictionary from that text to small whole numbers."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from streamjoin.data import columns
+from streamjoin.kernels import bytewise
+from streamjoin.kernels.arrays import Bytes, Flags, Ints, grown
+from streamjoin.kernels.compiling import kernel
+
+_SEPARATOR = "\x1f"
+
+
+def key_text(parts: Sequence[pl.Series]) -> pl.Series:
+    """One text for each row's key columns. Null where any of them is absent or empty."""
+    texts = []
+    for part in parts:
+        text = columns.text(part.fill_nan(None) if part.dtype.is_float() else part)
+        empty = text == ""
+        texts.append(text.set(empty.fill_null(False), None) if empty.any() else text)
+    if len(texts) == 1:
+        return texts[0]
+    # Escaped, so that different columns never join into the same text.
+    special, escapes = ["\\", _SEPARATOR], ["\\\\", "\\" + _SEPARATOR]
+    escaped = [pl.lit(text).str.replace_many(special, escapes) for text in texts]
+    return pl.select(pl.concat_str(escaped, separator=_SEPARATOR)).to_series()
+
+
+class Keys:
+    """Numbers keys from 0 in the order in which they first appear."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._table = np.zeros(64, np.int64)
+        self._ends = np.zeros(1, np.int64)
+        self._bytes = np.zeros(0, np.uint8)
+
+    def number(self, texts: pl.Series) -> Ints:
+        offsets, data = columns.buffers(texts)
+        most = self.count + len(texts)
+        self._ends = grown(self._ends, most + 1)
+        self._bytes = grown(self._bytes, int(self._ends[self.count] + offsets[-1] - offsets[0]))
+        numbers, done = np.empty(len(texts), np.int64), 0
+        while True:
+            done, self.count = _number(
+                self._table, self._ends, self._bytes, self.count, offsets, data, done, numbers
+            )
+            if done == len(texts):
+                return numbers
+            smaller, self._table = self._table, np.zeros(len(self._table) * 4, np.int64)
+            _rehash(smaller, self._table)
+
+    def texts(self, numbers: Ints) -> pl.Series:
+        room = int((self._ends[numbers + 1] - self._ends[numbers]).sum())
+        fill = partial(_spell, self._ends, self._bytes, np.array(numbers))
+        return columns.filled(len(numbers), room, fill, as_text=True)
+
+    def size(self) -> int:
+        return self._table.nbytes + 8 * self.count + int(self._ends[self.count])
+
+
+@kernel
+def _number(
+    table: Ints,
+    ends: Ints,
+    known: Bytes,
+    count: int,
+    offsets: Ints,
+    data: Bytes,
+    start: int,
+    numbers: Ints,
+) -> tuple[int, int]:
+    """Number rows from `start` until the table is half full. A slot is hash << 32 | number + 1."""
+    mask = len(table) - 1
+    for row in range(start, len(numbers)):
+        at, length = offsets[row], offsets[row + 1] - offsets[row]
+        mixed = bytewise.digest(data, at, length)
+        slot = mixed & mask
+        while table[slot]:
+            number = (table[slot] & 0xFFFFFFFF) - 1
+            alike = table[slot] >> 32 == mixed and ends[number + 1] - ends[number] == length
+            if alike and bytewise.same(known, ends[number], data, at, length):
+                break
+            slot = (slot + 1) & mask
+        else:
+            if count * 2 > mask:
+                return row, count
+            number = count
+            ends[count + 1] = bytewise.copy(data, at, length, known, ends[count])
+            count += 1
+            table[slot] = mixed << 32 | count
+        numbers[row] = number
+    return len(numbers), count
+
+
+@kernel
+def _spell(
+    ends: Ints, known: Bytes, numbers: Ints, out: Bytes, offsets: Ints, valid: Flags
+) -> None:
+    at = offsets[0] = 0
+    for row, number in enumerate(numbers):
+        at = bytewise.copy(known, ends[number], ends[number + 1] - ends[number], out, at)
+        offsets[row + 1], valid[row] = at, True
+
+
+@kernel
+def _rehash(smaller: Ints, table: Ints) -> None:
+    mask = len(table) - 1
+    for entry in smaller:
+        if entry:
+            slot = entry >> 32 & mask
+            while table[slot]:
+                slot = (slot + 1) & mask
+            table[slot] = entry
+
+
+def murmur2(texts: Any) -> Ints:
+    """The hash by which Kafka's Java client places a key. Unlike Polars', it never changes."""
+    offsets, data = columns.buffers(texts)
+    hashes = np.empty(len(texts), np.int64)
+    _murmur2(offsets, data, hashes)
+    return hashes
+
+
+@kernel
+def _murmur2(offsets: Ints, data: Bytes, hashes: Ints) -> None:
+    factor, low = 0x5BD1E995, 0xFFFFFFFF
+    for row in range(len(hashes)):
+        at, end = offsets[row], offsets[row + 1]
+        mixed = 0x9747B28C ^ (end - at)
+        while at < end:
+            word = 0
+            for i in range(min(4, end - at)):
+                word |= int(data[np.uint64(at + i)]) << 8 * i
+            if end - at >= 4:
+                word = word * factor & low
+                mixed = (mixed * factor ^ (word ^ word >> 24) * factor) & low
+            else:
+                mixed = (mixed ^ word) * factor & low
+            at += 4
+        mixed = (mixed ^ mixed >> 13) * factor & low
+        hashes[row] = (mixed ^ mixed >> 15) & 0x7FFFFFFF

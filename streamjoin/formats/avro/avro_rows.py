@@ -1,0 +1,167 @@
+"""Avro messages to JSON ones, which are then read as any others are; and rows to Avro."""
+
+import io
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import fastavro
+import polars as pl
+
+from streamjoin.data import columns
+from streamjoin.errors import JobError
+from streamjoin.formats import python_rows, times
+
+# A schema registry's framing is a zero byte, the schema's id, and then the value.
+MAGIC, FRAME_BYTES = b"\0", 5
+# For each field, the types that it has had, as JSON text.
+Fields = dict[str, list[str]]
+
+
+def frame(schema_id: int) -> bytes:
+    return MAGIC + schema_id.to_bytes(FRAME_BYTES - 1)
+
+
+def parse(schema: Any, named: dict[str, Any] | None = None) -> Any:
+    """`named` has the types that it may refer to, and gets those that it defines."""
+    try:
+        return fastavro.parse_schema(schema, named_schemas=named)
+    # fastavro has no one error for a schema that is wrong.
+    except Exception as error:
+        raise ValueError(f"no Avro schema: {type(error).__name__}: {error}") from None
+
+
+def load(path: str | Path) -> dict[str, Any]:
+    """The schema of a record, from a file."""
+    try:
+        schema = json.loads(Path(path).read_bytes())
+        parse(schema)
+    except OSError as error:
+        raise JobError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise JobError(f"{path}: {error}") from None
+    if not isinstance(schema, dict) or schema["type"] != "record":
+        raise JobError(f"{path} must be the schema of a record")
+    return schema
+
+
+def to_json(payload: bytes, schema: Any) -> bytes | None:
+    """None unless the bytes are one value of the schema, no more and no less."""
+    stream = io.BytesIO(payload)
+    try:
+        text = python_rows.dumps(fastavro.schemaless_reader(stream, schema, None))
+    # Damaged bytes may end in any error.
+    except Exception:
+        return None
+    return text.encode() if stream.tell() == len(payload) else None
+
+
+def named_for_avro(rows: pl.DataFrame) -> pl.DataFrame:
+    """Avro's names take only letters, digits and underscores, so `PM2.5` becomes `PM2_5`."""
+    called = defaultdict(list)
+    for name in rows.columns:
+        called[re.sub(r"\W|^(?=\d|$)", "_", name, flags=re.ASCII)].append(name)
+    for name, given in called.items():
+        if len(given) > 1:
+            raise JobError(
+                f"{given[0]!r} and {given[1]!r} would both be {name} in Avro: rename one"
+            )
+    return rows.rename({given[0]: name for name, given in called.items()})
+
+
+def _timestamp(unit: str) -> str:
+    return json.dumps({"logicalType": f"timestamp-{unit}", "type": "long"})
+
+
+_OF_KIND = {
+    columns.WHOLE: '"long"',
+    columns.FRACTION: '"double"',
+    columns.BOOLEAN: '"boolean"',
+}
+
+
+def derived(rows: pl.DataFrame, timezone: str) -> tuple[Fields, list[dict[str, Any]]]:
+    """The types that the rows need, and the rows in them. Nested values become JSON text."""
+    fields, made = {}, []
+    for column in rows:
+        if isinstance(column.dtype, pl.Datetime):
+            fields[column.name] = [_timestamp("micros")]
+            made.append(_instants(column, timezone))
+            continue
+        # JSON has just the types that a value can then have.
+        values = columns.to_json(column)
+        kinds = pl.Series(columns.kinds(values))
+        if (nested := kinds.is_in([columns.OBJECT, columns.ARRAY])).any():
+            values = columns.to_json(values.cast(pl.String)).zip_with(nested, values)
+        found = (kind for kind in kinds.unique().sort() if kind != columns.NULL)
+        fields[column.name] = list(dict.fromkeys(_OF_KIND.get(kind, '"string"') for kind in found))
+        made.append(values)
+    return fields, python_rows.to_dicts(pl.DataFrame(made))
+
+
+def _instants(column: pl.Series, timezone: str) -> pl.Series:
+    """Null for what is no time."""
+    read = times.read(column, timezone)
+    instants = pl.Series(column.name, read.values // 1_000).cast(pl.Datetime("us", "UTC"))
+    for flagged in read.faults.values():
+        instants = instants.set(pl.Series(flagged), None)
+    return instants
+
+
+def fields_of(schema: Mapping[str, Any]) -> Fields:
+    return {
+        field["name"]: [
+            json.dumps(each, sort_keys=True) for each in _branches(field) if each != "null"
+        ]
+        for field in schema.get("fields", ())
+    }
+
+
+def _branches(field: Mapping[str, Any]) -> list[Any]:
+    return field["type"] if isinstance(field["type"], list) else [field["type"]]
+
+
+def widened(known: Fields, needed: Fields) -> Fields:
+    """Fields and types are only ever added, so each schema can read all that came before."""
+    return {
+        name: list(dict.fromkeys([*known.get(name, ()), *needed.get(name, ())]))
+        for name in known | needed
+    }
+
+
+def schema_of(fields: Fields, name: str) -> dict[str, Any]:
+    made = [
+        {"name": field, "type": ["null", *map(json.loads, types)], "default": None}
+        for field, types in fields.items()
+    ]
+    return {"type": "record", "name": name, "fields": made}
+
+
+def fitted(rows: pl.DataFrame, schema: Mapping[str, Any], timezone: str) -> list[dict[str, Any]]:
+    """The rows for a schema that the user gave. Its timestamps take times in any form."""
+    records = python_rows.to_dicts(rows)
+    for name, types in fields_of(schema).items():
+        if name in rows.columns and any('"timestamp-' in each for each in types):
+            for record, instant in zip(records, _instants(rows[name], timezone), strict=True):
+                # As text, a value that is no time cannot pass for a count of ticks.
+                record[name] = instant or (None if record[name] is None else str(record[name]))
+    return records
+
+
+def misfits(records: Sequence[Mapping[str, Any]], schema: Any) -> list[bool]:
+    """fastavro's writer would cut 21.5 to fit a long, so the rows are checked first."""
+    return [not fastavro.validate(record, schema, raise_errors=False) for record in records]
+
+
+def encode(records: Sequence[Mapping[str, Any]], schema: Any, prefix: bytes) -> pl.Series:
+    out, ends = io.BytesIO(), [0]
+    for record in records:
+        out.write(prefix)
+        fastavro.schemaless_writer(out, schema, record)
+        ends.append(out.tell())
+    data = out.getvalue()
+    return pl.Series([data[start:end] for start, end in pairwise(ends)], dtype=pl.Binary)

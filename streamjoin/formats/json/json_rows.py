@@ -1,0 +1,163 @@
+"""JSON messages to rows, and rows to JSON messages."""
+
+import json
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from streamjoin.data import columns, json_text
+from streamjoin.formats.decoded import Decoded
+from streamjoin.formats.json import json_scan
+from streamjoin.kernels.arrays import Bytes, Ints
+
+# Faust adds this field, which names a Python class, to every record that it writes.
+_FAUST = "__faust"
+_NESTED_FAUST = r',"__faust":\{"ns":"[^"\\]*"\}'
+
+
+def decode(offsets: Ints, data: Bytes) -> Decoded:
+    """Message i is data[offsets[i]:offsets[i + 1]]. Blank ones hold no rows, and are no fault."""
+    cells = np.empty(
+        (json_scan.occurrences(data, offsets, ord(":")), len(json_scan.CELL_FIELDS)), np.int64
+    )
+    message = np.empty(json_scan.occurrences(data, offsets, ord("{")), np.int64)
+    spans = np.zeros((json_scan.MOST_COLUMNS + 1, len(json_scan.NAME_FIELDS)), np.int64)
+    faults = np.zeros(len(offsets) - 1, np.int64)
+    rows, named, count = json_scan.scan(data, offsets, spans, cells, message, faults)
+    spelt = [_name(data[at : at + length].tobytes()) for at, length, *_ in spans[:named].tolist()]
+
+    def make(names: Sequence[str], start: int, stop: int) -> list[pl.Series]:
+        slots, length = {name: i for i, name in enumerate(names)}, stop - start
+        slot_of = np.array([slots[n] * length if n in slots else -1 for n in spelt], np.int64)
+        row_of = cells[:count, json_scan.CELL_ROW]
+        some = cells[bisect_left(row_of, start) : bisect_left(row_of, stop)]
+        size = some[-1, json_scan.CELL_END] - some[0, json_scan.CELL_START] if len(some) else 0
+        place = partial(json_scan.place, data, some, slot_of, start)
+        values = columns.placed(len(names) * length, int(size) * 4 // 3 + 1, place)
+        made = [values.slice(slot * length, length).alias(name) for name, slot in slots.items()]
+        return [_without_faust(column) for column in made] if _FAUST in spelt else made
+
+    return Decoded(
+        [name for name in dict.fromkeys(spelt) if name != _FAUST],
+        message[:rows],
+        make,
+        {
+            json_scan.REASONS[fault]: np.flatnonzero(faults == fault)
+            for fault in np.unique(faults[faults < 0]).tolist()
+        },
+        np.flatnonzero(faults == json_scan.BLANK),
+    )
+
+
+def _without_faust(column: pl.Series) -> pl.Series:
+    return column.cast(pl.String).str.replace_all(_NESTED_FAUST, "").cast(columns.JSON)
+
+
+def _name(token: bytes) -> str:
+    name: str = json.loads(token)
+    # Half a surrogate pair, or a NUL, is valid JSON but cannot name an Arrow column, and Polars
+    # takes a name like ^this$ for a pattern.
+    name = f"\\{name}" if name == "*" or name[:1] + name[-1:] == "^$" else name
+    return name.encode(errors="backslashreplace").decode().replace("\0", "\\0")
+
+
+def spread(outer: Decoded, field: str) -> Decoded:
+    """A row for each object in the array `field`, with the other fields of its message."""
+    arrays = columns.to_json(column(outer.take(roots(outer.names, [field]), 0, len(outer)), field))
+    # A message without the array is a row as it is.
+    inner = decode(*columns.buffers(arrays.fill_null(b"{}")))
+    unreadable = dict(outer.unreadable)
+    if inner.unreadable:
+        faulty = np.concatenate(list(inner.unreadable.values()))
+        unreadable[f"not an array of objects: {field}"] = outer.message[np.sort(faulty)]
+
+    def make(names: Sequence[str], start: int, stop: int) -> list[pl.Series]:
+        owner = inner.message[start:stop]
+        first, last = (int(owner[0]), int(owner[-1]) + 1) if len(owner) else (0, 0)
+        shared, own = outer.take(names, first, last), inner.take(names, start, stop)
+        return [_either(own[name], shared[name].gather(owner - first)) for name in names]
+
+    shared_names = [name for name in outer.names if name != field]
+    names = list(dict.fromkeys(shared_names + inner.names))
+    return Decoded(names, outer.message[inner.message], make, unreadable, outer.blank)
+
+
+def roots(names: Iterable[str], paths: Collection[str]) -> list[str]:
+    """Those of the names that these columns, or paths such as `device.id`, may be in."""
+    return [name for name in names if any(f"{path}.".startswith(f"{name}.") for path in paths)]
+
+
+def _either(first: pl.Series, second: pl.Series) -> pl.Series:
+    if first.dtype == pl.Null or second.dtype == pl.Null:
+        return second if first.dtype == pl.Null else first
+    return columns.to_json(first).fill_null(columns.to_json(second))
+
+
+def encode(rows: pl.DataFrame) -> pl.Series:
+    """Each row as a JSON object."""
+    return pl.Series(objects(rows))
+
+
+def encode_lines(rows: pl.DataFrame) -> Bytes:
+    offsets, data = columns.buffers(objects(rows, "\n"))
+    return data[: offsets[-1]]
+
+
+def objects(rows: pl.DataFrame, ending: str = "") -> Any:
+    """An Arrow array of text. Rows are measured first, then filled a column at a time."""
+    names = (json.dumps(name, ensure_ascii=False) for name in rows.columns)
+    labels = [_bytes(f"{',' if i else '{'}{name}:") for i, name in enumerate(names)]
+    close = _bytes(("}" if labels else "{}") + ending)
+    values = [columns.parts(columns.json_texts(each)) for each in rows]
+    sizes = np.full(len(rows), sum(map(len, [*labels, close])))
+    for starts, _, present in values:
+        json_text.measure(starts, present, sizes)
+    ends, offsets = columns.allocate(len(rows) + 1, np.int64)
+    offsets[0], offsets[1:] = 0, np.cumsum(sizes)
+    content, out = columns.allocate(int(offsets[-1]), np.uint8)
+    cursors = offsets[:-1].copy()
+    for label, value in zip(labels, values, strict=True):
+        json_text.append_field(label, *value, out, cursors)
+    json_text.append_text(close, out, cursors)
+    return pa.Array.from_buffers(pa.large_string(), len(rows), [None, ends, content])
+
+
+def _bytes(text: str) -> Bytes:
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+def column(rows: pl.DataFrame, name: str) -> pl.Series:
+    """The column of that name, which may be a path such as `device.id`. Null where absent."""
+    found = find(rows, name)
+    return columns.repeated(None, len(rows)).alias(name) if found is None else found
+
+
+def find(rows: pl.DataFrame, name: str) -> pl.Series | None:
+    found: pl.Series | None = rows.get_column(name, default=None)
+    for dot in (i for i, letter in enumerate(name) if letter == "."):
+        parent, path = rows.get_column(name[:dot], default=None), name[dot + 1 :]
+        inner = None if parent is None else find(_fields(parent, path), path)
+        if inner is not None:
+            found = (inner if found is None else _either(found, inner)).alias(name)
+    return found
+
+
+def _fields(parent: pl.Series, path: str) -> pl.DataFrame:
+    """The fields of a column of objects that the path may lead through."""
+    if isinstance(parent.dtype, pl.Struct):
+        return parent.struct.unnest()
+    if parent.dtype != columns.JSON:
+        return pl.DataFrame()
+    empty = pl.Series([b"{}"])
+    whole = parent.zip_with(parent.bin.starts_with(b"{").fill_null(False), empty)
+    decoded = decode(*columns.buffers(whole))
+    fields = decoded.take(roots(decoded.names, [path]), 0, len(decoded))
+    if len(decoded) == len(parent) or not fields.width:
+        return fields
+    row_of = pl.Series(dtype=pl.Int64).clear(len(parent))
+    return fields[row_of.scatter(decoded.message, np.arange(len(decoded)))]

@@ -1,0 +1,36 @@
+"""The array types that kernels take, and arrays that grow."""
+
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Bytes = NDArray[np.uint8]
+
+_Array = TypeVar("_Array", bound=NDArray[Any])
+
+
+# glibc maps each large array anew, and the kernel zeroes it page by page, until one that large has
+# been freed. Freeing this one makes it reuse the memory of all up to its size instead.
+np.empty(31 << 20, np.uint8)
+
+
+def grown(array: _Array, length: int, fill: int = 0) -> _Array:
+    """`array` with room for at least `length` rows, new ones set to `fill`."""
+    if length <= len(array):
+        return array
+    # Zeroed pages cost no memory until they are written.
+    larger = np.zeros((max(length, len(array) * 2), *array.shape[1:]), array.dtype)
+    larger[: len(array)] = array
+    if fill:
+        larger[len(array) :] = fill
+    return cast(_Array, larger)
+
+
+def ranges(starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+    """Every member of the ranges [start, start + length), and which range each is from."""
+    owner = np.repeat(np.arange(len(starts)), lengths)
+    return np.arange(len(owner)) + (starts - (np.cumsum(lengths) - lengths))[owner], owner

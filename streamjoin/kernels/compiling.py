@@ -1,0 +1,54 @@
+"""The decorators that make a function a compiled kernel."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numba.core.caching
+import numba.core.event
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class _Announcer(numba.core.event.Listener):  # type: ignore[misc]
+    _told = False
+
+    def on_start(self, event: Any) -> None:
+        if not self._told and event.data["dispatcher"].__module__.startswith("streamjoin"):
+            self._told = True
+            logging.getLogger("streamjoin").info("Compiling kernels, which happens only once…")
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
+numba.core.event.register("numba:compile", _Announcer())
+
+
+class _Cache(numba.core.caching.FunctionCache):  # type: ignore[misc]
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first import its whole compiler, a third of our start-up, to load a file."""
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
+
+# Without Numba's runtime, passing an array costs no reference counting.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile a function that allocates nothing: its caller hands it every array."""
+    compiled = numba.njit(forceinline=True, **_OPTIONS)(function)
+    compiled._cache = _Cache(function)
+    return cast(_Function, compiled)
+
+
+def inlined(function: _Function) -> _Function:
+    """A part of kernels, which Python must not call.
+
+    Keep it in their file, or in `bytewise`: their cache notices no edit to another.
+    """
+    return cast(
+        _Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    )

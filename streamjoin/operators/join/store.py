@@ -1,0 +1,174 @@
+"""The window store that every algorithm shares: each input's rows, numbered as they came."""
+
+import heapq
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from streamjoin.data.batch import Batch
+from streamjoin.data.keys import Keys
+from streamjoin.kernels.arrays import Flags, Floats, Ints, grown
+from streamjoin.kernels.compiling import kernel
+from streamjoin.plan.joins import JoinWindow
+from streamjoin.state.row_buffer import RowBuffer
+from streamjoin.windows.durations import END, START
+
+RESULTS_AT_ONCE = 65_536
+
+
+class Side:
+    """One input's rows. The arrays have room beyond `count`."""
+
+    def __init__(self, order_width: int, bands: int) -> None:
+        self.count = 0
+        self.rows = RowBuffer()
+        self.time, self.key, self.rank = np.zeros((3, 0), np.int64)
+        self.order = np.zeros((0, order_width), np.int64)
+        self.bands = np.zeros((0, bands))
+        self.matched = np.zeros(0, np.bool_)
+        # Rows not yet seen to expire, in groups by their earliest time. Kept only if watched.
+        self.unexpired: list[tuple[int, int, Ints]] = []
+
+    def add(self, batch: Batch, keys: Ints, ranks: Ints | None, bands: Floats) -> None:
+        start, self.count = self.count, self.count + len(batch)
+        self.rows.add(batch.rows)
+        fields = {"time": batch.time, "key": keys, "bands": bands, "matched": False}
+        fields |= {"order": batch.order} if self.order.shape[1] else {}
+        fields |= {} if ranks is None else {"rank": ranks}
+        for name, values in fields.items():
+            array = grown(getattr(self, name), self.count)
+            array[start : self.count] = values
+            setattr(self, name, array)
+
+    def size(self) -> int:
+        return self.rows.size() + 8 * self.count * (7 + self.order.shape[1] + self.bands.shape[1])
+
+
+@dataclass(frozen=True)
+class Probe:
+    """An input's newest rows, from `start` on, which look for matches."""
+
+    port: int
+    start: int
+    # In a tuple window, the rank that each input had reached when each of these rows came.
+    limits: Ints
+
+
+class Store:
+    def __init__(
+        self, window: JoinWindow, order_widths: Sequence[int], bands: int, *, watched: bool
+    ) -> None:
+        """If `watched`, `expire` reports each row once."""
+        self.window, self._watched = window, watched
+        self.keys = Keys()
+        self.sides = [Side(width, bands) for width in order_widths]
+        # A row's rank counts its input's earlier rows: those with its key, or all of them.
+        self.reached = np.zeros((0, len(self.sides)), np.int64)
+        self.seen = np.zeros(0, np.int64)
+
+    def add(self, port: int, batch: Batch, keys: Ints, ranks: Ints | None, bands: Floats) -> int:
+        side = self.sides[port]
+        start = side.count
+        side.add(batch, keys, ranks, bands)
+        if self._watched and len(batch):
+            rows = np.arange(start, side.count)
+            heapq.heappush(side.unexpired, (int(batch.time.min()), start, rows))
+        return start
+
+    def count(self, ports: Ints, keys: Ints, times: Ints) -> Ints:
+        """Rank rows of all inputs, given in order. Returns each row's `Probe.limits`."""
+        self.reached = grown(self.reached, self.keys.count)
+        self.seen = grown(self.seen, self.keys.count)
+        limits = np.empty((len(keys), len(self.sides)), np.int64)
+        window = self.window
+        counters = keys if window.per_key else np.zeros_like(keys)
+        _count(ports, counters, times, self.reached, self.seen, window.last, window.forget, limits)
+        return limits
+
+    def deadlines(self, port: int, times: Ints) -> Ints:
+        """The latest time of a row that could match these."""
+        step = self.window.step
+        return (times if step == 1 else times // step * step) + self.window.reach(port)[1]
+
+    def expired(self, port: int, rows: Ints | slice, watermark: int) -> Flags:
+        """Which of these rows no row to come can match."""
+        window, side = self.window, self.sides[port]
+        times = side.time[rows]
+        never_met = window.kind == "lookup" or (window.kind == "asof" and port == 0)
+        gone = np.full(len(times), never_met or watermark == END)
+        if window.timed:
+            gone |= self.deadlines(port, times) < watermark
+        if window.last and len(times):
+            counters = side.key[rows] if window.per_key else 0
+            gone |= side.rank[rows] < self.reached[counters, port] - window.last
+            gone |= self.seen[counters] < max(watermark - window.forget, START)
+        return gone
+
+    def expire(self, port: int, watermark: int) -> Ints:
+        """The rows that have expired since it was last asked."""
+        heap, groups = self.sides[port].unexpired, []
+        by_time = self.window.kind == "time" and watermark < END
+        if self.window.kind == "bounded" and watermark < END:
+            return np.empty(0, np.int64)
+        while heap and not (by_time and self.deadlines(port, np.array(heap[0][0])) >= watermark):
+            groups.append(heapq.heappop(heap)[2])
+        rows: Ints = np.concatenate(groups) if groups else np.empty(0, np.int64)
+        gone = self.expired(port, rows, watermark)
+        if len(rest := rows[~gone]):
+            heapq.heappush(heap, (int(self.sides[port].time[rest].min()), int(rest[0]), rest))
+        return rows.compress(gone)
+
+    def unmatched_times(self, port: int) -> Ints:
+        side = self.sides[port]
+        rows = np.concatenate([np.empty(0, np.int64), *(group[2] for group in side.unexpired)])
+        times: Ints = side.time[rows[~side.matched[rows]]]
+        return times
+
+    def key_texts(self, port: int, rows: Ints) -> pl.Series:
+        return self.keys.texts(self.sides[port].key[rows])
+
+    def size(self) -> int:
+        return self.keys.size() + self.reached.nbytes + sum(side.size() for side in self.sides)
+
+
+@kernel
+def _count(
+    ports: Ints,
+    counters: Ints,
+    times: Ints,
+    reached: Ints,
+    seen: Ints,
+    last: int,
+    forget: int,
+    limits: Ints,
+) -> None:
+    for row in range(len(ports)):
+        counter = counters[row]
+        # Skipping a window's worth of ranks puts every earlier row out of reach.
+        skip = last if times[row] - seen[counter] > forget else 0
+        seen[counter] = times[row]
+        for port in range(reached.shape[1]):
+            reached[counter, port] += skip
+            limits[row, port] = reached[counter, port]
+        reached[counter, ports[row]] += 1
+
+
+class Algorithm(ABC):
+    """Finds the rows that meet by key and window. It may also find some that a band rules out."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    @abstractmethod
+    def insert(self, port: int, start: int) -> None:
+        """Take note of an input's rows from `start` on."""
+
+    @abstractmethod
+    def probe(self, probes: Sequence[Probe]) -> Iterator[Ints]:
+        """Bounded arrays of (input, result): the number of each result's row in each input."""
+
+    def remove(self, port: int, rows: Ints) -> None:  # noqa: B027
+        """Take note that rows have expired. Most algorithms just never match them."""

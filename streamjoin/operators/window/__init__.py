@@ -1,0 +1,1 @@
+"""Operators that cut a stream into windows."""

@@ -1,0 +1,1 @@
+"""What operators keep between batches."""

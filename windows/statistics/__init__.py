@@ -1,0 +1,1 @@
+"""Aggregates that estimate and test."""
