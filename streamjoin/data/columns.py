@@ -14,6 +14,8 @@ import polars as pl
 import pyarrow as pa
 
 from streamjoin.data import json_text
+from streamjoin.data import numbers as number
+from streamjoin.data.numbers import NUMBER
 from streamjoin.errors import RunError
 from streamjoin.kernels.arrays import Bytes, Flags, Floats, Ints
 
@@ -127,6 +129,8 @@ def flags(column: pl.Series) -> Flags:
 
 def text(column: pl.Series) -> pl.Series:
     """Each value as text, without JSON's quotes and escapes: what keys compare by."""
+    if column.dtype == NUMBER:
+        return number.texts(column)
     if column.dtype != JSON:
         return text(to_json(column)) if column.dtype.is_nested() else column.cast(pl.String)
     starts, data, present = parts(column)
@@ -134,7 +138,14 @@ def text(column: pl.Series) -> pl.Series:
     return filled(len(column), int(starts[-1] - starts[0]), fill, as_text=True).alias(column.name)
 
 
+def is_untyped(column: pl.Series) -> bool:
+    """Whether its values each have a kind of their own. Any other column's type is final."""
+    return column.dtype in (JSON, NUMBER, pl.Null)
+
+
 def is_missing(column: pl.Series) -> Flags:
+    """Null, NaN, and among text the words that stand for no value, such as NA."""
+    column = number.floats(column) if column.dtype == NUMBER else column
     if column.dtype.is_float():
         return flags(column.fill_nan(None).is_null())
     if column.dtype in (JSON, pl.String):
@@ -145,18 +156,44 @@ def is_missing(column: pl.Series) -> Flags:
 
 
 def numbers(column: pl.Series) -> tuple[Floats, Flags]:
-    """Each value as a number, NaN where it is missing; and which values are no numbers."""
+    """Each value as a float, NaN where it is missing; and which values are no numbers."""
+    column = number.floats(column) if column.dtype == NUMBER else column
     if column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null):
         values = column.cast(pl.Float64).to_numpy()
         return values, np.isinf(values)
+    return _parse(column, exactly=False)[::2]
+
+
+def exact(column: pl.Series) -> tuple[pl.Series, Flags]:
+    """Each value as a NUMBER; and which are none, or are whole but need more than 64 bits."""
+    if column.dtype == NUMBER:
+        return column, numbers(column)[1]
+    if column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null):
+        made = number.from_typed(column.fill_nan(None) if column.dtype.is_float() else column)
+        if column.dtype.is_integer():
+            return made, (number.wholes(made).is_null() & column.is_not_null()).to_numpy()
+        return made, numbers(column)[1]
+    values, wholes, bad = _parse(column, exactly=True)
+    if len(huge := np.flatnonzero(np.abs(values) >= 2.0**63)):
+        digits = text(column[huge]).str.contains(r"^\s*[-+]?\d+\s*$")
+        bad[huge] |= (digits & wholes[huge].is_null()).to_numpy()
+    values[bad] = np.nan
+    return number.of(pl.Series(column.name, values, nan_to_null=True), wholes), bad
+
+
+def _parse(column: pl.Series, *, exactly: bool) -> tuple[Floats, pl.Series, Flags]:
+    """Text or JSON as floats, if wanted as integers too, and which values are neither."""
     tokens = column.cast(pl.String) if column.dtype == JSON else text(column)
     values = tokens.cast(pl.Float64, strict=False).to_numpy(writable=True)
+    wholes = (tokens if exactly else tokens.clear()).cast(pl.Int64, strict=False)
     bad = np.zeros(len(values), np.bool_)
     if len(odd := np.flatnonzero(~np.isfinite(values))):
-        texts = text(column[odd]).str.strip_chars()
+        texts = text(column[odd]).str.strip_chars().replace({"true": "1", "false": "0"})
         values[odd] = texts.cast(pl.Float64, strict=False).to_numpy()
         bad[odd] = ~np.isfinite(values[odd]) & ~is_missing(texts)
-    return values, bad
+        if exactly:
+            wholes = wholes.scatter(odd, texts.cast(pl.Int64, strict=False))
+    return values, wholes, bad
 
 
 def to_json(column: pl.Series) -> pl.Series:
@@ -169,6 +206,8 @@ def json_texts(column: pl.Series) -> Any:
     dtype = column.dtype
     if dtype == JSON:
         return column
+    if dtype == NUMBER:
+        return number.texts(column)
     if dtype.is_float() and not (finite := column.is_finite()).all():
         column = column.set(~finite.fill_null(True), None)
     if dtype.is_numeric() or dtype in (pl.Boolean, pl.Null):
@@ -231,6 +270,9 @@ def has_no_float(column: pl.Series) -> bool:
 
 def typed(column: pl.Series) -> pl.Series:
     """A JSON column in the one type that holds all its values, or unchanged if there is none."""
+    if column.dtype == NUMBER and (column := number.narrowed(column)).dtype == NUMBER:
+        rounds = (number.wholes(column).cast(pl.Float64).abs() >= number.EXACT_FLOATS).any()
+        return to_json(column) if rounds else number.floats(column)
     if column.dtype != JSON:
         return column
     kind_of = kinds(column)
@@ -259,7 +301,7 @@ def typed(column: pl.Series) -> pl.Series:
 
 def plain(rows: pl.DataFrame) -> pl.DataFrame:
     """The frame as users get it: in ordinary types, and as text where values are of many."""
-    settled = (typed(column) for column in rows if column.dtype == JSON)
+    settled = (typed(column) for column in rows if is_untyped(column))
     return rows.with_columns(text(each) if each.dtype == JSON else each for each in settled)
 
 

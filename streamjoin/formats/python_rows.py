@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
+from streamjoin.data.numbers import NUMBER
 
 
 def to_dicts(rows: pl.DataFrame) -> list[dict[str, Any]]:
@@ -19,6 +20,7 @@ def to_dicts(rows: pl.DataFrame) -> list[dict[str, Any]]:
 
 
 def _values(series: pl.Series) -> list[Any]:
+    series = columns.to_json(series) if series.dtype == NUMBER else series
     if series.dtype != columns.JSON:
         return series.to_list()
     array = series.cast(pl.String).fill_null("null").str.join(",").item()
