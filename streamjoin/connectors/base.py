@@ -15,7 +15,7 @@ import polars as pl
 import pyarrow as pa
 
 from streamjoin.data.batch import OFFSET_BITS, Rejects
-from streamjoin.errors import RunError
+from streamjoin.errors import JobError, RunError
 from streamjoin.kernels.arrays import Ints
 
 NO_STOP = 1 << OFFSET_BITS
@@ -36,6 +36,42 @@ class LostInputError(RunError):
             "retention removed it, or the topic was made anew. "
             "`streamjoin reset` starts the job over"
         )
+
+
+class TruncatedInputError(RunError):
+    def __init__(self, topic: str, partition: int, cut: int, offset: int) -> None:
+        super().__init__(
+            f"partition {partition} of {topic} was cut back to offset {cut} after the job had read "
+            f"up to {offset}, as by an unclean leader election or a restored backup, so its "
+            "offsets now mean other messages. `streamjoin reset` starts the job over"
+        )
+
+
+class ForeignGroupError(JobError):
+    def __init__(self, name: str, evidence: str) -> None:
+        super().__init__(
+            f"the consumer group {name} {evidence} by another application, whose offsets the job "
+            "would overwrite: give the job another --name"
+        )
+
+
+class Group(NamedTuple):
+    """The consumer group of a job's name."""
+
+    # The worker that each task is given to.
+    owners: Mapping[int, str] = {}
+    # Whether its members are another application's.
+    has_strangers: bool = False
+    # The topics with offsets that carry our signature, and those with offsets that do not.
+    signed: frozenset[str] = frozenset()
+    unsigned: frozenset[str] = frozenset()
+
+
+class Bookmark(NamedTuple):
+    """An offset to go on from, and the leader epoch of the message before it."""
+
+    offset: int
+    epoch: int
 
 
 class Extent(NamedTuple):
@@ -70,6 +106,8 @@ class Fetch:
     partitions: int = 1
     # Parts of a file that are no rows.
     rejects: Sequence[Rejects] = ()
+    # For each partition that moved on: the leader epoch of its last message.
+    epochs: Mapping[int, int] = field(default_factory=dict)
 
 
 class Reader(Protocol):
@@ -123,6 +161,9 @@ class Membership(Protocol):
 
 class Cluster(Protocol):
     def now(self) -> int: ...
+
+    def outage(self) -> tuple[float, str] | None:
+        """For how many seconds we have been waiting for the cluster, and why."""
 
     async def extents(self, topic: str) -> dict[int, Extent]:
         """Each partition's offsets; nothing if there is no such topic."""

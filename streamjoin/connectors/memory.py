@@ -67,6 +67,9 @@ class MemoryCluster:
     def now(self) -> int:
         return self._clock
 
+    def outage(self) -> None:
+        return None
+
     def advance(self, elapsed: int) -> None:
         self._clock += elapsed
         self.wake()

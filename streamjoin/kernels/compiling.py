@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -15,9 +17,14 @@ class _Announcer(numba.core.event.Listener):  # type: ignore[misc]
     _told = False
 
     def on_start(self, event: Any) -> None:
-        if not self._told and event.data["dispatcher"].__module__.startswith("streamjoin"):
+        dispatcher = event.data["dispatcher"]
+        if not self._told and dispatcher.__module__.startswith("streamjoin"):
             self._told = True
-            logging.getLogger("streamjoin").info("Compiling kernels, which happens only once…")
+            logging.getLogger("streamjoin").info(
+                "Compiling kernels, which happens only once…"
+                if getattr(dispatcher._cache, "is_writable", True)
+                else "Compiling kernels. To keep them, set NUMBA_CACHE_DIR to a writable folder"
+            )
 
     def on_end(self, event: Any) -> None:
         pass
@@ -26,7 +33,32 @@ class _Announcer(numba.core.event.Listener):  # type: ignore[misc]
 numba.core.event.register("numba:compile", _Announcer())
 
 
+class _ReadOnlyLocator(numba.core.caching.InTreeCacheLocator):  # type: ignore[misc]
+    """The last resort, as in a read-only container: the kernels that its image was built with."""
+
+    @classmethod
+    def from_function(cls, function: Any, file: str) -> Any:
+        locator = cls(function, file)
+        if folder := numba.config.CACHE_DIR:
+            locator._cache_path = str(Path(folder, cls.get_suitable_cache_subpath(file)))
+        return locator
+
+
+class _Locating(numba.core.caching.CompileResultCacheImpl):  # type: ignore[misc]
+    _locator_classes = (*numba.core.caching.CacheImpl._locator_classes, _ReadOnlyLocator)
+
+
 class _Cache(numba.core.caching.FunctionCache):  # type: ignore[misc]
+    _impl_class = _Locating
+
+    @property
+    def is_writable(self) -> bool:
+        return not isinstance(self._impl.locator, _ReadOnlyLocator)
+
+    def _guard_against_spurious_io_errors(self) -> Any:
+        """A folder that is read-only or full costs a compilation, and no more."""
+        return suppress(OSError)
+
     def load_overload(self, signature: Any, context: Any) -> Any:
         """Numba would first import its whole compiler, a third of our start-up, to load a file."""
         with self._guard_against_spurious_io_errors():

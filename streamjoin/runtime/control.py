@@ -17,7 +17,7 @@ async def status(brokers: str, name: str) -> list[Json]:
         record = await journal.read_record(cluster, name)
         if record is None:
             raise JobError(f"there is no job {name} at {brokers}")
-        owners = await cluster.task_owners(name)
+        owners = (await cluster.group(name)).owners
         ends: dict[str, Any] = {}
         for feed, place in record["inputs"].items():
             topic = locate(place["topic"])
@@ -50,7 +50,7 @@ async def reset(brokers: str, name: str) -> None:
         record = await journal.read_record(cluster, name)
         # A worker that was killed stays in the group until its session runs out.
         for _ in range(2 * (SESSION_SECONDS + 2)):
-            if not (owners := await cluster.task_owners(name)):
+            if not (owners := (await cluster.group(name)).owners):
                 break
             await asyncio.sleep(0.5)
         else:

@@ -19,9 +19,21 @@ class Health:
     def problem(self) -> str | None:
         """Why the job is stuck, if it is. Quiet input, a backlog and standing by are not that."""
         context = self.worker.context
-        for brokers, cluster in context.clusters.items():
-            if (seconds := getattr(cluster, "outage_seconds", 0)) > self._stuck_seconds:
-                return f"Kafka at {brokers} has not answered for {seconds:.0f} s"
+        outages = [
+            (*outage, brokers)
+            for brokers, cluster in context.clusters.items()
+            if (outage := cluster.outage())
+        ]
+        stuck = self._stuck_task()
+        if outages:
+            seconds, cause, brokers = max(outages)
+            # A task that waits for Kafka is stuck because of that.
+            if stuck or seconds > self._stuck_seconds:
+                return f"Kafka at {brokers} has not answered for {seconds:.0f} s: {cause}"
+        return stuck
+
+    def _stuck_task(self) -> str | None:
+        context = self.worker.context
         for index, (first, last, cause) in context.stats.setbacks.items():
             # Setbacks that have ceased are over, though there may be nothing to commit.
             if time.monotonic() - last < self._stuck_seconds < last - first:

@@ -3,32 +3,29 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-from aiokafka import TopicPartition, errors
-from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, RecordsToDelete
-from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
-from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment
-from aiokafka.protocol.admin import CreateTopicsRequest, DeleteGroupsRequest
+from aiokafka import errors
+from aiokafka.protocol import admin
 from aiokafka.protocol.offset import OffsetRequest
 
-from streamjoin.connectors.base import Extent
-from streamjoin.connectors.kafka import client_logs
-from streamjoin.connectors.kafka.client import READ_COMMITTED, Connection, raise_for
-from streamjoin.connectors.kafka.group import GroupMember
+from streamjoin.connectors.base import Bookmark, Extent, Group
+from streamjoin.connectors.kafka import client_logs, protocol
+from streamjoin.connectors.kafka.client import Connection
+from streamjoin.connectors.kafka.group import GroupMember, delete_group, describe_group
+from streamjoin.connectors.kafka.protocol import READ_COMMITTED, Layout, PassingError, raise_for
 from streamjoin.connectors.kafka.reader import KafkaReader
 from streamjoin.connectors.kafka.security import client_settings
 from streamjoin.connectors.kafka.writer import KafkaWriter
-from streamjoin.errors import RunError
 
 log = logging.getLogger("streamjoin")
 client_logs.install()
 
 _EARLIEST, _LATEST = -2, -1
-_DEFAULT_BATCH_LIMIT = 1 << 20
-_Result = TypeVar("_Result")
+_DEFAULT_BATCH_LIMIT = 1_000_000
+_ADMIN_TIMEOUT_MS = 10_000
 
 
 class KafkaCluster:
@@ -37,154 +34,167 @@ class KafkaCluster:
         # What every client of this cluster is made with.
         self.settings: dict[str, Any] = {"bootstrap_servers": brokers, "client_id": "streamjoin"}
         self.settings |= client_settings(client_config)
+        self._may_trim = True
 
     async def __aenter__(self) -> Self:
         """Fails at once if no broker answers. From then on, an outage is waited out."""
         self._connection = await Connection.open(self.settings)
-        self._admin: Any = None
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._connection.close()
-        if self._admin:
-            await self._admin.close()
 
     def now(self) -> int:
         return time.time_ns()
 
-    @property
-    def outage_seconds(self) -> float:
-        return self._connection.outage_seconds()
+    def outage(self) -> tuple[float, str] | None:
+        return self._connection.outage.longest()
 
-    async def admin(self, request: Callable[[Any], Awaitable[_Result]]) -> _Result:
-        async def attempt() -> _Result:
-            if not self._admin:
-                admin = AIOKafkaAdminClient(**self.settings)
-                await admin.start()
-                self._admin = admin
-            return await request(self._admin)
+    async def _layout(self, topic: str) -> Layout | None:
+        return await self._connection.patiently(lambda: self._connection.layout(topic))
 
-        return await self._connection.patiently(attempt)
+    async def _leaders(self, topic: str) -> dict[int, int]:
+        layout = await self._connection.layout(topic)
+        leaders = layout.leaders if layout else {}
+        if leaderless := [partition for partition, node in leaders.items() if node < 0]:
+            raise PassingError(f"partition {leaderless[0]} of {topic} has no leader")
+        return leaders
 
-    async def _offsets(self, topic: str, stamp: int, isolation: int) -> dict[int, int]:
-        async def attempt() -> dict[int, int]:
-            leaders, found = await self._connection.leaders(topic), {}
-            for node in set(leaders.values()):
-                asked = [(partition, stamp) for partition in leaders if leaders[partition] == node]
-                response = await self._connection.send(
-                    node, OffsetRequest(-1, isolation, [(topic, asked)])
-                )
-                for partition, error, _, offset, *_ in response.topics[0][1]:
-                    raise_for(error, topic)
-                    found[partition] = offset
+    async def topic_id(self, topic: str) -> str:
+        layout = await self._layout(topic)
+        return layout.id if layout else ""
+
+    async def _offsets(self, topic: str, *asked: tuple[int, int]) -> dict[int, list[int]]:
+        """For each partition, the offset of each (timestamp, isolation level)."""
+
+        async def attempt() -> dict[int, list[int]]:
+            leaders = await self._leaders(topic)
+            found: dict[int, list[int]] = {partition: [] for partition in sorted(leaders)}
+            for stamp, isolation in asked:
+                for node in set(leaders.values()):
+                    own = [
+                        (partition, stamp) for partition in leaders if leaders[partition] == node
+                    ]
+                    response = await self._connection.send(
+                        node, OffsetRequest(-1, isolation, [(topic, own)])
+                    )
+                    for partition, error, _, offset, *_ in response.topics[0][1]:
+                        raise_for(error, topic, reading=True)
+                        found[partition].append(offset)
             return found
 
         return await self._connection.patiently(attempt)
 
     async def extents(self, topic: str) -> dict[int, Extent]:
-        first = await self._offsets(topic, _EARLIEST, 0)
-        stable = await self._offsets(topic, _LATEST, READ_COMMITTED)
-        end = await self._offsets(topic, _LATEST, 0)
-        return {
-            p: Extent(first[p], stable[p], end[p])
-            for p in sorted(first)
-            if p in stable and p in end
-        }
+        found = await self._offsets(topic, (_EARLIEST, 0), (_LATEST, READ_COMMITTED), (_LATEST, 0))
+        return {partition: Extent(*offsets) for partition, offsets in found.items()}
 
     async def offsets_at(self, topic: str, time: int) -> dict[int, int]:
-        ends = await self._offsets(topic, _LATEST, READ_COMMITTED)
-        found = await self._offsets(topic, max(time // 1_000_000, 0), READ_COMMITTED)
-        return {
-            partition: found[partition] if found[partition] >= 0 else ends[partition]
-            for partition in ends
-        }
+        stamp = max(time // 1_000_000, 0)
+        found = await self._offsets(topic, (_LATEST, READ_COMMITTED), (stamp, READ_COMMITTED))
+        return {partition: end if at < 0 else at for partition, (end, at) in found.items()}
 
     async def _partitions(self, topic: str, at_least: int = 0) -> int:
-        while (
-            len(
-                leaders := await self._connection.patiently(lambda: self._connection.leaders(topic))
-            )
-            < at_least
-        ):
-            await asyncio.sleep(0.02)
-        return len(leaders)
+        with self._connection.outage.waiting(f"{topic} is not there yet"):
+            while True:
+                layout = await self._layout(topic)
+                if (count := len(layout.leaders) if layout else 0) >= at_least:
+                    return count
+                await asyncio.sleep(0.02)
+
+    async def _change(self, topic: str, request: Any, done_already: type[Exception]) -> None:
+        """Another worker may have been quicker."""
+
+        async def attempt() -> None:
+            _, error, message = (await self._connection.send(None, request)).topic_errors[0]
+            with suppress(done_already):
+                raise_for(error, f"{topic}: {message}")
+
+        await self._connection.patiently(attempt)
 
     async def create(
         self, topic: str, partitions: int | None = None, config: Mapping[str, str] = {}
     ) -> int:
         if found := await self._partitions(topic):
             return found
-
-        async def attempt() -> None:
-            # -1 asks for the cluster's own number of partitions, or of replicas.
-            wanted: Any = (topic, partitions or -1, -1, [], list(config.items()))
-            response = await self._connection.send(
-                None, CreateTopicsRequest([wanted], 30_000, False)
-            )
-            with suppress(errors.TopicAlreadyExistsError):
-                raise_for(response.topic_errors[0][1], f"{topic}: {response.topic_errors[0][2]}")
-
-        await self._connection.patiently(attempt)
+        # -1 asks for the cluster's own number of partitions, or of replicas.
+        wanted: Any = (topic, partitions or -1, -1, [], list(config.items()))
+        request = admin.CreateTopicsRequest([wanted], _ADMIN_TIMEOUT_MS, False)
+        await self._change(topic, request, errors.TopicAlreadyExistsError)
         count = await self._partitions(topic, 1)
         await self.extents(topic)  # Returns once every partition has a leader that serves it.
         return count
 
     async def grow(self, topic: str, partitions: int) -> None:
-        async def attempt(admin: Any) -> None:
-            # Another worker may have been quicker.
-            with suppress(errors.InvalidPartitionsError):
-                await admin.create_partitions({topic: NewPartitions(partitions)})
-
         if await self._partitions(topic) < partitions:
-            await self.admin(attempt)
+            wanted: Any = (topic, (partitions, None))
+            request = admin.CreatePartitionsRequest([wanted], _ADMIN_TIMEOUT_MS, False)
+            await self._change(topic, request, errors.InvalidPartitionsError)
             await self._partitions(topic, partitions)
 
+    async def config(self, topic: str) -> dict[str, str]:
+        async def attempt() -> dict[str, str]:
+            request = admin.DescribeConfigsRequest([(protocol.TOPIC_RESOURCE, topic, None)])
+            error, *_, entries = (await self._connection.send(None, request)).resources[0]
+            if error != errors.TopicAuthorizationFailedError.errno:
+                raise_for(error, topic)
+            return {name: value for name, value, *_ in entries}
+
+        return await self._connection.patiently(attempt)
+
+    async def configure(self, topic: str, config: Mapping[str, str]) -> None:
+        async def attempt() -> None:
+            response = await self._connection.send(None, protocol.SetConfigs(topic, config))
+            error, message, *_ = response.resources[0]
+            raise_for(error, f"{topic}: {message}")
+
+        await self._connection.patiently(attempt)
+
     async def batch_limit(self, topic: str) -> int:
-        resource = ConfigResource(ConfigResourceType.TOPIC, topic, {"max.message.bytes": None})
-        responses = await self.admin(lambda admin: admin.describe_configs([resource]))
-        # A client that may not describe configurations gets no entries.
-        entries = responses[0].resources[0][4]
-        return int(entries[0][1]) if entries else _DEFAULT_BATCH_LIMIT
+        return int((await self.config(topic)).get("max.message.bytes", _DEFAULT_BATCH_LIMIT))
 
     async def delete_before(self, topic: str, partition: int, offset: int) -> None:
-        wanted = {TopicPartition(topic, partition): RecordsToDelete(offset)}
+        """One attempt, since the next snapshot brings another."""
+        request = admin.DeleteRecordsRequest([(topic, [(partition, offset)])], 1_000)
         try:
-            await self.admin(lambda admin: admin.delete_records(wanted))
-        except RunError as error:
-            log.warning("Old records of %s could not be deleted: %s", topic, error)
+            layout = await self._connection.layout(topic, fresh=False)
+            response = await self._connection.send(layout and layout.leaders[partition], request)
+            raise_for(response.topics[0][1][0][2], topic)
+        except (OSError, errors.KafkaError) as error:
+            lasting = isinstance(error, errors.BrokerResponseError) and not error.retriable
+            if lasting and self._may_trim:
+                self._may_trim = False
+                log.warning("Old records of %s could not be deleted: %s", topic, error)
 
     async def delete(self, topic: str) -> None:
-        if await self._partitions(topic):
-            response = await self.admin(lambda admin: admin.delete_topics([topic]))
-            if error := response.topic_error_codes[0][1]:
-                raise RunError(f"{topic} could not be deleted: {errors.for_code(error).__name__}")
-            while await self._partitions(topic):
-                await asyncio.sleep(0.02)
+        async def attempt() -> None:
+            request = admin.DeleteTopicsRequest([topic], _ADMIN_TIMEOUT_MS)
+            error = (await self._connection.send(None, request)).topic_error_codes[0][1]
+            with suppress(errors.UnknownTopicOrPartitionError):
+                raise_for(error, f"{topic} could not be deleted")
 
-    async def task_owners(self, group: str) -> dict[int, str]:
-        """The worker that the group has given each task to."""
-        described = await self.admin(lambda admin: admin.describe_consumer_groups([group]))
-        return {
-            partition - 1: worker
-            for _, worker, _, _, assignment in described[0].groups[0][5]
-            if assignment
-            for _, partitions in ConsumerProtocolMemberAssignment.decode(assignment).assignment
-            for partition in partitions
-        }
+        self._connection.forget(topic)
+        while await self._partitions(topic):
+            self._connection.forget(topic)
+            await self._connection.patiently(attempt)
+            await asyncio.sleep(0.05)
 
-    async def delete_group(self, group: str) -> None:
-        node = await self.admin(lambda admin: admin.find_coordinator(group))
-        await self._connection.patiently(
-            lambda: self._connection.send(node, DeleteGroupsRequest([group]))
-        )
+    async def group(self, name: str) -> Group:
+        return await self._connection.patiently(lambda: describe_group(self._connection, name))
+
+    async def delete_group(self, name: str) -> None:
+        await self._connection.patiently(lambda: delete_group(self._connection, name))
 
     def membership(self, group: str, topic: str, parallelism: int, worker: str) -> GroupMember:
         settings = self.settings | {"client_id": worker, "group_id": group}
         return GroupMember(self._connection, settings, topic, parallelism)
 
-    async def reader(self, topic: str, *, keys: bool = False) -> KafkaReader:
-        # A fetch that waits blocks its connection, so each reader has its own.
-        return KafkaReader(await self._connection.another(), topic, keys=keys)
+    async def reader(
+        self, topic: str, *, keys: bool = False, after: Mapping[int, Bookmark] = {}
+    ) -> KafkaReader:
+        return KafkaReader(self._connection, topic, keys=keys, after=after)
 
-    async def writer(self, name: str | None) -> KafkaWriter:
-        return await self._connection.patiently(lambda: KafkaWriter.open(self.settings, name))
+    async def writer(self, name: str | None, seconds: int | None = None) -> KafkaWriter:
+        return await self._connection.patiently(
+            lambda: KafkaWriter.open(self._connection, name, seconds)
+        )

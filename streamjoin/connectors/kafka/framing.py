@@ -54,6 +54,24 @@ def find(data: Bytes, batches: Ints, found: Ints) -> int:
 
 
 @kernel
+def whole(data: Bytes, most: int, stop: int) -> tuple[int, int, int]:
+    """Of a batch's records, those at the start of `data` that are whole, up to offset `stop`.
+
+    Returns their number, their size and the offset after them. Offsets count from the batch's.
+    """
+    at = reached = 0
+    for n in range(most):
+        length, body = _varint(data, at)
+        if length <= 0 or body + length > len(data) or reached >= stop:
+            return n, at, reached
+        further, _ = _varint(data, _varint(data, body + 1)[1])
+        if further >= stop:
+            return n, at, stop
+        at, reached = body + length, further + 1
+    return most, at, reached
+
+
+@kernel
 def gather(
     data: Bytes, starts: Ints, lengths: Ints, out: Bytes, offsets: Ints, valid: Flags
 ) -> None:

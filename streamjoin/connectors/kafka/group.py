@@ -7,20 +7,81 @@ each task has one transactional id.
 
 import asyncio
 import json
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Self
 
-from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition, errors
 from aiokafka.coordinator.assignors.abstract import AbstractPartitionAssignor
 from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment as Assignment
 from aiokafka.coordinator.protocol import ConsumerProtocolMemberMetadata as Metadata
-from aiokafka.errors import KafkaError
-from aiokafka.util import commit_structure_validate
+from aiokafka.protocol.admin import DeleteGroupsRequest, DescribeGroupsRequest
+from aiokafka.protocol.commit import OffsetFetchRequest
+from aiokafka.protocol.coordination import FindCoordinatorRequest
+from aiokafka.structs import OffsetAndMetadata
 
-from streamjoin.connectors.kafka.client import Connection
+from streamjoin.connectors.base import ForeignGroupError, Group
+from streamjoin.connectors.kafka.client import (
+    REQUEST_SECONDS,
+    RETRY_SECONDS,
+    Connection,
+    cause_if_passing,
+)
+from streamjoin.connectors.kafka.contact import Client
+from streamjoin.connectors.kafka.protocol import DescribeConsumerGroup, raise_for
 
 SESSION_SECONDS = 8
+# The name of our assignor, and the metadata of each offset that we commit.
+_SIGNATURE = "streamjoin"
+_NO_SUCH_GROUP = errors.GroupIdNotFound.errno
+
+
+def signed(offsets: Mapping[tuple[str, int], int]) -> dict[Any, Any]:
+    return {
+        TopicPartition(*place): OffsetAndMetadata(offset, _SIGNATURE)
+        for place, offset in offsets.items()
+    }
+
+
+async def _coordinator(connection: Connection, group: str) -> int:
+    response = await connection.send(None, FindCoordinatorRequest(group, 0))
+    raise_for(response.error_code, f"the group {group}")
+    return int(response.coordinator_id)
+
+
+async def describe_group(connection: Connection, group: str) -> Group:
+    node, subject = await _coordinator(connection, group), f"the group {group}"
+    response = await connection.send(node, DescribeGroupsRequest([group]))
+    error, _, state, _, assignor, members = response.groups[0][:6]
+    raise_for(error, subject)
+    # A group has no assignor while it rebalances.
+    strangers = bool(members) and assignor not in ("", _SIGNATURE)
+    if state == "Dead":
+        with suppress(errors.IncompatibleBrokerVersion):
+            response = await connection.send(node, DescribeConsumerGroup(group))
+            strangers = not response.error_code and response.state != "Empty"
+    response = await connection.send(node, OffsetFetchRequest(group, None))
+    raise_for(response.error_code, subject)
+    marks = [(topic, p[2]) for topic, some in response.topics for p in some if p[1] >= 0]
+    return Group(
+        owners={
+            partition - 1: worker
+            for _, worker, _, _, assignment in members
+            if assignment and not strangers
+            for _, partitions in Assignment.decode(assignment).assignment
+            for partition in partitions
+        },
+        has_strangers=strangers,
+        signed=frozenset(topic for topic, mark in marks if mark == _SIGNATURE),
+        unsigned=frozenset(topic for topic, mark in marks if mark != _SIGNATURE),
+    )
+
+
+async def delete_group(connection: Connection, group: str) -> None:
+    node = await _coordinator(connection, group)
+    error = (await connection.send(node, DeleteGroupsRequest([group]))).results[0][1]
+    raise_for(0 if error == _NO_SUCH_GROUP else error, f"the group {group}")
 
 
 def place(workers: Mapping[str, tuple[int, list[int]]]) -> dict[str, list[int]]:
@@ -57,7 +118,7 @@ class GroupMember:
         member, topic = self, self._topic
 
         class Assignor(AbstractPartitionAssignor):  # type: ignore[misc]
-            name = "streamjoin"
+            name = _SIGNATURE
 
             @classmethod
             def metadata(cls, topics: Any) -> Any:
@@ -95,15 +156,20 @@ class GroupMember:
                 session_timeout_ms=SESSION_SECONDS * 1000,
                 heartbeat_interval_ms=500,
                 max_poll_interval_ms=2**31 - 1,
+                request_timeout_ms=REQUEST_SECONDS * 1000,
             )
+            settings = {n: v for n, v in self._settings.items() if n != "group_id"}
+            Client.replacing(self._consumer._client, settings)
             self._consumer.subscribe([topic], listener=Listener())
             try:
                 await self._consumer.start()
-            except BaseException:
+            except BaseException as error:
                 await self.__aexit__()
+                self._check_group(error)
                 raise
 
-        await self._connection.patiently(join)
+        # A rebalance waits for a dead member's session to end, which is no fault of Kafka's.
+        await self._connection.patiently(join, usual_seconds=SESSION_SECONDS)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -112,23 +178,31 @@ class GroupMember:
         leaving.cancel()
 
     async def failure(self) -> None:
-        # Only a consumer that polls is told.
+        alone_since = None
         while True:
+            self._connection.check()
             try:
-                await self._consumer.getmany(timeout_ms=60_000)
-            except KafkaError as error:
-                await self._connection.failed(error)
+                # Only a consumer that polls is told.
+                await self._consumer.getmany(timeout_ms=500)
+            except errors.KafkaError as error:
+                self._check_group(error)
+                cause_if_passing(error)
+                await asyncio.sleep(RETRY_SECONDS)
+            found = self._consumer._coordinator.coordinator_id is not None
+            alone_since = None if found else alone_since or time.monotonic()
+            self._connection.outage.note(self, alone_since, "the job's group has no coordinator")
+
+    def _check_group(self, error: BaseException) -> None:
+        if isinstance(error, errors.InconsistentGroupProtocolError):
+            raise ForeignGroupError(self._settings["group_id"], "is in use") from None
 
     def resign(self, task: int) -> None:
         self.tasks = self.tasks - {task}
         self._consumer._coordinator.request_rejoin()
 
     async def report(self, offsets: Mapping[tuple[str, int], int]) -> None:
-        places = {TopicPartition(*place): offset for place, offset in offsets.items()}
         assignment = self._consumer._subscription.subscription.assignment
-        committing = self._consumer._coordinator.commit_offsets(
-            assignment, commit_structure_validate(places)
-        )
+        committing = self._consumer._coordinator.commit_offsets(assignment, signed(offsets))
         # They are only for show, and the next report will do.
-        with suppress(KafkaError, TimeoutError):
+        with suppress(errors.KafkaError, TimeoutError):
             await asyncio.wait_for(committing, 1)

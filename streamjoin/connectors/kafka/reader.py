@@ -1,113 +1,196 @@
-"""Reading a Kafka topic by offset, whole record batches at a time."""
+"""Reading a Kafka topic by offset, whole record batches at a time.
+
+What a reader remembers only saves work or finds faults: batches that it has fetched and not yet
+unpacked, and the leader epoch of the last message that it gave of each partition.
+"""
 
 import asyncio
 import time
 from collections.abc import Mapping
+from itertools import count
 from typing import Any
 
 from aiokafka import errors
-from aiokafka.protocol.fetch import FetchRequest
 
-from streamjoin.connectors.base import Fetch, LostInputError, Mark
-from streamjoin.connectors.kafka.client import READ_COMMITTED, Connection, raise_for
-from streamjoin.connectors.kafka.records import Records
+from streamjoin.connectors.base import Bookmark, Fetch, LostInputError, Mark, TruncatedInputError
+from streamjoin.connectors.kafka import protocol
+from streamjoin.connectors.kafka.client import FAILURES, RETRY_SECONDS, Connection, cause_if_passing
+from streamjoin.connectors.kafka.protocol import NO_EPOCH, Answer, Layout, PassingError, raise_for
+from streamjoin.connectors.kafka.records import Batches, Records
 from streamjoin.windows.durations import SECOND
 
 _BYTES_AT_ONCE = 4 << 20
 _LEAST_BYTES = 16 << 10
-_LOOK_FOR_PARTITIONS_SECONDS = 2.0
 # Longer than this between two answers, and it is we who were away.
-_LONGEST_GAP = 5 * SECOND
+_LONGEST_GAP_SECONDS = 5
+_SLOW_ANSWER_SECONDS = 1.0
 
 _Wanted = Mapping[int, tuple[int, int]]
 
 
 class KafkaReader:
-    def __init__(self, connection: Connection, topic: str, *, keys: bool) -> None:
+    def __init__(
+        self, connection: Connection, topic: str, *, keys: bool, after: Mapping[int, Bookmark]
+    ) -> None:
         self._connection, self._topic, self._keys = connection, topic, keys
-        self._leaders: dict[int, int] = {}
-        self._leaders_due = 0.0
+        # A fetch that waits blocks its socket.
+        self._client = connection.another()
+        self._layout = Layout("", {}, {})
         # One request to each broker. A quiet broker's stays out while the others' come and go.
         self._asking: dict[int, tuple[asyncio.Task[Any], _Wanted]] = {}
+        self._fetched: dict[int, Batches] = {}
+        self._bookmarks = dict(after)
+        # Since when each partition has gone unanswered, and for those that failed, when last.
+        self._unanswered: dict[int, float] = {}
+        self._failed: dict[int, float] = {}
+        self._cause = ""
         self._last_answer = self._in_touch_since = 0
-        self._turn = 0
+        self._served: dict[int, int] = {}
+        self._turns = count(1)
 
     async def fetch(self, wanted: _Wanted, wait: float) -> Fetch:
+        self._connection.check()
+        for partition, (start, _) in wanted.items():
+            if partition in self._fetched and self._fetched[partition].position != start:
+                del self._fetched[partition]
+        began = time.monotonic()
+        self._unanswered = {
+            p: self._unanswered.get(p, began) for p in wanted if p not in self._fetched
+        }
         try:
-            answers = await self._ask(wanted, wait)
-        except (OSError, errors.KafkaError) as error:
-            self._leaders_due = self._last_answer = 0
-            await self._connection.failed(error)
-            return Fetch({}, at=time.time_ns())
-        self._connection.succeeded()
+            await self._ask(wanted, wait)
+        except FAILURES as error:
+            self._fail(error, *self._unanswered)
+            await asyncio.sleep(RETRY_SECONDS)
+        since = min(self._unanswered.values(), default=None)
+        cause = self._cause if self._failed else f"no answer to a read of {self._topic}"
+        self._connection.outage.note(self, since, cause)
+
         now = time.time_ns()
-        if not 0 <= now - self._last_answer < _LONGEST_GAP:
+        if self._failed or (since and time.monotonic() - since > _LONGEST_GAP_SECONDS):
+            self._last_answer = 0
+        if not 0 <= now - self._last_answer < _LONGEST_GAP_SECONDS * SECOND:
             self._in_touch_since = now
-        self._last_answer = now
-        if any(answer[-1] for answer in answers):
-            return await asyncio.to_thread(self._unpack, answers, wanted, now)
-        return self._unpack(answers, wanted, now)
+        self._last_answer = now if self._last_answer or not self._failed else 0
+        if any(self._fetched[partition].left for partition in self._fetched.keys() & wanted):
+            return await asyncio.to_thread(self._unpack, wanted, now)
+        return self._unpack(wanted, now)
 
-    async def _ask(self, wanted: _Wanted, wait: float) -> list[Any]:
-        if time.monotonic() > self._leaders_due or not wanted.keys() <= self._leaders.keys():
-            self._leaders = await self._connection.leaders(self._topic)
-            self._leaders_due = time.monotonic() + _LOOK_FOR_PARTITIONS_SECONDS
-        if not wanted.keys() <= self._leaders.keys():
-            raise errors.UnknownTopicOrPartitionError(self._topic)
-        for node in {self._leaders[partition] for partition in wanted} - self._asking.keys():
-            own = {p: span for p, span in wanted.items() if self._leaders[p] == node}
-            request = self._connection.send(node, self._request(own, wait))
+    def _fail(self, error: BaseException, *partitions: int) -> None:
+        self._cause = cause_if_passing(error)
+        self._failed |= dict.fromkeys(partitions, time.monotonic())
+
+    async def _ask(self, wanted: _Wanted, wait: float) -> None:
+        now = time.monotonic()
+        self._failed = {p: at for p, at in self._failed.items() if p in self._unanswered}
+        resting = {p for p, at in self._failed.items() if now - at < RETRY_SECONDS}
+        stale = len(resting) < len(self._failed) or not wanted.keys() <= self._layout.leaders.keys()
+        self._layout = await self._connection.layout(self._topic, fresh=stale) or self._layout
+        in_hand = sum(self._fetched[p].left for p in self._fetched.keys() & wanted)
+        by_node: dict[int, dict[int, tuple[int, int]]] = {}
+        for partition in self._unanswered.keys() - resting if in_hand < _BYTES_AT_ONCE else ():
+            if (node := self._layout.leaders.get(partition, -1)) < 0:
+                leaderless = f"partition {partition} of {self._topic} has no leader"
+                self._fail(PassingError(leaderless), partition)
+            elif node not in self._asking:
+                by_node.setdefault(node, {})[partition] = wanted[partition]
+        if in_hand >= _BYTES_AT_ONCE:
+            self._unanswered.clear()
+        for node, own in by_node.items():
+            request = self._client.send(node, self._request(own, 0 if in_hand else wait))
             self._asking[node] = asyncio.create_task(request), own
-        if not self._asking:
-            await asyncio.sleep(wait)
-            return []
-        await asyncio.wait(
-            [task for task, _ in self._asking.values()], return_when="FIRST_COMPLETED"
-        )
-        answers = []
+        if not in_hand:
+            tasks = [task for task, _ in self._asking.values()]
+            patience = RETRY_SECONDS if self._failed else wait + _SLOW_ANSWER_SECONDS
+            if tasks:
+                await asyncio.wait(tasks, timeout=patience, return_when="FIRST_COMPLETED")
+            else:
+                await asyncio.sleep(RETRY_SECONDS if self._failed else wait)
         for node in [node for node, (task, _) in self._asking.items() if task.done()]:
-            task, asked = self._asking.pop(node)
-            raise_for(getattr(task.result(), "error_code", 0), self._topic)
-            for answer in (each for _, some in task.result().topics for each in some):
-                partition, error = answer[:2]
-                if partition not in wanted or wanted[partition][0] != asked[partition][0]:
-                    continue
-                if error == errors.OffsetOutOfRangeError.errno:
-                    raise LostInputError(self._topic, partition, asked[partition][0])
-                raise_for(error, self._topic)
-                answers.append(answer)
-        return answers
+            self._collect(*self._asking.pop(node), wanted)
 
-    def _request(self, wanted: _Wanted, wait: float) -> Any:
+    def _request(self, wanted: _Wanted, wait: float) -> protocol.FetchCommitted:
         share = max(_BYTES_AT_ONCE // len(wanted), 1 << 20)
-        spans = [
-            (partition, start, min(share, max((stop - start) << 10, _LEAST_BYTES)))
-            for partition, (start, stop) in wanted.items()
-        ]
-        # The broker fills the answer in this order, so each partition gets its turn at the front.
-        self._turn += max(_BYTES_AT_ONCE // share, 1)
-        spans = spans[self._turn % len(spans) :] + spans[: self._turn % len(spans)]
-        return FetchRequest(
-            int(wait * 1000), 1, _BYTES_AT_ONCE, READ_COMMITTED, [(self._topic, spans)]
+        spans = []
+        # The broker fills its answer in this order, and only the first may exceed its share.
+        for partition in self._in_turn(wanted):
+            start, stop = wanted[partition]
+            size = min(share, max((stop - start) << 10, _LEAST_BYTES))
+            spans.append((partition, start, self._epoch_before(partition, start), size))
+        return protocol.FetchCommitted(
+            self._topic, self._layout, spans, int(wait * 1000), _BYTES_AT_ONCE
         )
 
-    def _unpack(self, answers: list[Any], wanted: _Wanted, now: int) -> Fetch:
-        records, marks = Records(), {}
-        for partition, _, end, _, _, aborted, *_, data in answers:
+    def _in_turn(self, wanted: _Wanted) -> list[int]:
+        """Those first that have gone longest without giving messages."""
+        return sorted(wanted, key=lambda partition: self._served.get(partition, 0))
+
+    def _epoch_before(self, partition: int, offset: int) -> int:
+        bookmark = self._bookmarks.get(partition)
+        return bookmark.epoch if bookmark and bookmark.offset == offset else NO_EPOCH
+
+    def _collect(self, task: asyncio.Task[Any], asked: _Wanted, wanted: _Wanted) -> None:
+        # A former leader may answer after its successor has.
+        needed = {p for p in asked.keys() & self._unanswered if wanted[p][0] == asked[p][0]}
+        try:
+            raise_for(getattr(task.result(), "error_code", 0), self._topic, reading=True)
+        except FAILURES as error:
+            self._fail(error, *needed)
+            return
+        for answer in protocol.answers(task.result()):
+            if (partition := answer.partition) not in needed:
+                continue
+            try:
+                self._check(answer, asked[partition][0])
+            except FAILURES as error:
+                self._fail(error, partition)
+                continue
+            self._fetched[partition] = Batches(answer, asked[partition][0])
+            del self._unanswered[partition]
+            self._failed.pop(partition, None)
+
+    def _check(self, answer: Answer, offset: int) -> None:
+        partition, subject = answer.partition, f"partition {answer.partition} of {self._topic}"
+        if answer.error != errors.OffsetOutOfRangeError.errno and answer.diverges_at is None:
+            raise_for(answer.error, subject, reading=True)
+            return
+        deposed = self._layout.epochs.get(partition, NO_EPOCH) < self._epoch_before(
+            partition, offset
+        )
+        if deposed and time.monotonic() - self._unanswered[partition] < _LONGEST_GAP_SECONDS:
+            raise PassingError(f"{subject} has a later leader than the one that answered")
+        if answer.diverges_at is not None:
+            raise TruncatedInputError(self._topic, partition, answer.diverges_at, offset)
+        raise LostInputError(self._topic, partition, offset)
+
+    def _unpack(self, wanted: _Wanted, now: int) -> Fetch:
+        records, marks, epochs = Records(), {}, {}
+        for partition in self._in_turn(wanted):
+            batches = self._fetched.get(partition)
+            if batches is None or (batches.left and records.full):
+                continue
             start, stop = wanted[partition]
-            reached = records.add(partition, data or b"", aborted or [], start, stop)
-            marks[partition] = Mark(start, reached, end)
+            batches.unpack(records, stop)
+            marks[partition] = Mark(start, batches.position, batches.end)
+            if batches.position > start:
+                self._served[partition] = next(self._turns)
+                self._bookmarks[partition] = Bookmark(batches.position, batches.epoch)
+                epochs[partition] = batches.epoch
+            if not batches.left:
+                del self._fetched[partition]
         return Fetch(
             marks,
             *records.arrays(keys=self._keys),
             at=now,
             in_touch_since=self._in_touch_since,
-            partitions=len(self._leaders),
+            partitions=len(self._layout.leaders),
+            epochs=epochs,
         )
 
     async def close(self) -> None:
+        self._connection.outage.note(self, None)
         tasks = [task for task, _ in self._asking.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await self._connection.close()
+        await self._client.close()

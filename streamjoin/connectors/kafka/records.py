@@ -1,13 +1,14 @@
 """Record batches to arrays and back.
 
-aiokafka describes each batch, and sends ours. But it would make a Python object of each
-message, under the GIL, which costs more than all the rest of a job. Its private names that we use
-for messages are all here, and tested against its public API and against librdkafka.
+aiokafka carries the batches. But it would make a Python object of each message, under the GIL,
+which costs more than all the rest of a job, and it would unpack a batch of any size at once. Its
+private names that we use for messages are all here, and tested against its public API and against
+librdkafka.
 """
 
 import struct
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -16,10 +17,9 @@ import google_crc32c
 import numpy as np
 import pyarrow as pa
 from aiokafka import codec
-from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
-from aiokafka.record.memory_records import MemoryRecords
 
 from streamjoin.connectors.kafka import framing
+from streamjoin.connectors.kafka.protocol import NO_EPOCH, Answer
 from streamjoin.data import columns
 from streamjoin.data.batch import OFFSET_BITS
 from streamjoin.errors import RunError
@@ -29,8 +29,108 @@ from streamjoin.kernels.arrays import Bytes, Ints
 # with its attributes, last offset, first and last timestamps, producer, epoch, sequence and count.
 _UNCHECKED, _CHECKED = struct.Struct(">qiibI"), struct.Struct(">hiqqqhii")
 _HEADER = _UNCHECKED.size + _CHECKED.size
-_BEFORE_LENGTH, _FORMAT, _TRANSACTIONAL = 12, 2, 0x10
-_DECOMPRESS = (None, codec.gzip_decode, codec.snappy_decode, codec.lz4_decode, codec.zstd_decode)
+_BEFORE_LENGTH, _FORMAT = 12, 2
+_CODEC, _BROKER_STAMPED, _TRANSACTIONAL, _CONTROL = 0x7, 0x8, 0x10, 0x20
+_CODECS = {1: "gzip", 2: "snappy", 3: "lz4", 4: "zstd"}
+# A fetch starts on no more compressed batches once it has this much, and takes no more than this
+# of one batch, unless that is a single message.
+_UNPACKED_BYTES = 4 << 20
+
+
+class _Compressed:
+    """One batch's records, unpacked a piece at a time."""
+
+    def __init__(self, payload: memoryview, name: str, count: int) -> None:
+        # Snappy has no stream, but it packs at most 22 to 1.
+        self._stream = (
+            pa.BufferReader(codec.snappy_decode(payload))
+            if name == "snappy"
+            else pa.CompressedInputStream(pa.BufferReader(payload), name)
+        )
+        self._rest, self.count = b"", count
+
+    def piece(self, stop: int) -> tuple[Any, int, int | None]:
+        """Whole records, their number, and unless they are the last, the offset after them."""
+        data, size = self._rest, _UNPACKED_BYTES
+        while True:
+            data += self._stream.read(max(size - len(data), 0))
+            if len(data) < size:
+                count, self.count = self.count, 0
+                return data, count, None
+            count, used, reached = framing.whole(np.frombuffer(data, np.uint8), self.count, stop)
+            if reached:
+                self._rest, self.count = data[used:], self.count - count
+                return memoryview(data)[:used], count, reached if self.count else None
+            size *= 2
+
+
+class Batches:
+    """What a broker sent of one partition. Its committed messages go into one or more fetches."""
+
+    def __init__(self, answer: Answer, start: int) -> None:
+        self.position, self.epoch, self.end = start, NO_EPOCH, answer.end
+        self._data, self._base, self._at = answer.batches, answer.partition << OFFSET_BITS, 0
+        self._to_come = deque(sorted(answer.aborted, key=lambda each: each[1]))
+        self._aborting: set[int] = set()
+        self._compressed: _Compressed | None = None
+        # The bytes that are not yet unpacked.
+        self.left = len(self._data)
+
+    def unpack(self, records: "Records", stop: int) -> None:
+        """Add the messages from `position` to `stop`, or as many as `records` has room for."""
+        data, base, start = self._data, self._base, self.position
+        while self.left >= _HEADER and self.position < stop:
+            offset, length, epoch, version, checksum = _UNCHECKED.unpack_from(data, self._at)
+            checked, end = self._at + _UNCHECKED.size, self._at + _BEFORE_LENGTH + length
+            if end > len(data):
+                break
+            if records.full:
+                return
+            if not self._compressed and (
+                version != _FORMAT or google_crc32c.value(data[checked:end]) != checksum
+            ):
+                raise RunError(f"the batch after offset {start} is damaged, or from Kafka 0.10")
+            flags, last, first_stamp, last_stamp, producer, _, _, count = _CHECKED.unpack_from(
+                data, checked
+            )
+            payload, reached = memoryview(data)[self._at + _HEADER : end], None
+            if self._is_committed(offset, flags, producer) and count:
+                if flags & _CODEC:
+                    payload, count, reached = self._piece(payload, flags, count, stop - offset)
+                    if reached is not None and offset + reached <= start:
+                        continue
+                    records.unpacked += len(payload)
+                by_broker = flags & _BROKER_STAMPED
+                stamp = last_stamp if by_broker else first_stamp
+                records.add(
+                    payload, (count, base + offset, stamp, by_broker, base + start, base + stop)
+                )
+            # A batch keeps its last offset even when compaction has removed that message.
+            after = offset + (last + 1 if reached is None else reached)
+            self.position, self.epoch = max(self.position, min(after, stop)), epoch
+            if reached is None:
+                self._at, self.left, self._compressed = end, len(data) - end, None
+        if not self._compressed:
+            self.left = 0
+
+    def _is_committed(self, offset: int, flags: int, producer: int) -> bool:
+        while self._to_come and self._to_come[0][1] <= offset:
+            self._aborting.add(self._to_come.popleft()[0])
+        if flags & _CONTROL:
+            # A producer has one transaction at a time, so its next marker ends the aborted one.
+            self._aborting.discard(producer)
+            return False
+        return not (flags & _TRANSACTIONAL and producer in self._aborting)
+
+    def _piece(
+        self, payload: memoryview, flags: int, count: int, stop: int
+    ) -> tuple[Any, int, int | None]:
+        try:
+            name = _CODECS[flags & _CODEC]
+            self._compressed = self._compressed or _Compressed(payload, name, count)
+            return self._compressed.piece(stop)
+        except (KeyError, OSError):
+            raise RunError(f"the batch after offset {self.position} cannot be unpacked") from None
 
 
 class Records:
@@ -39,43 +139,16 @@ class Records:
     def __init__(self) -> None:
         self._payloads: list[Any] = []
         self._batches: list[tuple[int, ...]] = []
+        self.unpacked = 0
 
-    def add(
-        self, partition: int, data: bytes, aborted: Sequence[tuple[int, int]], start: int, stop: int
-    ) -> int:
-        """Take the committed messages in [start, stop). Returns the offset to go on from.
+    @property
+    def full(self) -> bool:
+        return self.unpacked >= _UNPACKED_BYTES
 
-        `aborted` has the producer and the first offset of each aborted transaction.
-        """
-        batches, position, end, base = MemoryRecords(data), start, 0, partition << OFFSET_BITS
-        to_come, aborting = deque(sorted(aborted, key=lambda each: each[1])), set()
-        while batches.has_next() and position < stop:
-            batch, at = batches.next_batch(), end
-            _, length, _, version, checksum = _UNCHECKED.unpack_from(data, at)
-            end = at + _BEFORE_LENGTH + length
-            if (
-                version != _FORMAT
-                or google_crc32c.value(data[at + _UNCHECKED.size : end]) != checksum
-            ):
-                raise RunError(f"the batch after offset {position} is damaged, or from Kafka 0.10")
-            while to_come and to_come[0][1] <= batch.base_offset:
-                aborting.add(to_come.popleft()[0])
-            if batch.is_control_batch:
-                if any(ControlRecord.parse(marker.key) == ABORT_MARKER for marker in batch):
-                    aborting.discard(batch.producer_id)
-            elif not (batch.is_transactional and batch.producer_id in aborting):
-                payload, decompress = (
-                    memoryview(data)[at + _HEADER : end],
-                    _DECOMPRESS[batch.compression_type],
-                )
-                self._payloads.append(decompress(bytes(payload)) if decompress else payload)
-                count = _CHECKED.unpack_from(data, at + _UNCHECKED.size)[-1]
-                stamp = batch.max_timestamp if batch.timestamp_type else batch.first_timestamp
-                told = count, base + batch.base_offset, stamp, batch.timestamp_type
-                self._batches.append((*told, base + start, base + stop))
-            # A batch keeps its last offset even when compaction has removed that message.
-            position = max(position, min(batch.next_offset, stop))
-        return position
+    def add(self, payload: Any, told: tuple[int, ...]) -> None:
+        """`told` has `framing.BATCH_FIELDS`."""
+        self._payloads.append(payload)
+        self._batches.append(told)
 
     def arrays(self, *, keys: bool) -> tuple[Any, Ints, Ints, Any]:
         """The values, positions, timestamps and, if wanted, keys."""

@@ -8,15 +8,20 @@ from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from typing import Any
 
-from aiokafka import AIOKafkaProducer, TopicPartition, errors
+from aiokafka import AIOKafkaProducer, errors
 
 from streamjoin.connectors.base import FencedError, InterruptionError
 from streamjoin.connectors.kafka import records as kafka_records
-from streamjoin.connectors.kafka.client import refusal
+from streamjoin.connectors.kafka.client import REQUEST_SECONDS, RETRY_SECONDS, Connection, refusal
+from streamjoin.connectors.kafka.contact import Client
+from streamjoin.connectors.kafka.group import signed
+from streamjoin.connectors.kafka.outage import Wait
+from streamjoin.connectors.kafka.protocol import INVALID_RECORD
+from streamjoin.errors import RunError
 from streamjoin.kernels.arrays import Ints
 
-# A step's results all go into one transaction, and a hot key can make very many.
-_TRANSACTION_TIMEOUT_MS = 5 * 60_000
+# A writer that is killed hides its topics from committed readers this long, unless it is fenced.
+TRANSACTION_SECONDS = 60
 _GOODBYE_SECONDS = 2
 _MOST_UNCHECKED = 100
 _HOPELESS = (
@@ -27,9 +32,9 @@ _HOPELESS = (
     errors.MessageSizeTooLargeError,
     errors.RecordListTooLargeError,
     errors.InvalidTimestampError,
-    # What aiokafka calls a record that the topic finds invalid, such as one without a key.
     errors.UnknownError,
 )
+_NO_ANSWER = "no answer to a write"
 
 
 def _is_not_of_a_dead_producer(record: logging.LogRecord) -> bool:
@@ -44,29 +49,38 @@ logging.getLogger("asyncio").addFilter(_is_not_of_a_dead_producer)
 
 
 class KafkaWriter:
-    def __init__(self, producer: Any, *, transactional: bool) -> None:
-        self._producer, self._transactional = producer, transactional
+    def __init__(self, connection: Connection, producer: Any, name: str | None, seconds: int):
+        self._connection, self._producer = connection, producer
+        self._transactional, self.transaction_seconds = name is not None, seconds
+        self._client: Client = producer.client
         self._sender: asyncio.Task[None] = producer._sender.sender_task
         self._in_transaction = False
+        self._began: float | None = None
+        self._wait = Wait(_NO_ANSWER)
         self._sent: list[asyncio.Future[Any]] = []
         self._first_offsets: dict[tuple[str, int], int] = {}
 
     @classmethod
-    async def open(cls, settings: Mapping[str, Any], name: str | None) -> "KafkaWriter":
+    async def open(
+        cls, connection: Connection, name: str | None, seconds: int | None = None
+    ) -> "KafkaWriter":
+        seconds = seconds or TRANSACTION_SECONDS
         producer = AIOKafkaProducer(
-            **settings,
+            **connection.settings,
             enable_idempotence=True,
             transactional_id=name,
-            transaction_timeout_ms=_TRANSACTION_TIMEOUT_MS,
+            transaction_timeout_ms=seconds * 1000,
+            request_timeout_ms=REQUEST_SECONDS * 1000,
             retry_backoff_ms=20,
         )
+        Client.replacing(producer.client, connection.settings)
         kafka_records.wrap_sequences(producer)
         try:
             await producer.start()
         except BaseException:
             await producer.stop()
             raise
-        return cls(producer, transactional=name is not None)
+        return cls(connection, producer, name, seconds)
 
     def pack(self, partitions: Ints, keys: Any, values: Any, limit: int) -> list[Any]:
         now = time.time_ns() // 1_000_000
@@ -88,26 +102,45 @@ class KafkaWriter:
     async def _watch(self, work: Coroutine[Any, Any, None]) -> None:
         """aiokafka's sender dies of a fatal error, and what waits for it may then wait for ever."""
         working = asyncio.create_task(work)
+        endings: list[asyncio.Future[Any]] = [working, self._sender, self._connection.lost]
         try:
-            await asyncio.wait([working, self._sender], return_when="FIRST_COMPLETED")
+            with self._connection.outage.waiting(_NO_ANSWER) as self._wait:
+                while not any(each.done() for each in endings):
+                    await asyncio.wait(endings, timeout=1, return_when="FIRST_COMPLETED")
+                    for code, topic in self._client.write_errors.items():
+                        self._wait.cause = f"{errors.for_code(code).__name__}: {topic}"
         finally:
             working.cancel()
         error = working.exception() if working.done() else None
+        self._connection.check()
         if self._sender.done():
             error = self._sender.exception() or errors.ProducerClosed()
-        if isinstance(error, errors.ProducerFenced):
-            raise FencedError("another worker has taken over")
-        if isinstance(error, _HOPELESS):
-            raise refusal(error)
-        if isinstance(error, OSError | errors.KafkaError):
-            raise InterruptionError(repr(error.__cause__ or error))
         if error:
-            raise error
+            raise self._explained(error)
+
+    def _explained(self, error: BaseException) -> BaseException:
+        if topic := self._client.write_errors.get(INVALID_RECORD):
+            return RunError(
+                f"Kafka refused the messages for {topic} as invalid. A compacted topic does so "
+                "with any that has no key: give the results a key (--key, or key_by), or set "
+                "its cleanup.policy to delete. Rejects have no key"
+            )
+        if isinstance(error, errors.ProducerFenced):
+            # The broker fences a writer in the same way when it gives up on its transaction.
+            if self._began and time.monotonic() - self._began > self.transaction_seconds:
+                return FencedError(f"a transaction took more than {self.transaction_seconds} s")
+            return FencedError("another worker has taken over")
+        if isinstance(error, _HOPELESS):
+            topics = ", ".join(self._client.write_errors.values())
+            return refusal(error if error.args else type(error)(topics))
+        if isinstance(error, OSError | errors.KafkaError):
+            return InterruptionError(repr(error.__cause__ or error))
+        return error
 
     async def _begin(self) -> None:
         if self._transactional and not self._in_transaction:
             await self._producer.begin_transaction()
-            self._in_transaction = True
+            self._in_transaction, self._began = True, time.monotonic()
 
     async def _send(self, topic: str, packed: list[Any]) -> None:
         if len(self._sent) > _MOST_UNCHECKED:
@@ -115,19 +148,24 @@ class KafkaWriter:
         for partition, batch in packed:
             await self._begin()
             while partition not in await self._producer.partitions_for(topic):
-                await self._producer.client.force_metadata_update()
+                await asyncio.sleep(RETRY_SECONDS)
+                await self._client.force_metadata_update()
             self._sent.append(await self._producer.send_batch(batch, topic, partition=partition))
+            self._sent[-1].add_done_callback(self._answered)
+
+    def _answered(self, _: object) -> None:
+        self._wait.since = time.monotonic()
 
     async def _check_sent(self) -> None:
         sent, self._sent = self._sent, []
         for result in await asyncio.gather(*sent):
             self._first_offsets.setdefault((result.topic, result.partition), result.offset)
+        self._client.write_errors.clear()
 
     async def _commit(self, group: str, offsets: Mapping[tuple[str, int], int]) -> None:
         if offsets and self._transactional:
             await self._begin()
-            places = {TopicPartition(*place): offset for place, offset in offsets.items()}
-            await self._producer.send_offsets_to_transaction(places, group)
+            await self._producer.send_offsets_to_transaction(signed(offsets), group)
         # aiokafka would commit a transaction in which a send has failed.
         await self._check_sent()
         self._first_offsets = {}
@@ -135,6 +173,7 @@ class KafkaWriter:
             # From here the outcome is the broker's: `close` must not try to abort.
             self._in_transaction = False
             await self._producer.commit_transaction()
+            self._began = None
 
     async def close(self) -> None:
         with suppress(Exception):
