@@ -21,5 +21,5 @@ def checking() -> Iterator[None]:
         raise JobError(str(error)) from None
 
 
-class WrongGuessError(Exception):
-    """A file does not go on as it began, so the run must start again. Users never see this."""
+class RestartError(Exception):
+    """A source took its input for other than it is, and the run must start again unseen."""

@@ -81,7 +81,7 @@ def drive(job, inputs, seed, restores=0.3):
         if rng.random() < restores:
             watermarks, states = graph.save()
             graph = Graph(job.plan, bounded=True)
-            graph.restore(*journal.unpack(journal.pack(watermarks, states)))
+            graph.restore(watermarks, journal.unpack(journal.pack({}, states))[1])
     collect(graph.advance(END))
     return outputs
 

@@ -10,8 +10,8 @@ import pytest
 
 import streamjoin as sj
 from streamjoin.connectors.base import NO_STOP
-from streamjoin.connectors.files import FileReader
-from streamjoin.errors import WrongGuessError
+from streamjoin.connectors.files.source import FileReader
+from streamjoin.errors import RestartError
 from streamjoin.formats import chunks
 from streamjoin.runtime.task import Task
 from tests.support import T, parse, write_jsonl
@@ -121,14 +121,14 @@ async def test_a_run_that_is_stopped_as_its_guess_fails_does_not_start_again(
 ):
     def admit(*_):
         worker.stop()
-        raise WrongGuessError
+        raise RestartError
 
     monkeypatch.setattr(Task, "admit", admit)
     inputs = {"a": write_jsonl(tmp_path / "a.jsonl", readings())}
     worker = sj.Job("j", {"out": A}).worker(inputs=inputs, outputs={"out": tmp_path / "o.jsonl"})
     with pytest.raises(sj.RunError, match="stopped before the end"):
         await worker.run()
-    assert not passes and worker.context.guessing
+    assert not passes and worker.context.binding.provisional
 
 
 def test_frames_hold_nothing_of_the_first_attempt(tmp_path):

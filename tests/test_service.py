@@ -15,7 +15,7 @@ from click.testing import CliRunner
 import streamjoin as sj
 from streamjoin.cli import command
 from streamjoin.connectors.base import InterruptionError
-from streamjoin.connectors.sinks import TopicSink
+from streamjoin.connectors.topics import TopicSink
 from streamjoin.service.addresses import address
 from tests.serving import ended, get, metric, paired, until
 from tests.support import T, cli, create_topic, parse, produce, spawn, wait_until, write_jsonl
@@ -75,7 +75,7 @@ async def test_metrics_and_status_tell_what_happened(broker, unique, monkeypatch
     assert metric(text, "lag_messages") == 0 < metric(text, "state_bytes", operator="join")
     assert metric(text, "commit_seconds_count") >= 2 and metric(text, "healthy") == 1
     scrape_time = metric(text, "watermark_delay_seconds") + T / 1000 - 65
-    assert scrape_time == pytest.approx(running.worker.context.now() / 1e9, abs=120)
+    assert scrape_time == pytest.approx(running.worker.context.clusters.now() / 1e9, abs=120)
 
 
 async def test_health_fails_while_a_step_hangs(broker, unique):

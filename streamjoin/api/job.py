@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from streamjoin.api.stream import Stream
-from streamjoin.connectors.sinks import FrameSink
+from streamjoin.connectors.files.sinks import FrameSink
+from streamjoin.data.batch import Rejects
 from streamjoin.errors import JobError, checking
 from streamjoin.plan.nodes import in_order
 from streamjoin.plan.plan import Plan
@@ -88,13 +89,13 @@ class Job:
         from streamjoin.runtime.options import Options
         from streamjoin.service.worker import ServiceWorker
 
-        return ServiceWorker(Context(self.plan, Options(**options)), http, stuck_after)
+        return ServiceWorker(Context.of(self.plan, Options(**options)), http, stuck_after)
 
     def start(self, **options: Any) -> "Running":
         """The job, running for the length of an `async with`. `async for` reads its results."""
         from streamjoin.service.running import Running
 
-        return Running(self, options)
+        return Running(self.worker, self.outputs, options)
 
     async def serve(self, **options: Any) -> "Counts":
         """Run until the input ends. Cancelling stops the job cleanly, with a snapshot."""
@@ -115,7 +116,7 @@ class Job:
 
     def collect(self, **inputs: Any) -> Results:
         """Run on DataFrames (Polars or pandas) or files, given by name, and return DataFrames."""
-        sinks, rejects = {name: FrameSink() for name in self.outputs}, FrameSink()
+        sinks, rejects = {name: FrameSink() for name in self.outputs}, FrameSink(Rejects.empty())
         self.run(inputs=inputs, outputs=sinks, rejects=rejects, until_end=True)
         results = Results({name: sink.frame() for name, sink in sinks.items()})
         results.rejects = rejects.frame()

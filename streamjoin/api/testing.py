@@ -11,7 +11,6 @@ from typing import Any, Self
 import polars as pl
 
 from streamjoin.api.job import Job
-from streamjoin.connectors.locations import Topic
 from streamjoin.connectors.memory import MemoryCluster
 from streamjoin.data import columns
 from streamjoin.errors import JobError, checking
@@ -59,12 +58,12 @@ class MemoryTopics:
                     trial.conclude()
 
     async def _start(self) -> None:
-        context = Context(
+        context = Context.of(
             self._job.plan, Options(**self._options), lambda *_: nullcontext(self.cluster)
         )
-        for name, place in context.binding.inputs.items():
-            if isinstance(place, Topic):
-                count = self._partitions
+        for source in (each.source for each in context.binding.inputs.values()):
+            if place := source.topic:
+                count, name = self._partitions, source.origin.source
                 await self.cluster.create(
                     place.name, count if isinstance(count, int) else count.get(name, 1)
                 )
@@ -125,8 +124,8 @@ class MemoryTopics:
         return [json.loads(value) for each in written for value in each.values]
 
     def rejects(self) -> list[dict[str, Any]]:
-        place = self.worker.context.binding.rejects
-        return self.rows(place.name if isinstance(place, Topic) else str(place))
+        sink = self.worker.context.binding.rejects
+        return self.rows(sink.topic.name if sink.topic else str(sink))
 
     def _log(self, topic: str) -> list[Any]:
         if topic not in self.cluster.topics:
@@ -134,12 +133,12 @@ class MemoryTopics:
         return self.cluster.topics[topic]
 
     async def settle(self) -> None:
-        while not (self._running.done() or self._settled()):
+        while not (self._running.done() or await self._settled()):
             await asyncio.wait([self._running], timeout=0.0005)
         if self._running.done():
             self._running.result()
 
-    def _settled(self) -> bool:
+    async def _settled(self) -> bool:
         """Whether each task has committed a look at every partition that it wants, as it is now."""
         context, working = self.worker.context, self.worker.working
         if len(working) < context.options.parallelism:
@@ -152,20 +151,18 @@ class MemoryTopics:
                 or agents.committer.settled is not agents.latest
             ):
                 return False
-            for feed, state in task.feeds.items():
-                topic = task.topic(feed)
-                log = self.cluster.topics[topic.name] if topic else []
-                if any(
-                    task.owns(feed, number) and number not in state.partitions
-                    for number in range(len(log))
-                ):
+            for feed in task.feeds.values():
+                extents = await feed.extents()
+                if any(feed.owns(number) and number not in feed.partitions for number in extents):
                     return False
                 wanted = task.wanted(feed)
-                for number, partition in state.partitions.items():
-                    if partition.position < partition.cursor or (number in wanted and not topic):
+                for number, partition in feed.partitions.items():
+                    if partition.position < partition.cursor or (
+                        number in wanted and not feed.unbounded
+                    ):
                         return False
                     if number in wanted:
-                        extent = log[number].extent()
+                        extent = extents[number]
                         unseen = (
                             extent.stable_end == extent.end
                             and partition.seen_at != self.cluster.now()

@@ -14,17 +14,17 @@ import streamjoin as sj
 from streamjoin.cli import aggregates, options, reading
 from streamjoin.cli.execute import execute
 from streamjoin.cli.options import duration
-from streamjoin.connectors.locations import Topic, locate
+from streamjoin.connectors.locations import topic_at
 from streamjoin.errors import JobError, checking
 
 
 def _execute(
     outputs: Sequence[tuple[str, "sj.Stream"]], inputs: dict[str, Any], settings: dict[str, Any]
 ) -> None:
-    places = {out: locate(out) for out, _ in outputs}
+    places = {out: out for out, _ in outputs}
     if len(places) < len(outputs):
         raise JobError("each output needs a place of its own")
-    name = next((place.name for place in places.values() if isinstance(place, Topic)), "job")
+    name = next((topic.name for topic in map(topic_at, places) if topic), "job")
     execute(sj.Job(name, dict(outputs)), settings, inputs=inputs, outputs=places)
 
 

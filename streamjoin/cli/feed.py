@@ -6,7 +6,6 @@ import time as clock
 from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
-from pathlib import Path
 from typing import Any
 
 import click
@@ -15,7 +14,7 @@ import streamjoin as sj
 from streamjoin.cli import options, reading
 from streamjoin.cli.execute import run_until_stopped, serve
 from streamjoin.cli.options import duration
-from streamjoin.connectors.locations import STANDARD, Topic, locate
+from streamjoin.connectors.locations import Topic, topic_at
 from streamjoin.errors import JobError, checking
 
 log = logging.getLogger("streamjoin")
@@ -110,8 +109,8 @@ def simulate(
         kinds = [
             sj.Sensors(each, **settings) for each in dict.fromkeys(quantities or ["temperature"])
         ]
-    places = [Topic(brokers, each.quantity) if brokers else locate(output) for each in kinds]
-    if rows is None and isinstance(places[0], Path) and places[0] != STANDARD:
+    places = [Topic(brokers, each.quantity) if brokers else output for each in kinds]
+    if rows is None and feeding.sink_at(places[0])[0].needs_end:
         raise JobError(f"give --rows, or {output} would never be whole")
     sent: Counter[str] = Counter()
 
@@ -162,9 +161,9 @@ def replay(
     from streamjoin.cli import feeding
     from streamjoin.runtime.binding import check_apart
 
-    place, pace = locate(output), options.speed("--speed", speed)
+    pace = options.speed("--speed", speed)
     (name, source), *_ = reading.named_inputs(reading.as_one(recording))
-    if isinstance(source, Topic):
+    if any(map(topic_at, source)):
         raise JobError("replay plays a file, not a topic")
     paced = feeding.Paced(pace)
     job = feeding.in_time_order(
@@ -173,10 +172,10 @@ def replay(
     )
     worker = job.worker(inputs={name: source}, outputs={job.name: paced}, **settings)
     binding = worker.context.binding
-    check_apart(list(binding.inputs.values()), [place, binding.rejects])
+    check_apart(binding.inputs.values(), [feeding.sink_at(output)[0], binding.rejects])
 
     async def work() -> None:
-        async with feeding.open_sink(place, partitions) as paced.sink:
+        async with feeding.open_sink(output, partitions) as paced.sink:
             await serve(worker)
 
     _until_cancelled(work)

@@ -1,12 +1,10 @@
 """Feeding topics and files: simulated sensors, and recordings played back."""
 
 import asyncio
-import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,42 +13,41 @@ import polars as pl
 from streamjoin.api.job import Job
 from streamjoin.api.stream import Stream
 from streamjoin.connectors.base import InterruptionError
-from streamjoin.connectors.locations import STANDARD, Topic
-from streamjoin.connectors.sinks import Encoded, FileSink, Sink, StreamSink, TopicSink
+from streamjoin.connectors.places import Connectors
+from streamjoin.connectors.sink import Encoded, Sink
+from streamjoin.connectors.topics import Clusters
 from streamjoin.errors import RunError
 from streamjoin.operators.base import Output
 from streamjoin.operators.waiting import InOrder
 from streamjoin.producers.pacing import Pacer, when_due
 from streamjoin.producers.placement import place
 from streamjoin.producers.simulation import Sensors
-from streamjoin.runtime.binding import is_device
-from streamjoin.runtime.context import connect_kafka
 from streamjoin.windows.durations import SECOND
 
 _DUE = "(event time)"
 
 
+def sink_at(place: object) -> tuple[Sink, Clusters]:
+    connectors = Connectors(Clusters())
+    return connectors.sink(place), connectors.clusters
+
+
 @asynccontextmanager
-async def open_sink(output: Path | Topic, partitions: int | None) -> AsyncIterator[Sink]:
+async def open_sink(place: object, partitions: int | None) -> AsyncIterator[Sink]:
     """A topic is made with so many partitions if it is missing."""
+    (sink, clusters), writer = sink_at(place), None
     async with AsyncExitStack() as stack:
-        cleanup = stack.enter_context(ExitStack())
-        sink: Sink
-        if isinstance(output, Topic):
-            cluster = await stack.enter_async_context(connect_kafka(output.brokers))
-            count = await cluster.create(output.name, partitions)
-            writer = await cluster.writer(None)
+        await sink.open(stack, partitions)
+        if sink.topic:
+            writer = await clusters[sink.topic.brokers].writer(None)
             stack.push_async_callback(writer.close)
-            sink = TopicSink(writer, output.name, count, await cluster.batch_limit(output.name))
-        elif output == STANDARD:
-            sink = StreamSink(sys.stdout.buffer, "standard output")
-        elif is_device(output):
-            sink = StreamSink(cleanup.enter_context(output.open("wb")), str(output))
-        else:
-            sink = FileSink(output, cleanup)
+        sink = sink.within(writer)
         try:
             yield sink
-            await sink.finish()
+            await sink.prepare(ended=True)
+            if writer:
+                await writer.commit()
+            await sink.commit()
         except InterruptionError as error:
             raise RunError(f"Kafka did not take the rows: {error}") from None
 
@@ -73,10 +70,10 @@ async def simulate(
             async for stretch in when_due(due):
                 some = block[stretch]
                 readings, keys = some.drop("arrival", "room number"), some["room"]
-                if isinstance(sink, TopicSink) and placement != "hash":
+                if placement != "hash":
                     rooms, before = some["room number"].to_numpy(), sent[sensors.quantity]
                     places = place(placement, rooms, sensors.rooms, sink.partitions, before)
-                    await sink.write(sink.encode(readings, keys, places).content)
+                    await sink.write(sink.encode_placed(readings, keys, places).content)
                 else:
                     await sink.write(sink.encode(readings, keys).content)
                 sent[sensors.quantity] += len(some)
@@ -93,7 +90,7 @@ class _Sort(InOrder):
                 yield replace(some, rows=some.rows.with_columns(pl.Series(_DUE, some.time)))
 
 
-class Paced:
+class Paced(Sink):
     """Passes each row on to `sink` at its time, at so many event seconds a second."""
 
     sink: Sink
@@ -112,9 +109,6 @@ class Paced:
             if encoded.rejects:
                 raise RunError(f"a row is {encoded.rejects[0].reason}")
             await self.sink.write(encoded.content)
-
-    async def finish(self) -> None:
-        pass
 
 
 def in_time_order(recording: Stream, timezone: str) -> Job:

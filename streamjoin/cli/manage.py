@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import click
 
 from streamjoin.cli import compute, options
-from streamjoin.connectors.locations import Topic, locate
+from streamjoin.connectors.locations import Topic, topic_at
 from streamjoin.errors import JobError
 
 
@@ -43,8 +43,7 @@ _which_job = options.together(
 
 def _find(job: str | None, name: str | None, brokers: str | None) -> Topic:
     """A job is its name, its Python file, or the output topic that gave it its name."""
-    place = locate(job or "")
-    if isinstance(place, Topic):
+    if place := topic_at(job or ""):
         return Topic(place.brokers, name or place.name)
     if job and ".py" in job and not name:
         name = compute.load_job(job).name

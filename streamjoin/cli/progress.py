@@ -5,20 +5,16 @@ import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 from streamjoin.cli import logs
-from streamjoin.connectors.locations import STANDARD
+from streamjoin.runtime.binding import Until
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.stats import moment
 
 
 @asynccontextmanager
 async def showing(context: Context) -> AsyncIterator[None]:
-    outputs = context.binding.outputs.values()
-    results_shown = sys.stdout.isatty() and any(
-        isinstance(o, Path) and o == STANDARD for o in outputs
-    )
+    results_shown = any(sink.on_terminal for sink in context.binding.outputs.values())
     if results_shown or logs.is_json() or not sys.stderr.isatty():
         yield
         return
@@ -51,11 +47,11 @@ async def showing(context: Context) -> AsyncIterator[None]:
                     f"{stats.counts.rows_out.total():,} out",
                     f"{stats.counts.rejects.total():,} rejected",
                 ]
-                if context.binding.live and tasks:
+                if context.binding.until is Until.STOPPED and tasks:
                     parts.append(f"lag {sum(task['lag'] for task in tasks):,}")
                     parts.append(f"watermark {moment(min(task['watermark'] for task in tasks))}")
                 elif tasks:
-                    done, total = sum(task["read"] for task in tasks), context.length()
+                    done, total = sum(task["read"] for task in tasks), context.binding.length()
                     # The length of a compressed file is not known, and its bar must not stop.
                     progress.update(line, completed=done, total=max(total, done * 1.1))
                 progress.update(line, description=", ".join(parts))

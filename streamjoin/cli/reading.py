@@ -10,7 +10,7 @@ import click
 
 import streamjoin as sj
 from streamjoin.cli.options import together
-from streamjoin.connectors.locations import Topic, default_name, locate
+from streamjoin.connectors.locations import default_name
 from streamjoin.errors import JobError
 
 columns = together(
@@ -55,26 +55,23 @@ forms = together(
     click.option("--output-schema", metavar="FILE", help="Write Avro of this schema."),
 )
 
-Place = Path | Topic | list[Path | Topic]
-
 
 def _split(text: str) -> tuple[str | None, str]:
     named = re.fullmatch(r"([\w.-]+)=(.+)", text)
     return (named[1], named[2]) if named and not Path(text).exists() else (None, text)
 
 
-def named_inputs(given: Iterable[str]) -> list[tuple[str, Place]]:
+def named_inputs(given: Iterable[str]) -> list[tuple[str, list[str]]]:
     """Each `IN` or `NAME=IN`, with its name. Files that are given one NAME are one input."""
-    inputs: dict[str, list[Path | Topic]] = {}
+    inputs: dict[str, list[str]] = {}
     unnamed = set()
     for name, text in map(_split, given):
-        place = locate(text)
-        called = name or default_name(place)
+        called = name or default_name(text)
         if called in unnamed or (called in inputs and not name):
             raise JobError(f"two inputs are named {called}: give one another name, as NAME=IN")
         unnamed |= set() if name else {called}
-        inputs.setdefault(called, []).append(place)
-    return [(name, places if len(places) > 1 else places[0]) for name, places in inputs.items()]
+        inputs.setdefault(called, []).append(text)
+    return list(inputs.items())
 
 
 def as_one(given: Sequence[str]) -> list[str]:
@@ -103,7 +100,7 @@ def by_input(option: str, values: Sequence[str], names: Collection[str]) -> dict
 
 def declare(
     inputs: Sequence[str], settings: dict[str, Any], tables: Sequence[str] = ()
-) -> tuple[list[Any], dict[str, Place]]:
+) -> tuple[list[Any], dict[str, list[str]]]:
     """The streams and tables, and where each is."""
     streams, looked_up = dict(named_inputs(inputs)), dict(named_inputs(tables))
     if twice := streams.keys() & looked_up.keys():

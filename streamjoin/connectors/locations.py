@@ -6,15 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from streamjoin.errors import JobError
+from streamjoin.formats.suffixes import uncompressed
 
 STANDARD = Path("-")
-_FORMATS = {
-    **dict.fromkeys([".jsonl", ".ndjson", ".json", ""], "json"),
-    **dict.fromkeys([".csv", ".tsv"], "csv"),
-    ".parquet": "parquet",
-}
-# An input with such a name, as standard input is, may be in any of the formats.
-_UNTELLING = ("", ".txt", ".log", ".dat")
 _WILDCARD = r"[*?\[]"
 _HOST = r"(\[[0-9A-Fa-f:]+\]|[\w.-]+)(:(?P<port>\d{1,5}))?"
 
@@ -49,16 +43,9 @@ def locate(place: str | Path | Topic) -> Path | Topic:
     return Topic(brokers, name)
 
 
-def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
-
-
-def _uncompressed(path: Path) -> Path:
-    return path.with_suffix("") if is_compressed(path) else path
-
-
-def suffix(path: Path) -> str:
-    return _uncompressed(path).suffix.lower()
+def topic_at(given: str) -> Topic | None:
+    place = locate(given)
+    return place if isinstance(place, Topic) else None
 
 
 def _is_pattern(path: Path) -> bool:
@@ -75,22 +62,12 @@ def expand(path: Path) -> list[Path]:
     raise JobError(f"there is no file {path}")
 
 
-def default_name(place: Path | Topic) -> str:
+def default_name(given: str) -> str:
     """A pattern is named by what comes before its first wildcard."""
+    place = locate(given)
     if isinstance(place, Topic):
         return place.name
     if _is_pattern(place):
-        fixed = re.split(_WILDCARD, str(_uncompressed(place).with_suffix("")))[0]
+        fixed = re.split(_WILDCARD, str(uncompressed(place).with_suffix("")))[0]
         return Path(fixed.rstrip("/._- ")).name or "input"
-    return "stdin" if place == STANDARD else _uncompressed(place).stem
-
-
-def file_format(path: Path) -> str:
-    if suffix(path) not in _FORMATS:
-        raise JobError(f"{path}: a file's name must end in {', '.join(filter(None, _FORMATS))}")
-    return _FORMATS[suffix(path)]
-
-
-def input_format(path: Path) -> str | None:
-    """None if the name does not tell."""
-    return None if suffix(path) in _UNTELLING else file_format(path)
+    return "stdin" if place == STANDARD else uncompressed(place).stem

@@ -46,6 +46,12 @@ class Rejects:
     def __len__(self) -> int:
         return len(self.raw)
 
+    @staticmethod
+    def empty() -> pl.DataFrame:
+        """No rows, in the columns and types of the rejects of one file or DataFrame."""
+        nothing = Rejects("", Origin("", False), np.empty(0, np.int64), pl.Series(dtype=pl.String))
+        return nothing.rows("")
+
     def rows(self, operator: str) -> pl.DataFrame:
         def each(text: str | None) -> pl.Series:
             return columns.repeated(text, len(self), pl.String)

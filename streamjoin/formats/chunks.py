@@ -13,10 +13,10 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streamjoin.connectors.locations import is_compressed
 from streamjoin.data import columns
 from streamjoin.formats.decoded import Decoded
 from streamjoin.formats.json import json_rows, json_split
+from streamjoin.formats.suffixes import is_compressed
 from streamjoin.kernels.arrays import Bytes, Ints
 
 CHUNK_BYTES = 3 << 20

@@ -81,6 +81,8 @@ class Operator(ABC):
 class Stateful(Operator):
     # The width of `Batch.order` on its output.
     order_width = 0
+    # The parts of its state of which every task has the same whole copy.
+    broadcast: tuple[str, ...] = ()
     _held_when_tidied = 0
 
     @abstractmethod

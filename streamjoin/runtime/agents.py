@@ -7,17 +7,20 @@ encoding run on threads and mostly without the GIL, so they overlap and heartbea
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 
 from streamjoin.runtime import journal
+from streamjoin.runtime.binding import Until
 from streamjoin.runtime.committer import Boundary, Committer
 from streamjoin.runtime.decoder import Arrival
+from streamjoin.runtime.diagnosis import Diagnosis
 from streamjoin.runtime.exchange import Received
-from streamjoin.runtime.graph import Emitted, Rejected
+from streamjoin.runtime.feeds import AnyFeed
+from streamjoin.runtime.graph import Emitted, Rejected, Watermarks
 from streamjoin.runtime.stats import Counts
-from streamjoin.runtime.task import EXCHANGE, Step, Task
+from streamjoin.runtime.task import Step, Task
 
 _FETCHES_IN_HAND = 2
 _ROWS_AT_ONCE = 20_000
@@ -45,13 +48,13 @@ def pull(emitted: Iterator[Emitted]) -> tuple[list[Emitted], bool]:
 class Agents:
     def __init__(self, task: Task, committer: Committer) -> None:
         self.task, self.committer = task, committer
-        self._queues: dict[str, asyncio.Queue[asyncio.Future[Arrival | Received]]] = {
-            feed: asyncio.Queue(_FETCHES_IN_HAND) for feed in task.feeds
+        self._queues: dict[AnyFeed, asyncio.Queue[asyncio.Future[Arrival | Received]]] = {
+            feed: asyncio.Queue(_FETCHES_IN_HAND) for feed in task.feeds.values()
         }
         self._fetched, self._stepped = asyncio.Event(), asyncio.Event()
         self.stopping = self.stepping = False
-        self._stores = task.context.binding.resumable
-        self._last_watermarks: list[dict[str, int]] = []
+        self._diagnosis = Diagnosis(task)
+        self._last_watermarks: list[Watermarks] = []
         self._replay_seconds = self._snapshot_seconds = 0.0
         self._unsaved_since: float | None = None
         self._turn = 0
@@ -65,7 +68,7 @@ class Agents:
     async def run(self, *, snapshot_first: bool = False) -> None:
         try:
             async with asyncio.TaskGroup() as agents:
-                readers = [agents.create_task(self._read(feed)) for feed in self.task.feeds]
+                readers = [agents.create_task(self._read(feed)) for feed in self._queues]
                 agents.create_task(self.committer.run())
                 await self._compute(snapshot_first)
                 for reader in readers:
@@ -73,16 +76,13 @@ class Agents:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
-    async def _read(self, feed: str) -> None:
-        partitions, reader = self.task.feeds[feed].partitions, await self.task.reader(feed)
-        # A task with no partition of a live topic still looks out for new ones.
-        watching = (
-            feed != EXCHANGE and self.task.context.binding.live and self.task.context.topic(feed)
-        )
+    async def _read(self, feed: AnyFeed) -> None:
+        partitions, reader = feed.partitions, await feed.reader()
         try:
             while True:
                 wanted = self.task.wanted(feed)
-                if not wanted and (partitions or not watching):
+                # A task with no partition of a growing input still looks out for new ones.
+                if not wanted and (partitions or not feed.grows):
                     await self._stepped.wait()
                     continue
                 unread = sum(each.cursor < each.stop for each in partitions.values())
@@ -91,9 +91,7 @@ class Agents:
                 )
                 for number, mark in fetch.marks.items():
                     partitions[number].cursor = mark.next
-                decoding = asyncio.get_running_loop().run_in_executor(
-                    None, self.task.decode, feed, fetch
-                )
+                decoding = asyncio.get_running_loop().run_in_executor(None, feed.decode, fetch)
                 await self._queues[feed].put(decoding)
                 self._fetched.set()
                 if all(mark.next >= mark.end for mark in fetch.marks.values()):
@@ -103,49 +101,59 @@ class Agents:
         finally:
             await reader.close()
 
-    def _next_feed(self) -> str | None:
-        """Tables first. Of the files only the one furthest behind, so that their results repeat."""
-        task = self.task
-        feeds = task.loading()
+    def _next_feed(self) -> AnyFeed | None:
+        """Tables first. Of bounded feeds only the one furthest behind, so that results repeat."""
+        feeds: list[AnyFeed] = [feed for feed in self.task.inputs if feed.loading]
         if not feeds:
-            files = [f for f in task.feeds if not task.topic(f)]
-            behind = sorted(
-                (f for f in files if not task.feeds[f].finished),
-                key=lambda f: task.feeds[f].lowest(),
-            )
-            feeds = behind[:1] + [feed for feed in task.feeds if feed not in files]
+            bounded = [feed for feed in self._queues if not (feed.unbounded or feed.finished)]
+            feeds = sorted(bounded, key=lambda feed: feed.lowest())[:1]
+            feeds += [feed for feed in self._queues if feed.unbounded]
         self._turn += 1
         ready = [feed for feed in feeds if not self._queues[feed].empty()]
         return ready[self._turn % len(ready)] if ready else None
 
     async def _compute(self, snapshot: bool) -> None:
         task = self.task
-        await self._step(Step(), None, snapshot=snapshot)
+        await self._step(Step(), snapshot=snapshot)
         while not (self.stopping or task.done):
             self._fetched.clear()
             if feed := self._next_feed():
                 arrival = await self._queues[feed].get_nowait()
-                await self._step(task.admit(feed, arrival), arrival)
+                await self._take(feed, arrival)
             else:
                 await self._fetched.wait()
         if task.done:
             task.conclude()
-        await self._step(Step(), None, snapshot=True, last=True)
+        await self._step(Step(), snapshot=True, last=True)
+
+    async def _take(self, feed: AnyFeed, arrival: Arrival | Received) -> None:
+        task, counts = self.task, Counts()
+        step = task.admit(feed, arrival)
+        own = next((each for each in task.inputs if each is feed), None)
+        if own and own.reports and isinstance(arrival, Arrival):
+            name = own.source.origin.source
+            counts = Counts(Counter({name: arrival.rows}), skipped=Counter({name: arrival.skipped}))
+        # A step that cannot be repeated is not recorded: its rows go in a snapshot.
+        recorded = not (own and own.reloaded)
+        taken = task.take(step, feed, arrival)
+        snapshot = not recorded and feed.finished
+        await self._step(step, taken, counts, recorded=recorded, snapshot=snapshot)
+        self._warn_of_columns()
 
     async def _step(
         self,
         step: Step,
-        arrival: Arrival | Received | None,
+        taken: Iterable[Emitted] = (),
+        counts: Counts | None = None,
         *,
+        recorded: bool = True,
         snapshot: bool = False,
         last: bool = False,
     ) -> None:
         task, began = self.task, time.monotonic()
         self.stepping = True
-        taken = task.take(step, arrival) if arrival else iter(())
-        emitted = task.counting(
-            step, chain(taken, task.advance(step, task.own_summary(), task.context.now()))
-        )
+        advanced = task.advance(step, task.coordinator.look(), task.context.clusters.now())
+        emitted = task.counting(step, chain(taken, advanced))
         ended = False
         while not ended:
             made, ended = await asyncio.to_thread(pull, emitted)
@@ -154,31 +162,26 @@ class Agents:
         self._stepped.set()
         self._stepped = asyncio.Event()
 
-        counts = Counts()
-        if isinstance(arrival, Arrival) and not (task.index and step.feed in task.tables):
-            name = task.context.decoders[step.feed].source.name
-            counts = Counts(Counter({name: arrival.rows}), skipped=Counter({name: arrival.skipped}))
-            self._warn_of_columns()
         watermarks = step.watermarks[-1:] or self._last_watermarks
         moved = bool(step.ranges) or any(step.rows.values()) or watermarks != self._last_watermarks
         self._last_watermarks = watermarks
-        if step.feed in task.tables and not task.topic(step.feed):
-            # The file may be edited, so its steps cannot be repeated: its rows go in a snapshot.
-            moved, snapshot = False, task.feeds[step.feed].finished
+        moved &= recorded
         if moved:
             self._replay_seconds += time.monotonic() - began + _SECONDS_TO_FETCH_A_STEP
             self._unsaved_since = self._unsaved_since or began
-        self.latest = Boundary(step, counts, task.checkpoint(), task.summary, moved, last=last)
-        if self._stores and (snapshot or self._snapshot_due()):
+        checkpoint = task.checkpoint() | {"status": self._diagnosis.status()}
+        summary, ended = task.coordinator.summary, last and task.done
+        self.latest = Boundary(step, counts or Counts(), checkpoint, summary, moved, last, ended)
+        if task.store and (snapshot or self._snapshot_due()):
             self.latest = replace(self.latest, snapshot=await self._snapshot())
         await self.committer.put(self.latest)
         self.stepping = False
 
     def _warn_of_columns(self) -> None:
         task = self.task
-        if task.is_new and task.context.binding.live:
-            for trial in task.graph.column_checks.values():
-                if doubt := trial.doubt():
+        if task.is_new and task.context.binding.until is Until.STOPPED:
+            for check in task.graph.column_checks.values():
+                if doubt := check.doubt():
                     task.context.stats.warn(doubt[:60], f"So far {doubt}")
 
     def _snapshot_due(self) -> bool:
@@ -195,7 +198,9 @@ class Agents:
         self._replay_seconds, self._unsaved_since = 0.0, None
 
         def pack() -> bytes:
-            packed = journal.pack({"tasks": self.task.count, "watermarks": watermarks}, states)
+            packed = journal.pack(
+                {"tasks": self.task.count, "watermarks": watermarks.stored()}, states
+            )
             self._snapshot_seconds = time.monotonic() - began
             return packed
 

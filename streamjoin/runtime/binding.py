@@ -1,137 +1,177 @@
-"""Binding a job's inputs and outputs to places, and refusing what cannot work."""
+"""Binding a job's inputs and outputs to sources and sinks, and refusing what cannot work."""
 
-import os
-import sys
-from collections.abc import Mapping
-from contextlib import suppress
+import asyncio
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from pathlib import Path
+from enum import Enum, auto
 from typing import Any
 
-import polars as pl
-
-from streamjoin.connectors.locations import (
-    STANDARD,
-    Topic,
-    expand,
-    file_format,
-    input_format,
-    locate,
-)
-from streamjoin.connectors.sinks import Sink, StreamSink
+from streamjoin.connectors.locations import STANDARD, Topic
+from streamjoin.connectors.places import Connectors
+from streamjoin.connectors.sink import Sink
+from streamjoin.connectors.source import Request, Source
+from streamjoin.connectors.topics import Clusters
 from streamjoin.errors import JobError
-from streamjoin.formats.frames import frame_of
+from streamjoin.formats import times
 from streamjoin.plan.joins import JoinPlan
 from streamjoin.plan.plan import Plan
-from streamjoin.runtime.options import Options
+from streamjoin.runtime.column_check import ColumnCheck
+from streamjoin.runtime.options import Options, for_input
+from streamjoin.runtime.requests import requests
 
-Input = list[Path] | Topic | pl.DataFrame
-Output = Path | Topic | Sink
+
+class Until(Enum):
+    """How long a run goes on."""
+
+    STOPPED = auto()
+    # Up to where its inputs ended when it began: to be resumed, or as the end of the job.
+    CAUGHT_UP = auto()
+    END = auto()
+
+
+@dataclass(frozen=True)
+class Input:
+    source: Source
+    request: Request
+    # Of its key and time, over all tasks.
+    check: ColumnCheck
+
+    @property
+    def is_table(self) -> bool:
+        return self.request.declared.is_table
+
+    @property
+    def is_endless_stream(self) -> bool:
+        return self.source.unbounded and not self.is_table
+
+    async def discover(self, *, may_restart: bool) -> None:
+        await self.source.discover(may_restart=may_restart)
+        self.check.see(self.source.columns, self.source.found, 0)
+        if self.source.columns:
+            self.check.conclude()
+
+    async def starts(self, start: str) -> dict[int, int]:
+        """Where a new job starts, given `--from`."""
+        splits = self.source.splits
+        if not self.is_endless_stream or start == "earliest":
+            return {number: extent.first for number, extent in splits.items()}
+        if start == "latest":
+            return {number: extent.stable_end for number, extent in splits.items()}
+        return await self.source.positions_at(times.instant("--from", start, self.request.timezone))
 
 
 @dataclass(frozen=True)
 class Binding:
+    connectors: Connectors
+    # By the names of the plan's source nodes, and of its outputs.
     inputs: Mapping[str, Input]
-    outputs: Mapping[str, Output]
-    rejects: Output
-    # Whether the job's streams go on until it is stopped.
-    live: bool
-    # Whether partitions that reach their stop have ended for good.
-    ending: bool
-    # The brokers that its topic outputs are on, and whether it stores its state there.
+    outputs: Mapping[str, Sink]
+    rejects: Sink
+    until: Until
+    # The brokers of its sinks' topics, and whether it also stores its state there.
     home: str | None
     resumable: bool
 
+    @property
+    def sinks(self) -> list[Sink]:
+        return [*self.outputs.values(), self.rejects]
 
-def bind(job: Plan, options: Options) -> Binding:
-    nodes = job.names
-    sources = {node.source.name: node.source for node in nodes if node.source}
+    @property
+    def provisional(self) -> bool:
+        return any(each.source.provisional for each in self.inputs.values())
+
+    async def open(self, stack: AsyncExitStack, *, repeatable: bool) -> None:
+        """Topics last, so that a wrong call makes none. A `repeatable` run may be restarted."""
+        self.connectors.close_with(stack)
+        sources = [each.source for each in self.inputs.values()]
+        if self.home:
+            await self.connectors.clusters.open(self.home, stack)
+        for source in sources:
+            await source.open(stack)
+        for sink in self.sinks:
+            if not sink.topic:
+                await sink.open(stack, None)
+        unseen = all(sink.discardable for sink in self.sinks)
+        await self._discover(repeatable and unseen and not any(s.unbounded for s in sources))
+        widest = max(len(source.splits) for source in sources)
+        for sink in self.sinks:
+            if sink.topic:
+                await sink.open(stack, 1 if sink is self.rejects else widest)
+
+    async def restart(self) -> None:
+        """Drop all that was written, since a provisional source has asked for that."""
+        for sink in self.sinks:
+            sink.discard()
+        await self._discover(may_restart=False)
+
+    async def _discover(self, may_restart: bool) -> None:
+        await asyncio.gather(*(i.discover(may_restart=may_restart) for i in self.inputs.values()))
+
+    def length(self) -> int:
+        """About where the streams of a bounded run stop, summed over their splits."""
+        return sum(each.source.length() for each in self.inputs.values() if not each.is_table)
+
+
+def bind(plan: Plan, options: Options, clusters: Clusters) -> Binding:
+    asked, connectors = requests(plan, options), Connectors(clusters)
+    names = dict.fromkeys(request.declared.name for request in asked.values())
     for kind, given, known in (
-        ("input", options.inputs, sources),
-        ("output", options.outputs, job.outputs),
-        *(("input", each.keys() - {""}, sources) for each in options.by_input()),
+        ("input", options.inputs, names),
+        ("output", options.outputs, plan.outputs),
+        *(("input", each.keys() - {""}, names) for each in options.by_input()),
     ):
         if unknown := [name for name in given if name not in known]:
             raise JobError(f"the job has no {kind} {unknown[0]!r}, only {', '.join(known)}")
-    inputs = {name: _input(name, options) for name in sources}
-    outputs = {name: _output(name, options, alone=len(job.outputs) == 1) for name in job.outputs}
-    rejects = _default_rejects(outputs) if options.rejects is None else _located(options.rejects)
-
-    topics = [
-        name
-        for name, place in inputs.items()
-        if isinstance(place, Topic) and not sources[name].is_table
-    ]
-    live = bool(topics) and not (options.until_end or options.catch_up)
-    written = [*outputs.values(), rejects]
-    homes = {place.brokers for place in written if isinstance(place, Topic)}
-    resumable = bool(topics) and any(isinstance(place, Topic) for place in outputs.values())
-    files = [place for place in outputs.values() if isinstance(place, Path) and place != STANDARD]
+    if options.registry_url or options.avro_schema or options.writes_avro:
+        schemas = {name: for_input(options.avro_schema, name) for name in names}
+        connectors.use_avro(options.registry_url, schemas, options.output_schema)
+    inputs = {name: _input(request, options, connectors) for name, request in asked.items()}
+    outputs = {
+        name: connectors.sink(
+            _output(name, options, alone=len(plan.outputs) == 1),
+            avro_timezone=plan.timezone if options.writes_avro else None,
+        )
+        for name in plan.outputs
+    }
+    endless = [each.source.origin.source for each in inputs.values() if each.is_endless_stream]
+    until = Until.CAUGHT_UP if options.catch_up else Until.STOPPED
+    until = Until.END if options.until_end or not endless else until
+    resumable = bool(endless) and any(sink.topic for sink in outputs.values())
+    by_preference = sorted(outputs.values(), key=lambda sink: not sink.topic)
+    beside = next(filter(None, (sink.rejects_place() for sink in by_preference)), None)
+    rejects = connectors.rejects_sink(
+        beside if options.rejects is None else options.rejects,
+        endless=resumable or until is Until.STOPPED,
+    )
+    homes = {sink.topic.brokers for sink in (*outputs.values(), rejects) if sink.topic}
     if len(homes) > 1:
         raise JobError(
             "outputs and rejects commit together, so their topics must have one --brokers"
         )
-    if options.writes_avro and not any(isinstance(place, Topic) for place in outputs.values()):
-        raise JobError("Avro is written to topics, and no output is one")
-    if files and live:
+    home = next(iter(homes), None)
+    binding = Binding(connectors, inputs, outputs, rejects, until, home, resumable)
+    _check(plan, options, binding, endless)
+    check_apart(inputs.values(), binding.sinks)
+    return binding
+
+
+def _input(request: Request, options: Options, connectors: Connectors) -> Input:
+    name = request.declared.name
+    if name in options.inputs:
+        place = options.inputs[name]
+    elif options.brokers is None:
         raise JobError(
-            f"{topics[0]} is a live topic, so {files[0]} would never be whole: "
-            "add --until-end, or write to a topic"
+            f"say where the input {name} is: --input {name}=IN, or --brokers for a topic"
         )
-    if files and resumable:
-        raise JobError(f"a job from topics to topics can resume, which {files[0]} could not")
-    if options.parallelism > 1 and not resumable:
-        raise JobError(
-            "parallelism is for jobs from topics to topics; others use every core as it is"
-        )
-    bounded = any(
-        isinstance(node.plan, JoinPlan) and node.plan.window.kind == "bounded" for node in nodes
-    )
-    if bounded and topics and not options.until_end:
-        raise JobError(
-            f"a join without a window would keep all of the topic {topics[0]} for ever: "
-            "give --within, --last or --asof, or add --until-end"
-        )
-    check_apart(list(inputs.values()), written)
-    ending = not topics or options.until_end
-    return Binding(inputs, outputs, rejects, live, ending, next(iter(homes), None), resumable)
+    else:
+        place = Topic(options.brokers, name)
+    return Input(connectors.source(place, request), request, ColumnCheck(name, request.needed))
 
 
-def _located(place: Any) -> Any:
-    if not isinstance(place, str | Path | Topic):
-        return place
-    located = locate(place)
-    if isinstance(located, Path):
-        file_format(located)
-    return located
-
-
-def _input(name: str, options: Options) -> Input:
-    if name not in options.inputs:
-        if options.brokers is None:
-            raise JobError(
-                f"say where the input {name} is: --input {name}=IN, or --brokers for a topic"
-            )
-        return Topic(options.brokers, name)
-    given = options.inputs[name]
-    several = given if isinstance(given, list | tuple) and given else [given]
-    if not all(isinstance(each, str | Path | Topic) for each in several):
-        return frame_of(given, name)
-    places = [locate(each) for each in several]
-    if len(places) == 1 and isinstance(places[0], Topic):
-        return places[0]
-    if not all(isinstance(place, Path) for place in places):
-        raise JobError(f"the input {name} is one topic, or any number of files")
-    files = [file for place in places if isinstance(place, Path) for file in expand(place)]
-    for file in files:
-        input_format(file)
-    return files
-
-
-def _output(name: str, options: Options, *, alone: bool) -> Output:
+def _output(name: str, options: Options, *, alone: bool) -> Any:
     if name in options.outputs:
-        place: Output = _located(options.outputs[name])
-        return place
+        return options.outputs[name]
     if options.brokers is None and not alone:
         raise JobError(
             f"say where the output {name} goes: --output {name}=OUT, or --brokers for a topic"
@@ -139,43 +179,38 @@ def _output(name: str, options: Options, *, alone: bool) -> Output:
     return STANDARD if options.brokers is None else Topic(options.brokers, name)
 
 
-def _default_rejects(outputs: Mapping[str, Output]) -> Output:
-    for place in outputs.values():
-        if isinstance(place, Topic):
-            return Topic(place.brokers, f"{place.name}.rejects")
-    for place in outputs.values():
-        if isinstance(place, Path) and place != STANDARD and not is_device(place):
-            return place.with_name(f"{place.name}.rejects.jsonl")
-    return StreamSink(sys.stderr.buffer, "standard error")
+def _check(plan: Plan, options: Options, binding: Binding, endless: list[str]) -> None:
+    outputs = binding.outputs.values()
+    whole = next((sink for sink in outputs if sink.needs_end), None)
+    if options.writes_avro and not any(sink.topic for sink in outputs):
+        raise JobError("Avro is written to topics, and no output is one")
+    if whole and binding.until is Until.STOPPED:
+        raise JobError(
+            f"{endless[0]} is a live topic, so {whole} would never be whole: "
+            "add --until-end, or write to a topic"
+        )
+    if whole and binding.resumable:
+        raise JobError(f"a job from topics to topics can resume, which {whole} could not")
+    if options.parallelism > 1 and not binding.resumable:
+        raise JobError(
+            "parallelism is for jobs from topics to topics; others use every core as it is"
+        )
+    if binding.until is not Until.END and any(
+        isinstance(node.plan, JoinPlan) and node.plan.window.kind == "bounded"
+        for node in plan.names
+    ):
+        raise JobError(
+            f"a join without a window would keep all of the topic {endless[0]} for ever: "
+            "give --within, --last or --asof, or add --until-end"
+        )
 
 
-def is_device(path: Path) -> bool:
-    """Such as /dev/null or a pipe, which must be written to and never replaced."""
-    return path.exists() and not path.is_file() and not path.is_dir()
-
-
-def check_apart(inputs: list[Input], outputs: list[Output]) -> None:
-    places = [each for place in inputs for each in (place if isinstance(place, list) else [place])]
-    piped = sum(isinstance(place, Path) and place == STANDARD for place in places)
-    if piped > 1:
-        raise JobError("standard input can be only one of the inputs")
-
-    def identity(place: object) -> object:
-        if not isinstance(place, Path):
-            return place if isinstance(place, Topic) else None
-        if place == STANDARD or is_device(place):
-            return None
-        return (place.stat().st_dev, place.stat().st_ino) if place.exists() else place.resolve()
-
-    read, written = set(map(identity, places)) - {None}, set()
-    if piped:
-        # As in `streamjoin reduce - -o a.jsonl < a.jsonl`.
-        with suppress(OSError, ValueError):
-            status = os.fstat(sys.stdin.fileno())
-            read.add((status.st_dev, status.st_ino))
-    for place in outputs:
-        if identity(place) in read:
-            raise JobError(f"{place} is an input, so it cannot also be written")
-        if isinstance(place, Path) and identity(place) in written:
-            raise JobError(f"{place} cannot take two outputs")
-        written |= {identity(place)} - {None}
+def check_apart(inputs: Iterable[Input], sinks: Iterable[Sink]) -> None:
+    read = {identity for each in inputs for identity in each.source.identities()}
+    written: set[Hashable] = set()
+    for sink in sinks:
+        if (identity := sink.identity()) in read:
+            raise JobError(f"{sink} is an input, so it cannot also be written")
+        if identity and identity in written and not sink.topic:
+            raise JobError(f"{sink} cannot take two outputs")
+        written.add(identity)

@@ -13,14 +13,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from streamjoin.connectors.base import Membership, Writer, send_each
+from streamjoin.connectors.base import Membership, Writer
 from streamjoin.runtime import exchange
-from streamjoin.runtime.context import REJECTS
 from streamjoin.runtime.graph import Emitted, Rejected, Result
 from streamjoin.runtime.journal import Journal, Json
 from streamjoin.runtime.progress import Summary
 from streamjoin.runtime.stats import Counts
-from streamjoin.runtime.task import EXCHANGE, Step, Task
+from streamjoin.runtime.task import Step, Task
 
 _BATCHES_IN_HAND = 6
 _SECONDS_BETWEEN_REPORTS = 1.0
@@ -36,8 +35,10 @@ class Boundary:
     summary: Summary
     # Whether there is anything to commit.
     moved: bool
-    snapshot: Awaitable[bytes] | None = None
+    # Whether the task stops here, and whether that is because its input has ended.
     last: bool = False
+    ended: bool = False
+    snapshot: Awaitable[bytes] | None = None
 
 
 @dataclass
@@ -57,7 +58,9 @@ class Committer:
     ) -> None:
         self._task, self._writer, self._journal, self._member = task, writer, log, member
         self._context = task.context
-        self._sinks = task.context.sinks(writer)
+        binding = task.context.binding
+        self._sinks = {name: sink.within(writer) for name, sink in binding.outputs.items()}
+        self._rejects = binding.rejects.within(writer)
         self._queue: asyncio.Queue[Boundary | Callable[[], Awaitable[None]]] = asyncio.Queue(
             _BATCHES_IN_HAND
         )
@@ -100,7 +103,7 @@ class Committer:
         return write
 
     def _prepare_rejects(self, rejected: Rejected) -> Callable[[], Awaitable[None]]:
-        sink, rejects = self._sinks[REJECTS], rejected.rejects
+        sink, rejects = self._rejects, rejected.rejects
         encoding = asyncio.get_running_loop().run_in_executor(
             None, lambda: (rows := rejects.rows(rejected.operator), sink.encode(rows, None))
         )
@@ -114,9 +117,8 @@ class Committer:
         return write
 
     async def _exchange(self, envelopes: list[exchange.Envelope]) -> None:
-        if envelopes and self._writer:
-            topic = exchange.exchange_topic(self._context.job.name)
-            await send_each(self._writer, topic, envelopes, 4 << 20)
+        assert self._task.store and self._writer
+        await self._task.store.send(self._writer, envelopes)
 
     async def run(self) -> None:
         """Until the last boundary is committed."""
@@ -150,13 +152,15 @@ class Committer:
         why, self._why = self._why, boundary.checkpoint["status"]["why"]
         self._open.dirty |= why != self._why
         if boundary.moved and self._journal:
-            self._open.steps.append(vars(boundary.step))
+            self._open.steps.append(boundary.step.stored())
         return boundary
 
     async def _commit(self, boundary: Boundary) -> None:
         began, task, writer = time.monotonic(), self._task, self._writer
         task.totals.add(self._open.counts)
-        offsets = self._unreported(boundary)
+        offsets, sinks = self._unreported(boundary), [*self._sinks.values(), self._rejects]
+        for sink in sinks:
+            await sink.prepare(ended=boundary.ended)
         if writer and (self._open.dirty or offsets):
             self._commit_due = began + self._context.options.commit_seconds
             if task.count > 1 and boundary.summary != self._told:
@@ -164,16 +168,18 @@ class Committer:
                     exchange.pack_summary(boundary.summary, task.index, task.count)
                 )
                 self._told = boundary.summary
-            if self._context.options.guarantee != "exactly-once":
+            if not self._context.options.exactly_once:
                 # With no transaction, the checkpoint must not get there before the results.
                 await writer.flush()
             await self._record(writer, boundary)
             await writer.commit(self._context.job.name, offsets)
-            if offsets and self._member and self._context.options.guarantee != "exactly-once":
+            if offsets and self._member and not self._context.options.exactly_once:
                 await self._member.report(offsets)
             self._context.stats.committed(time.monotonic() - began)
             if any(step["ranges"] for step in self._open.steps):
                 self._context.stats.setbacks.pop(task.index, None)
+        for sink in sinks:
+            await sink.commit()
         self._context.stats.counts.add(self._open.counts)
         self._context.stats.tasks[task.index] = boundary.checkpoint["status"]
         for result in self._open.results:
@@ -182,11 +188,9 @@ class Committer:
         self._open, self.settled = _Open(), boundary
         if boundary.snapshot and self._journal:
             await self._journal.trim()
-            for partition, (position, _) in (
-                boundary.checkpoint["partitions"].get(EXCHANGE, {}).items()
-            ):
-                topic = exchange.exchange_topic(self._context.job.name)
-                await self._context.home.delete_before(topic, int(partition), position)
+        if boundary.snapshot and task.store and task.exchange:
+            position, *_ = boundary.checkpoint["partitions"][task.exchange.name][str(task.index)]
+            await task.store.trim_exchange(task.index, position)
 
     async def _record(self, writer: Writer, boundary: Boundary) -> None:
         checkpoint = boundary.checkpoint | {"totals": vars(self._task.totals)}
@@ -200,11 +204,10 @@ class Committer:
         if not self._journal or (time.monotonic() < self._report_due and not boundary.last):
             return {}
         offsets = {
-            (topic.name, int(partition)): position
-            for feed, partitions in boundary.checkpoint["partitions"].items()
-            if feed != EXCHANGE and (topic := self._context.topic(feed))
-            if topic.brokers == self._context.binding.home
-            for partition, (position, _) in partitions.items()
+            (topic.name, int(number)): position
+            for feed in self._task.inputs
+            if (topic := feed.source.topic) and topic.brokers == self._context.binding.home
+            for number, (position, *_) in boundary.checkpoint["partitions"][feed.name].items()
         }
         if offsets == self._reported:
             return {}

@@ -5,7 +5,7 @@ from typing import Any
 
 from streamjoin.connectors.kafka.cluster import KafkaCluster
 from streamjoin.connectors.kafka.group import SESSION_SECONDS
-from streamjoin.connectors.locations import Topic, locate
+from streamjoin.connectors.locations import topic_at
 from streamjoin.errors import JobError, RunError
 from streamjoin.runtime import exchange, journal
 from streamjoin.runtime.journal import Journal, Json
@@ -20,8 +20,8 @@ async def status(brokers: str, name: str) -> list[Json]:
         owners = (await cluster.group(name)).owners
         ends: dict[str, Any] = {}
         for feed, place in record["inputs"].items():
-            topic = locate(place["topic"])
-            assert isinstance(topic, Topic)
+            topic = topic_at(place["topic"])
+            assert topic
             if place["at home"]:
                 ends[feed] = await cluster.extents(topic.name)
             else:
@@ -34,7 +34,7 @@ async def status(brokers: str, name: str) -> list[Json]:
             lag = sum(
                 max(ends[feed][int(number)].stable_end - position, 0)
                 for feed, partitions in latest.get("partitions", {}).items()
-                for number, (position, _) in partitions.items()
+                for number, (position, *_) in partitions.items()
                 if "status" in latest and int(number) in ends.get(feed, ())
             )
             told = latest.get("status", {}) | {"totals": latest.get("totals", {})}

@@ -6,10 +6,11 @@ clock, so that an idle job has nothing new to commit.
 
 import json
 import logging
+import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -17,10 +18,8 @@ from streamjoin.plan.joins import JoinPlan
 from streamjoin.plan.nodes import Node
 from streamjoin.runtime.progress import Partition
 from streamjoin.runtime.stats import lasting, log, moment, printable
+from streamjoin.runtime.task import Task
 from streamjoin.windows.durations import END, SECOND, START
-
-if TYPE_CHECKING:
-    from streamjoin.runtime.task import Task
 
 _QUIET = 10 * SECOND
 _BETWEEN_LOOKS = 2 * SECOND
@@ -54,22 +53,21 @@ class Place(NamedTuple):
         return f"partition {self.number} of {self.source}"
 
 
-def places(task: "Task") -> Iterator[Place]:
+def places(task: Task) -> Iterator[Place]:
     """The partitions of a task's inputs."""
-    for name, decoder in task.context.decoders.items():
-        for number, partition in task.feeds[name].partitions.items():
-            yield Place(decoder.source.name, number, partition)
+    for feed in task.inputs:
+        for number, partition in feed.partitions.items():
+            yield Place(feed.source.origin.source, number, partition)
 
 
-def holder(task: "Task") -> Place | None:
+def holder(task: Task) -> Place | None:
     """The partition whose time is the watermark, if this task reads it."""
-    low = task.summary.low
-    if low == END or any(peer.low < low for peer in task.peers.values()):
+    low = task.coordinator.summary.low
+    if low == END or any(peer.low < low for peer in task.coordinator.peers.values()):
         return None
-    for name, decoder in task.context.decoders.items():
-        feed = task.feeds[name]
+    for feed in task.inputs:
         lowest = [
-            Place(decoder.source.name, number, partition)
+            Place(feed.source.origin.source, number, partition)
             for number, partition in feed.partitions.items()
             if feed.lateness is not None and feed.watermark(partition) == low
         ]
@@ -79,18 +77,33 @@ def holder(task: "Task") -> Place | None:
 
 
 class Diagnosis:
-    def __init__(self, task: "Task") -> None:
+    def __init__(self, task: Task) -> None:
         self._task, self._traffic = task, task.graph.traffic
-        self._marks = {name: _Mark() for name in task.context.job.outputs}
+        self._marks = {name: _Mark() for name in task.plan.outputs}
         self._due = START
         self._told: dict[tuple[str, str], int] = {}
         self._mismatches: dict[Node, tuple[int, Reason | None]] = {}
         self._why: dict[str, dict[str, str]] = {}
 
+    def status(self) -> dict[str, Any]:
+        """For `streamjoin status`, the metrics and the live page."""
+        task = self._task
+        partitions = [each for feed in task.streams for each in feed.partitions.values()]
+        return {
+            "owner": task.context.worker,
+            "at": time.time(),
+            "watermark": task.graph.watermark,
+            "state": dict(task.sizes),
+            "why": self.why(),
+            "held_by": str(holder(task) or "") or None,
+            "lag": sum(max(each.end - each.position, 0) for each in partitions),
+            "read": sum(each.position for each in partitions),
+        }
+
     def why(self) -> dict[str, dict[str, str]]:
         """For each output that gets no rows though rows come in: the cause, and a sentence."""
-        task, now = self._task, self._task.context.now()
-        # Files have no clock, and are judged at their end.
+        task, now = self._task, self._task.context.clusters.now()
+        # Bounded input has no clock, and is judged at its end.
         if task.done or (now and now >= self._due):
             self._due = now + _BETWEEN_LOOKS
             reasons = {name: self._look(name, now) for name in self._marks}
@@ -99,7 +112,7 @@ class Diagnosis:
 
     def _look(self, output: str, now: int) -> Reason | None:
         task, traffic, mark = self._task, self._traffic, self._marks[output]
-        node = task.context.job.outputs[output]
+        node = task.plan.outputs[output]
         if traffic.made[node] > mark.made[node]:
             rejected = traffic.rejected.copy()
             self._marks[output] = _Mark(traffic.made.copy(), traffic.given.copy(), rejected)
@@ -204,7 +217,7 @@ class Diagnosis:
         return None
 
     def _wait(self, step: str) -> Reason:
-        task, job = self._task, self._task.context.job
+        task, job = self._task, self._task.plan
         newest = max((place.partition.time for place in places(task)), default=START)
         if place := holder(task):
             if place.partition.time == START:
@@ -223,9 +236,13 @@ class Diagnosis:
                     f"{behind} behind the newest rows; {until}",
                 )
         elif task.count > 1:
-            lows = {n: task.peers[n].low if n in task.peers else START for n in range(task.count)}
+            peers = task.coordinator.peers
+            lows = {n: peers[n].low if n in peers else START for n in range(task.count)}
             other = min(lows, key=lows.__getitem__)
-            if lows[other] == START or lows[other] + _FAR_BEHIND < task.summary.low < END:
+            if (
+                lows[other] == START
+                or lows[other] + _FAR_BEHIND < task.coordinator.summary.low < END
+            ):
                 return Reason("partition", f"waiting for a partition that task {other} reads")
         return Reason(
             "window",

@@ -62,7 +62,7 @@ def pack_rows(sent: Sent, tasks: int) -> list[Envelope]:
 
 
 def pack_summary(summary: Summary, sender: int, tasks: int) -> list[Envelope]:
-    header, value = json.dumps({"sender": sender}), json.dumps(asdict(summary)).encode()
+    header, value = json.dumps({"sender": sender}), json.dumps(summary.stored()).encode()
     return [(task, header, value) for task in range(tasks)]
 
 
@@ -71,6 +71,10 @@ class Received:
     fetch: Fetch
     batches: list[tuple[str, Batch]] = field(default_factory=list)
     summaries: dict[int, Summary] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> int:
+        return sum(len(batch) for _, batch in self.batches)
 
 
 def unpack(fetch: Fetch) -> Received:
@@ -83,7 +87,7 @@ def unpack(fetch: Fetch) -> Received:
     for key, values in by_header.items():
         header = json.loads(key)
         if "sender" in header:
-            received.summaries[header["sender"]] = Summary(**json.loads(values[-1]))
+            received.summaries[header["sender"]] = Summary.of(json.loads(values[-1]))
         else:
             batch = Batch.from_table(columns.concat([pl.read_ipc_stream(each) for each in values]))
             origin = header["origin"] and Origin(**header["origin"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from streamjoin.data.batch import OURS, SOURCE_ORDER_WIDTH, Batch, Rejects
 from streamjoin.operators.base import Operator, Output, Setup, State, Stateful
@@ -34,6 +35,19 @@ class Sent:
     by_key: bool
     # Whether its columns or its form of time are new, which even a task with no rows must learn.
     news: bool
+
+
+class Watermarks(NamedTuple):
+    job: int
+    # Those of edges in a step, and of operators in a snapshot.
+    named: Mapping[str, int] = {}
+
+    def stored(self) -> dict[str, int]:
+        return {"": self.job, **self.named}
+
+    @staticmethod
+    def of(stored: Mapping[str, int]) -> "Watermarks":
+        return Watermarks(stored[""], {name: at for name, at in stored.items() if name})
 
 
 Emitted = Result | Rejected | Sent
@@ -209,14 +223,15 @@ class Graph:
         for consumer, port in self._consumers[table]:
             self.operators[consumer].forget(port)
 
-    def save(self) -> tuple[dict[str, int], dict[str, State]]:
+    def save(self) -> tuple[Watermarks, dict[str, State]]:
         watermarks = {name: operator.watermark for name, operator in self.stateful.items()}
-        return watermarks | {"": self.watermark}, {n: op.save() for n, op in self.stateful.items()}
+        states = {name: operator.save() for name, operator in self.stateful.items()}
+        return Watermarks(self.watermark, watermarks), states
 
-    def restore(self, watermarks: Mapping[str, int], states: Mapping[str, State]) -> None:
-        self.watermark = watermarks[""]
+    def restore(self, watermarks: Watermarks, states: Mapping[str, State]) -> None:
+        self.watermark = watermarks.job
         for name, operator in self.stateful.items():
-            operator.watermark = watermarks[name]
+            operator.watermark = watermarks.named[name]
             operator.restore(states[name])
 
 

@@ -99,6 +99,10 @@ class Options:
         return [option for option in options if isinstance(option, Mapping)]
 
     @property
+    def exactly_once(self) -> bool:
+        return self.guarantee == "exactly-once"
+
+    @property
     def registry_url(self) -> str | None:
         return self.schema_registry or os.environ.get("STREAMJOIN_SCHEMA_REGISTRY")
 

@@ -13,6 +13,7 @@
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -39,20 +40,27 @@ class Partition:
     ahead: deque[tuple[int, int]] = field(default_factory=deque)
     rows_ahead: int = 0
 
+    def __post_init__(self) -> None:
+        self.cursor = self.end = self.position
+
     @property
     def finished(self) -> bool:
         return self.position >= self.stop
 
+    def stored(self) -> list[Any]:
+        return [self.position, self.time]
 
-@dataclass
-class Feed:
-    """The partitions of one input that a task reads. `lateness` is None if they have no time."""
+    @staticmethod
+    def of(stored: Sequence[Any]) -> "Partition":
+        return Partition(stored[0], time=stored[1])
 
-    lateness: int | None
-    partitions: dict[int, Partition] = field(default_factory=dict)
 
-    def add(self, number: int, position: int, stop: int, time: int = START) -> None:
-        self.partitions[number] = Partition(position, stop, time, cursor=position, end=position)
+class Partitions:
+    """Those of one input that a task reads. `lateness` is None if they have no time."""
+
+    def __init__(self, lateness: int | None) -> None:
+        self.lateness = lateness
+        self.partitions: dict[int, Partition] = {}
 
     def watermark(self, partition: Partition) -> int:
         return max(partition.time - (self.lateness or 0), START)
@@ -116,11 +124,20 @@ class Summary:
     at: int = END
     edges: Mapping[str, int] = field(default_factory=dict)
     # For catching up together: where the inputs stop, and how many rounds have passed since.
-    goal: Mapping[str, int] = field(default_factory=dict)
+    goal: Mapping[tuple[str, int], int] = field(default_factory=dict)
     round: int = 0
 
+    def stored(self) -> dict[str, Any]:
+        return vars(self) | {"goal": {f"{feed}/{n}": at for (feed, n), at in self.goal.items()}}
 
-def summarize(feeds: Iterable[Feed], idle: int, *, ending: bool) -> Summary:
+    @staticmethod
+    def of(stored: dict[str, Any]) -> "Summary":
+        parts = ((*name.split("/"), at) for name, at in stored["goal"].items())
+        goal: Any = {(feed, int(number)): at for feed, number, at in parts}
+        return Summary(**stored | {"goal": goal})
+
+
+def summarize(feeds: Iterable[Partitions], idle: int, *, ending: bool) -> Summary:
     """If `ending`, a partition that has reached its stop will never have another row."""
     low = floor = pace = silence = at = END
     high, ended = START, ending

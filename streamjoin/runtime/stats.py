@@ -66,10 +66,10 @@ class Setbacks(NamedTuple):
 class Stats:
     """Counts are of this run, and of what it has committed."""
 
-    def __init__(self, lateness: int) -> None:
+    def __init__(self, lateness: int, rejects_place: str) -> None:
         self.counts = Counts()
         self.began = time.monotonic()
-        # For each task: its latest `Task.status()`.
+        # For each task: its latest `Diagnosis.status()`.
         self.tasks: dict[int, dict[str, Any]] = {}
         # Each is given every output's name and rows, once they are committed.
         self.listeners: list[Callable[[str, Batch], Awaitable[None]]] = []
@@ -80,7 +80,7 @@ class Stats:
         self.setbacks: dict[int, Setbacks] = {}
         # These include what is not yet committed.
         self.latest_rejects: deque[dict[str, Any]] = deque(maxlen=_REJECTS_KEPT)
-        self.rejects_place = ""
+        self.rejects_place = rejects_place
         self._lateness, self._late_by = lateness, 0
         self._warned: dict[str, float] = {}
 

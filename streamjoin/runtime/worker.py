@@ -6,26 +6,30 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from streamjoin.connectors.base import FencedError, InterruptionError, LostInputError, Membership
-from streamjoin.errors import JobError, RunError, WrongGuessError
-from streamjoin.runtime import exchange, journal
+from streamjoin.errors import JobError, RestartError, RunError
 from streamjoin.runtime.agents import Agents
+from streamjoin.runtime.binding import Until
 from streamjoin.runtime.committer import Committer
 from streamjoin.runtime.context import Context
+from streamjoin.runtime.fingerprint import check_unchanged
 from streamjoin.runtime.journal import Journal
-from streamjoin.runtime.recovery import check_ended, recover, reload_files
-from streamjoin.runtime.rescale import check_unchanged, lay_out, writer_of
-from streamjoin.runtime.stats import log
+from streamjoin.runtime.progress import Partition
+from streamjoin.runtime.recovery import check_ended, load, recover, reload_tables
+from streamjoin.runtime.rescale import lay_out
+from streamjoin.runtime.stats import Counts, log
+from streamjoin.runtime.store import Store, open_transaction
 from streamjoin.runtime.task import Task
-from streamjoin.windows.durations import START
 
 _RETRY_SECONDS = 0.2
 # How long a task that is told to stop may take over its snapshot. Without one, it recovers.
 _GRACE_SECONDS = 20
+# Steps that call a function of the user's, which may have effects that must not be repeated.
+_CALLING = ("map_batches", "map_rows", "apply")
 
 
 @asynccontextmanager
-async def _journal(context: Context, index: int) -> AsyncIterator[Journal]:
-    own = Journal(context.home, context.job.name, index)
+async def _journal(store: Store, index: int) -> AsyncIterator[Journal]:
+    own = store.journal(index)
     try:
         yield own
     except LostInputError:
@@ -52,7 +56,10 @@ class Worker:
         self.working: dict[int, Agents] = {}
         self._running: dict[int, asyncio.Task[bool]] = {}
         self._stopping = asyncio.Event()
+        self._store: Store | None = None
         self._made_the_job = False
+        # Whether its sources and sinks are open.
+        self.opened = False
 
     @property
     def assigned(self) -> set[int]:
@@ -64,7 +71,7 @@ class Worker:
         self._stopping.set()
 
     async def run(self) -> None:
-        context = self.context
+        context, until = self.context, self.context.binding.until
         _restore_sigint()
         async with AsyncExitStack() as stack:
             stopped = asyncio.create_task(self._stopping.wait())
@@ -76,28 +83,26 @@ class Worker:
                 opening.cancel()
                 await asyncio.wait([opening])
             finished = not opening.cancelled() and await self._work(opening.result(), stopped)
-            if finished or context.binding.live or context.binding.resumable:
-                await context.finish()
-            else:
+            if not (finished or context.binding.resumable or until is Until.STOPPED):
                 raise RunError("stopped before the end of the input")
         counts = context.stats.counts
-        if context.binding.ending and counts.rejects.total() * 2 > counts.rows_in.total() > 0:
+        if until is Until.END and counts.rejects.total() * 2 > counts.rows_in.total() > 0:
             raise RunError(f"more than half the rows were rejected: {context.stats.summary()}")
 
     async def _open(self, stack: AsyncExitStack) -> Membership | None:
-        context = self.context
-        await context.open(stack)
-        if not context.binding.resumable:
+        context, binding = self.context, self.context.binding
+        calls = any(node.kind in _CALLING for node in context.job.names)
+        await binding.open(stack, repeatable=not (calls or context.stats.listeners))
+        self.opened = True
+        if not (binding.resumable and binding.home):
             return None
-        home, name, count = context.home, context.job.name, context.options.parallelism
-        check_unchanged(context, await journal.read_record(home, name))
-        await home.create(journal.state_topic(name), count + 1, journal.STATE_TOPIC_CONFIG)
-        await home.grow(journal.state_topic(name), count + 1)
-        if count > 1:
-            await home.create(exchange.exchange_topic(name), count, exchange.EXCHANGE_TOPIC_CONFIG)
-            await home.grow(exchange.exchange_topic(name), count)
+        options = context.options
+        store = Store(context.clusters[binding.home], context.job.name, options.exactly_once)
+        check_unchanged(context, await store.record())
+        await store.create(options.parallelism)
+        self._store = store
         return await stack.enter_async_context(
-            home.membership(name, journal.state_topic(name), count, context.worker)
+            store.membership(options.parallelism, context.worker)
         )
 
     async def _work(self, member: Membership | None, stopped: asyncio.Task[bool]) -> bool:
@@ -134,7 +139,7 @@ class Worker:
                     else:
                         mine -= {index}
                         done.clear()
-            await self._end_tasks(set(self._running))
+            return await self._end_tasks(set(self._running))
         except JobError:
             await self._cancel_tasks()
             await self._forget_mistake()
@@ -142,9 +147,9 @@ class Worker:
         finally:
             lost.cancel()
             await self._cancel_tasks()
-        return False
 
-    async def _end_tasks(self, indexes: set[int]) -> None:
+    async def _end_tasks(self, indexes: set[int]) -> bool:
+        """Returns whether they had all come to their end anyway."""
         ending = [self._running[index] for index in indexes]
         for index in indexes:
             if index in self.working:
@@ -157,8 +162,8 @@ class Worker:
             task = self._running.pop(index)
             task.cancel()
             await asyncio.wait([task])
-            if not task.cancelled():
-                task.result()
+        results = [not task.cancelled() and task.result() for task in ending]
+        return bool(results) and all(results)
 
     async def _cancel_tasks(self) -> None:
         running, self._running = self._running.values(), {}
@@ -168,10 +173,10 @@ class Worker:
 
     async def _forget_mistake(self) -> None:
         """A wrong call that made no result must not stand in the way of the right one."""
-        if self._made_the_job and not self.context.stats.counts.rows_out.total():
-            writer = await writer_of(self.context, 0)
+        if self._store and self._made_the_job and not self.context.stats.counts.rows_out.total():
+            writer = await self._store.transaction(0)
             with suppress(InterruptionError):
-                await journal.write_record(writer, self.context.job.name, None)
+                await self._store.write_record(writer, None)
                 await writer.commit()
             await writer.close()
 
@@ -181,18 +186,21 @@ class Worker:
             agents = None
             try:
                 async with AsyncExitStack() as stack:
-                    agents, changed = await self._start(index, member, stack)
+                    agents, changed = await (
+                        self._resume(index, member, stack) if member else self._start(stack)
+                    )
                     self.working[index] = agents
                     await agents.run(snapshot_first=changed)
                     return agents.task.done
-            except (WrongGuessError, JobError):
-                # A column that seems to be missing may come later in the file.
-                if not self.context.guessing:
+            except (RestartError, JobError):
+                # A column that seems to be missing may come later in a provisional source.
+                if not self.context.binding.provisional:
                     raise
                 if self._stopping.is_set():
                     return False
                 self.working.pop(index, None)
-                await self.context.start_again()
+                self.context.stats.counts = Counts()
+                await self.context.binding.restart()
                 continue
             except InterruptionError as error:
                 if not member:
@@ -211,35 +219,40 @@ class Worker:
                     self.context.stats.tasks.pop(index, None)
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _start(
-        self, index: int, member: Membership | None, stack: AsyncExitStack
+    async def _start(self, stack: AsyncExitStack) -> tuple[Agents, bool]:
+        """The one task of a job that stores nothing."""
+        context, options = self.context, self.context.options
+        task, writer = Task(context, context.plan_for(None)), None
+        if home := context.binding.home:
+            writer = await open_transaction(
+                context.clusters[home], task.plan.name, context.worker, atomic=options.exactly_once
+            )
+            stack.push_async_callback(writer.close)
+        for feed in task.inputs:
+            for number, start in (await feed.input.starts(options.start)).items():
+                feed.place(number, Partition(start))
+        return Agents(task, Committer(task, writer, None, None)), False
+
+    async def _resume(
+        self, index: int, member: Membership, stack: AsyncExitStack
     ) -> tuple[Agents, bool]:
-        context = self.context
-        task = Task(context, index, context.options.parallelism)
-        if not member:
-            writer = None
-            if context.binding.home:
-                writer = await writer_of(context, context.worker)
-                stack.push_async_callback(writer.close)
-            for feed in context.decoders:
-                for partition, start in (await context.starts(feed)).items():
-                    task.place(feed, partition, start, START)
-            return Agents(task, Committer(task, writer, None, None)), False
-        while (
-            not (record := await journal.read_record(context.home, context.job.name))
-            or record["tasks"] != task.count
-        ):
+        """Also returns whether the task differs from what its journal would give."""
+        context, store, count = self.context, self._store, self.context.options.parallelism
+        assert store
+        while not (record := await store.record()) or record["tasks"] != count:
             if index:
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
-                self._made_the_job |= await lay_out(context)
+                self._made_the_job |= await lay_out(context, store)
         check_unchanged(context, record)
+        task = Task(context, context.plan_for(record), index, count, store)
         # Fence first, so that the journal that we then read is final.
-        writer = await writer_of(context, index)
+        writer = await store.transaction(index)
         stack.push_async_callback(writer.close)
-        own = await stack.enter_async_context(_journal(context, index))
-        changed = await recover(task, own)
-        changed |= reload_files(task)
-        if task.summary.ended:
-            await check_ended(task)
+        own = await stack.enter_async_context(_journal(store, index))
+        history = await load(task, own)
+        changed = await recover(task, history)
+        changed |= reload_tables(task)
+        if task.coordinator.summary.ended:
+            await check_ended(task, history)
         return Agents(task, Committer(task, writer, own, member)), changed

@@ -13,8 +13,7 @@ class Health:
         worker, context = self.worker, self.worker.context
         if worker.assigned:
             return "running" if worker.working.keys() >= worker.assigned else "recovering"
-        opened = len(context.extents) == len(context.decoders) and all(context.extents.values())
-        return "standing by" if opened and context.binding.resumable else "starting"
+        return "standing by" if worker.opened and context.binding.resumable else "starting"
 
     def problem(self) -> str | None:
         """Why the job is stuck, if it is. Quiet input, a backlog and standing by are not that."""

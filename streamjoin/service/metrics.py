@@ -46,15 +46,16 @@ class Metrics(Collector):
 
     def _counts(self) -> Iterator[Metric]:
         counts, binding = self._context.stats.counts, self._context.binding
+        inputs = [each.source.origin.source for each in binding.inputs.values()]
         # The particulars of a reason may be a sensor's name, of which there is no end.
         rejects = Counter({"late": 0, "future": 0})
         for reason, count in counts.rejects.items():
             rejects[reason.partition(":")[0]] += count
         for name, text, label, counter, known in (
-            ("rows_in", "Rows read.", "input", counts.rows_in, binding.inputs),
+            ("rows_in", "Rows read.", "input", counts.rows_in, inputs),
             ("rows_out", "Results committed.", "output", counts.rows_out, binding.outputs),
             ("rejects", "Rows rejected.", "reason", rejects, rejects),
-            ("tombstones", "Tombstones skipped.", "input", counts.skipped, binding.inputs),
+            ("tombstones", "Tombstones skipped.", "input", counts.skipped, inputs),
         ):
             yield self._family(f"{name}_total", text, label, {key: counter[key] for key in known})
 
@@ -66,7 +67,7 @@ class Metrics(Collector):
             for source, number, partition in places(agents.task)
         }
         delay = {
-            index: (self._context.now() - task["watermark"]) / SECOND
+            index: (self._context.clusters.now() - task["watermark"]) / SECOND
             for index, task in tasks.items()
             if START < task["watermark"] < END and self._context.clusters
         }

@@ -28,7 +28,7 @@ def overview(health: Health) -> dict[str, Any]:
         "parallelism": context.options.parallelism,
         "timezone": context.job.timezone,
         "seconds": time.monotonic() - stats.began,
-        "now": _milliseconds(context.now() or START),
+        "now": _milliseconds(context.clusters.now() or START),
         "watermark": _milliseconds(min((each["watermark"] for each in statuses), default=START)),
         "rows_in": stats.counts.rows_in.total(),
         "rows_out": {name: stats.counts.rows_out[name] for name in context.job.outputs},

@@ -3,19 +3,19 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Self
 
 import polars as pl
 
-from streamjoin.api.job import Job
-from streamjoin.connectors.sinks import Encoded
+from streamjoin.connectors.sink import NullSink
 from streamjoin.data import columns
 from streamjoin.data.batch import Batch
 from streamjoin.errors import JobError
 from streamjoin.formats.json import json_rows
 from streamjoin.runtime.stats import Counts
+from streamjoin.service.worker import ServiceWorker
 
 if TYPE_CHECKING:
     from streamjoin.service.metrics import Metrics
@@ -27,30 +27,20 @@ _BATCHES_IN_HAND = 16
 _ROWS_AT_ONCE = 2_000
 
 
-class _Nowhere:
-    """The sink of an output that only `async for` reads."""
-
-    def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded:
-        return Encoded(None)
-
-    async def write(self, content: Any) -> None:
-        pass
-
-    async def finish(self) -> None:
-        pass
-
-
 class Running:
     """What `Job.start` returns. Leaving its `async with` stops the job cleanly."""
 
-    def __init__(self, job: Job, options: dict[str, Any]) -> None:
+    def __init__(
+        self, make: Callable[..., ServiceWorker], names: Collection[str], options: dict[str, Any]
+    ) -> None:
+        """`make` takes the run options, and the job has outputs of these names."""
         outputs = options.get("outputs", {})
-        unplaced = set() if options.get("brokers") else job.outputs.keys() - outputs.keys()
-        nowhere = {name: _Nowhere() for name in unplaced}
+        unplaced = set() if options.get("brokers") else {*names} - outputs.keys()
+        nowhere = {name: NullSink() for name in unplaced}
         options = options | {"outputs": {**outputs, **nowhere}}
-        self.worker = job.worker(**options)
+        self.worker = make(**options)
         self.worker.context.stats.listeners.append(self._deliver)
-        self._readers: dict[str, list[list[pl.DataFrame]]] = {name: [] for name in job.outputs}
+        self._readers: dict[str, list[list[pl.DataFrame]]] = {name: [] for name in names}
         self._changed = asyncio.Event()
         # Results that go nowhere else wait for the first reader, and all wait until we are entered.
         self._awaits_reader = bool(unplaced)

@@ -16,7 +16,10 @@ import pyarrow as pa
 
 from streamjoin.connectors.base import Fetch, Reader
 from streamjoin.connectors.kafka.registry import RefusedSchemaError, Registered, Registry
-from streamjoin.connectors.sinks import Encoded, TopicSink
+from streamjoin.connectors.locations import Topic
+from streamjoin.connectors.sink import Encoded
+from streamjoin.connectors.source import Request
+from streamjoin.connectors.topics import Clusters, TopicSink, TopicSource
 from streamjoin.data.batch import Origin, Rejects
 from streamjoin.errors import RunError
 from streamjoin.formats.avro import avro_rows
@@ -37,15 +40,25 @@ class Avro:
         self._output = output and avro_rows.load(output)
         self._registry = Registry(url) if url else None
 
-    def reader(self, reader: Reader, origin: Origin) -> "AvroReader":
-        return AvroReader(reader, origin, self._registry, self._inputs.get(origin.source))
+    def source(self, topic: Topic, request: Request, clusters: Clusters) -> TopicSource:
+        source = AvroSource(topic, request, clusters)
+        source.registry, source.schema = self._registry, self._inputs.get(request.declared.name)
+        return source
 
-    def sink(self, topic: TopicSink, timezone: str) -> "AvroSink":
-        return AvroSink(topic, self._registry, self._output, timezone)
+    def sink(self, topic: Topic, clusters: Clusters, timezone: str) -> "AvroSink":
+        return AvroSink(topic, clusters, self._registry, self._output, timezone)
 
     async def close(self) -> None:
         if self._registry:
             await self._registry.close()
+
+
+class AvroSource(TopicSource):
+    registry: Registry | None = None
+    schema: Any = None
+
+    async def reader(self) -> Reader:
+        return AvroReader(await super().reader(), self.origin, self.registry, self.schema)
 
 
 class AvroReader:
@@ -127,13 +140,19 @@ def _plain_keys(keys: Any, schemas: _Schemas) -> Any:
     return pa.array([plain.get(key, key) for key in keys.to_pylist()], pa.large_binary())
 
 
-class AvroSink:
+class AvroSink(TopicSink):
     """Without a `schema`, it derives one from the results, and widens it when they need that."""
 
     def __init__(
-        self, topic: TopicSink, registry: Registry | None, schema: Any, timezone: str
+        self,
+        topic: Topic,
+        clusters: Clusters,
+        registry: Registry | None,
+        schema: Any,
+        timezone: str,
     ) -> None:
-        self._topic, self._registry, self._timezone = topic, registry, timezone
+        super().__init__(topic, clusters)
+        self._registry, self._timezone = registry, timezone
         self._given, self._subject = schema, f"{topic.name}-value"
         self._fields: Fields = {}
         self._schema, self._frame = schema and avro_rows.parse(schema), b""
@@ -163,9 +182,9 @@ class AvroSink:
         elif self._registry and avro_rows.widened(self._fields, fields) != self._fields:
             await self._widen(self._registry, fields)
         values = await asyncio.to_thread(avro_rows.encode, records, self._schema, self._frame)
-        packed = await asyncio.to_thread(self._topic.pack, rows, keys, values)
+        packed = await asyncio.to_thread(self.pack, rows, keys, values)
         rejects += packed.rejects
-        await self._topic.write(packed.content)
+        await super().write(packed.content)
 
     async def _widen(self, registry: Registry, needed: Fields) -> None:
         """From the subject's newest schema, which another run or worker may have made."""
@@ -190,6 +209,3 @@ class AvroSink:
             else:
                 self._fields = fields
                 return
-
-    async def finish(self) -> None:
-        await self._topic.finish()

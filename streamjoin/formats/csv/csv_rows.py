@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
-from streamjoin.errors import JobError, WrongGuessError
+from streamjoin.errors import JobError, RestartError
 from streamjoin.formats import chunks
 from streamjoin.formats.chunks import Chunk
 from streamjoin.formats.csv import csv_header, csv_scan
@@ -131,7 +131,7 @@ class CsvFile:
         elif not self._census.settled:
             counts = self._tally(data, spans)[0]
             if not all(map(self._census.foresees, self._names, counts)):
-                raise WrongGuessError
+                raise RestartError
         unreadable = {
             _REASONS[fault].format(width=width): np.flatnonzero(faults == fault)
             for fault in np.unique(faults[faults < 0]).tolist()

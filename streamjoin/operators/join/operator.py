@@ -59,6 +59,7 @@ class Join(Stateful):
             self.algorithm = AMJoin(store) if name == "amjoin" else MJoin(store)
         self._waiting = [Waiting() for _ in self._ports]
         self._tables = [Table() for _ in plan.names[plan.streams :]]
+        self.broadcast = tuple(f"table {i}" for i in range(len(self._tables)))
 
     def needs(self, port: int) -> Sequence[str]:
         origins = filter(None, map(self.origin_of, self._where.needs if self._where else ()))

@@ -1,20 +1,19 @@
-"""Files, standard input and DataFrames, as topics of one partition whose offsets are chunks."""
+"""Opening an input's files, and telling their formats."""
 
-import asyncio
 import codecs
+import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import polars as pl
 import pyarrow as pa
 
-from streamjoin.connectors.base import Fetch, Mark
-from streamjoin.connectors.locations import STANDARD, input_format
+from streamjoin.connectors.locations import STANDARD
 from streamjoin.data.batch import OFFSET_BITS
 from streamjoin.errors import JobError, RunError
 from streamjoin.formats import chunks
@@ -22,6 +21,7 @@ from streamjoin.formats.chunks import Chunk
 from streamjoin.formats.csv import csv_header
 from streamjoin.formats.csv.csv_rows import Census, CsvFile, not_utf8
 from streamjoin.formats.source import Reading
+from streamjoin.formats.suffixes import input_format
 
 # Reads an input from its start. The first pass, the survey, says which columns it will look at.
 Read = Callable[[Collection[str] | None], Iterator[Chunk]]
@@ -37,41 +37,24 @@ class Files:
     text_chunks: int | None = None
 
 
-class FileReader:
-    """The content of a fetch is a `Chunk`."""
-
-    def __init__(self, read: Read, only: Collection[str] | None = None) -> None:
-        self._read, self._only = read, only
-        self._chunks: Iterator[Chunk] = iter(())
-        self._next = -1
-
-    async def fetch(self, wanted: Mapping[int, tuple[int, int]], wait: float) -> Fetch:
-        """One chunk. Its mark ends where it starts if there are no more."""
-        position = wanted[0][0]
-        chunk = await asyncio.to_thread(self._chunk, position)
-        if chunk is None:
-            return Fetch({0: Mark(position, position, position)})
-        return Fetch({0: Mark(position, position + 1, position + 2)}, chunk, chunk.lines)
-
-    def _chunk(self, position: int) -> Chunk | None:
-        if position != self._next:
-            self._chunks = self._read(self._only)
-            for _ in range(position):
-                next(self._chunks, None)
-        chunk = next(self._chunks, None)
-        self._next = position + (chunk is not None)
-        return chunk
-
-    async def close(self) -> None:
-        self._chunks = iter(())
+def is_device(path: Path) -> bool:
+    """Such as /dev/null or a pipe, which must be written to and never replaced."""
+    return path.exists() and not path.is_file() and not path.is_dir()
 
 
-def open_files(
-    source: Sequence[Path] | pl.DataFrame, reading: Reading, cleanup: ExitStack
-) -> Files:
-    """Several files are read as if end to end, each with its own header."""
-    if isinstance(source, pl.DataFrame):
-        return Files(lambda _: chunks.frame_rows(source))
+def identity(path: Path, *, reading: bool = False) -> Hashable:
+    """The same for every name of one file. None for a device."""
+    if path == STANDARD and reading:
+        # As in `streamjoin reduce - -o a.jsonl < a.jsonl`.
+        with suppress(OSError, ValueError):
+            status = os.fstat(sys.stdin.fileno())
+            return status.st_dev, status.st_ino
+    if path == STANDARD or is_device(path):
+        return None
+    return (path.stat().st_dev, path.stat().st_ino) if path.exists() else path.resolve()
+
+
+def open_files(source: Sequence[Path], reading: Reading, cleanup: ExitStack) -> Files:
     if len(source) > _MOST_FILES:
         raise JobError(f"an input is at most {_MOST_FILES:,} files, not {len(source):,}")
     census, opened = Census(reading), []

@@ -1,0 +1,69 @@
+"""A first pass over a file, for its columns and for how early a later row may be."""
+
+import asyncio
+from collections import deque
+from collections.abc import Collection, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from streamjoin.connectors.files.opening import Read
+from streamjoin.connectors.source import Request
+from streamjoin.formats.chunks import Chunk
+from streamjoin.formats.json import json_rows
+from streamjoin.windows.durations import END, START
+
+_CHUNKS_IN_HAND = 2
+
+
+class Survey(NamedTuple):
+    columns: Sequence[str]
+    # With the paths into them, such as `device.id`, that the job needs and that were there.
+    found: Collection[str]
+    # For each chunk, the earliest time in it or after it; and then END. Empty in a guess.
+    floors: Sequence[int]
+
+
+class _Sighting(NamedTuple):
+    earliest: int
+    in_order: bool
+    columns: Sequence[str]
+    paths: Sequence[str]
+
+
+def _look(chunk: Chunk, request: Request, paths: Sequence[str]) -> _Sighting:
+    decoded = request.decoded(chunk)
+    rows = decoded.take(json_rows.roots(decoded.names, paths), 0, len(decoded))
+    found = [path for path in paths if json_rows.find(rows, path) is not None]
+    if not request.declared.time:
+        return _Sighting(START, True, decoded.names, found)
+    read = request.times(rows).values
+    read = read[read < END]
+    in_order = not (read[1:] < read[:-1]).any()
+    return _Sighting(int(read.min(initial=END)), in_order, decoded.names, found)
+
+
+async def survey(read: Read, request: Request, *, may_guess: bool) -> Survey:
+    """If it `may_guess`, it stops after the start of a file that begins in order."""
+    declared = request.declared
+    # A key is only looked for, so its values are not needed unless it is nested.
+    paths = [*declared.time, *(name for name in declared.key if "." in name)]
+    outer = [*paths, *filter(None, [declared.readings])]
+    chunks = read({name[:end] for name in outer for end in range(len(name) + 1)})
+    seen: list[_Sighting] = []
+    working: deque[asyncio.Future[_Sighting]] = deque()
+    guessing, loop = False, asyncio.get_running_loop()
+    try:
+        while not guessing and (chunk := await asyncio.to_thread(next, chunks, None)):
+            working.append(loop.run_in_executor(None, _look, chunk, request, paths))
+            if len(working) > _CHUNKS_IN_HAND:
+                seen.append(last := await working.popleft())
+                guessing = may_guess and len(seen) == 1 and last.in_order
+                guessing = guessing and {*request.needed} <= {*last.columns, *last.paths}
+        seen += [await each for each in working]
+    finally:
+        for each in working:
+            each.cancel()
+    columns = list({name: None for each in seen for name in each.columns})
+    found = {*columns, *(path for each in seen for path in each.paths)}
+    backwards = accumulate([END, *(each.earliest for each in reversed(seen))], min)
+    return Survey(columns, found, () if guessing else list(backwards)[::-1])

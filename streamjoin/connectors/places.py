@@ -1,0 +1,87 @@
+"""From the places that a user names to sources and sinks. Only this module tells them apart."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from streamjoin.connectors.files.opening import is_device
+from streamjoin.connectors.files.sinks import AppendingSink, FileSink, StreamSink
+from streamjoin.connectors.files.source import FileSource, FrameSource
+from streamjoin.connectors.locations import STANDARD, Topic, expand, locate
+from streamjoin.connectors.sink import Sink
+from streamjoin.connectors.source import Request, Source
+from streamjoin.connectors.topics import Clusters, RejectsTopicSink, TopicSink, TopicSource
+from streamjoin.errors import JobError
+from streamjoin.formats.frames import frame_of
+from streamjoin.formats.suffixes import input_format
+
+if TYPE_CHECKING:
+    from streamjoin.connectors.kafka.avro import Avro
+
+
+class Connectors:
+    """Makes a run's sources and sinks, and holds the connections that they share."""
+
+    def __init__(self, clusters: Clusters) -> None:
+        self.clusters = clusters
+        self._avro: Avro | None = None
+        self._piped = False
+
+    def use_avro(
+        self, registry: str | None, inputs: Mapping[str, str | None], output: str | Path | None
+    ) -> None:
+        """`inputs` and `output` are the paths of schemas."""
+        from streamjoin.connectors.kafka.avro import Avro
+
+        self._avro = Avro(registry, inputs, output)
+
+    def close_with(self, stack: AsyncExitStack) -> None:
+        if self._avro:
+            stack.push_async_callback(self._avro.close)
+
+    def source(self, given: Any, request: Request) -> Source:
+        name = request.declared.name
+        several = given if isinstance(given, list | tuple) and given else [given]
+        if not all(isinstance(each, str | Path | Topic) for each in several):
+            return FrameSource(frame_of(given, name), request)
+        places = [locate(each) for each in several]
+        if len(places) == 1 and isinstance(places[0], Topic):
+            make = self._avro.source if self._avro else TopicSource
+            return make(places[0], request, self.clusters)
+        if not all(isinstance(place, Path) for place in places):
+            raise JobError(f"the input {name} is one topic, or any number of files")
+        files = [file for place in places if isinstance(place, Path) for file in expand(place)]
+        for file in files:
+            input_format(file)
+            if file == STANDARD and self._piped:
+                raise JobError("standard input can be only one of the inputs")
+            self._piped |= file == STANDARD
+        return FileSource(files, request)
+
+    def sink(self, given: Any, *, avro_timezone: str | None = None) -> Sink:
+        """With `avro_timezone`, a topic gets Avro, whose times are read in that zone."""
+        if isinstance(given, Sink):
+            return given
+        if not isinstance(given, str | Path | Topic):
+            raise JobError(f"an output is a path, - or kafka://HOST:PORT/TOPIC, not {given!r}")
+        place = locate(given)
+        if isinstance(place, Topic):
+            if self._avro and avro_timezone:
+                return self._avro.sink(place, self.clusters, avro_timezone)
+            return TopicSink(place, self.clusters)
+        if place == STANDARD:
+            return StreamSink(sys.stdout.buffer, "standard output")
+        return AppendingSink(place) if is_device(place) else FileSink(place)
+
+    def rejects_sink(self, given: Any, *, endless: bool) -> Sink:
+        """None is standard error. A job that is `endless`, or resumes, adds to its file."""
+        if given is None:
+            return StreamSink(sys.stderr.buffer, "standard error")
+        sink = self.sink(given)
+        if sink.topic:
+            return RejectsTopicSink(sink.topic, self.clusters)
+        if isinstance(sink, FileSink):
+            return AppendingSink(sink.path) if endless else FileSink(sink.path, optional=True)
+        return sink

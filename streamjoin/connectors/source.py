@@ -1,0 +1,113 @@
+"""Where rows come from.
+
+A source is a set of numbered splits, each read in order by position: a topic's partitions by
+offset, or an input's files by chunk. The runtime stores positions and hands them back, and the
+same positions always give the same rows.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+import polars as pl
+
+from streamjoin.connectors.base import Extent, Fetch, Reader
+from streamjoin.connectors.locations import Topic
+from streamjoin.data.batch import Origin
+from streamjoin.formats import times
+from streamjoin.formats.chunks import Chunk
+from streamjoin.formats.decoded import Decoded
+from streamjoin.formats.json import json_rows
+from streamjoin.formats.source import Reading
+from streamjoin.formats.source import Source as Declaration
+from streamjoin.kernels.arrays import Ints
+from streamjoin.windows.durations import START
+
+# What a message has besides its value, as columns.
+METADATA = frozenset({"_key", "_timestamp"})
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a job asks of one input."""
+
+    declared: Declaration
+    reading: Reading
+    # The columns that the job uses, of any input.
+    used: frozenset[str]
+    timezone: str
+
+    @property
+    def needed(self) -> list[str]:
+        """The columns without which a row is rejected."""
+        return [*self.declared.key, *self.declared.time]
+
+    def decoded(self, chunk: Chunk) -> Decoded:
+        decoded, readings = chunk.decode(), self.declared.readings
+        return json_rows.spread(decoded, readings) if readings else decoded
+
+    def times(self, rows: pl.DataFrame) -> times.Times:
+        declared = self.declared
+        parts = [json_rows.column(rows, name) for name in declared.time]
+        column = times.joined(parts, declared.time_format)
+        return times.read(column, self.timezone, declared.time_unit, declared.time_format)
+
+
+class Source(ABC):
+    origin: Origin
+    # Whether rows may still be added. If so its splits are logs, whose later rows update a table.
+    unbounded: bool
+    # Its topic, if it has one, for lag tools and `streamjoin status`.
+    topic: Topic | None = None
+    # Those of METADATA that it gives, and that the job uses.
+    metadata: Collection[str] = ()
+    # Each split's positions when the run began.
+    splits: Mapping[int, Extent] = {}
+    # Its columns, if it knows them before its rows; and the needed paths that it found in them.
+    columns: Sequence[str] = ()
+    found: Collection[str] = ()
+    # Whether it may still raise RestartError.
+    provisional = False
+
+    @abstractmethod
+    def identities(self) -> Collection[Hashable]:
+        """What no sink of the same run may write to."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """What stored positions are positions in."""
+
+    @abstractmethod
+    async def open(self, stack: AsyncExitStack) -> None:
+        """Fail if it cannot be read. What it holds open goes on the stack."""
+
+    @abstractmethod
+    async def discover(self, *, may_restart: bool) -> None:
+        """Find `splits`. If the run `may_restart`, it may guess, and is asked again if wrong."""
+
+    async def extents(self) -> Mapping[int, Extent]:
+        """Each split's positions now."""
+        return self.splits
+
+    async def positions_at(self, time: int) -> dict[int, int]:
+        """Where a new job starts if it wants only what was written from that time on."""
+        return {number: extent.first for number, extent in self.splits.items()}
+
+    def length(self) -> int:
+        """About how many positions there are to read."""
+        return sum(extent.stable_end for extent in self.splits.values())
+
+    @abstractmethod
+    async def reader(self) -> Reader: ...
+
+    @abstractmethod
+    def chunk(self, fetch: Fetch) -> Chunk | None:
+        """The messages that one of its readers fetched, if there are any. Safe on any thread."""
+
+    def floor(self, fetch: Fetch, columns: Collection[str], times: Ints, watermark: int) -> int:
+        """Of a bounded source: a time that no row after this fetch is earlier than.
+
+        The fetch had those columns and times, and comes when the job is at that watermark.
+        """
+        return START

@@ -1,0 +1,177 @@
+"""Topics as sources and sinks, on Kafka or in memory."""
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from copy import copy
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+
+from streamjoin.connectors.base import Cluster, Extent, Fetch, Reader, Writer
+from streamjoin.connectors.locations import Topic
+from streamjoin.connectors.sink import Encoded, Sink
+from streamjoin.connectors.source import METADATA, Request, Source
+from streamjoin.data import columns
+from streamjoin.data.batch import Origin, Rejects
+from streamjoin.data.keys import murmur2
+from streamjoin.errors import JobError
+from streamjoin.formats import chunks
+from streamjoin.formats.chunks import Chunk
+from streamjoin.formats.decoded import Decoded
+from streamjoin.formats.json import json_rows
+from streamjoin.kernels.arrays import Ints
+
+# Given the brokers and the client's properties.
+Connect = Callable[[str, Any], AbstractAsyncContextManager[Cluster]]
+_FRAMING = 128
+
+
+def connect_kafka(brokers: str, client_config: Any = None) -> AbstractAsyncContextManager[Cluster]:
+    from streamjoin.connectors.kafka.cluster import KafkaCluster
+
+    return KafkaCluster(brokers, client_config)
+
+
+class Clusters(dict[str, Cluster]):
+    """Those that a run has connected to, by their brokers."""
+
+    def __init__(self, connect: Connect = connect_kafka, client_config: Any = None) -> None:
+        self._connect, self._config = connect, client_config
+
+    async def open(self, brokers: str, stack: AsyncExitStack) -> Cluster:
+        if brokers not in self:
+            self[brokers] = await stack.enter_async_context(self._connect(brokers, self._config))
+        return self[brokers]
+
+    def now(self) -> int:
+        """Zero without a cluster: bounded input needs no clock."""
+        return next((cluster.now() for cluster in self.values()), 0)
+
+
+class TopicSource(Source):
+    """Its splits are the partitions, and its positions their offsets."""
+
+    unbounded = True
+    topic: Topic
+
+    def __init__(self, topic: Topic, request: Request, clusters: Clusters) -> None:
+        self.topic, self._request, self._clusters = topic, request, clusters
+        self.origin = Origin(request.declared.name, is_topic=True)
+        self.metadata = METADATA & {*request.used, *request.needed}
+
+    def identities(self) -> Collection[Hashable]:
+        return [self.topic]
+
+    def describe(self) -> str:
+        return f"topic {self.topic.name}"
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        self._cluster = await self._clusters.open(self.topic.brokers, stack)
+
+    async def discover(self, *, may_restart: bool) -> None:
+        self.splits = await self.extents()
+        if not self.splits:
+            raise JobError(f"there is no topic {self.topic.name} at {self.topic.brokers}")
+
+    async def extents(self) -> Mapping[int, Extent]:
+        return await self._cluster.extents(self.topic.name)
+
+    async def positions_at(self, time: int) -> dict[int, int]:
+        return await self._cluster.offsets_at(self.topic.name, time)
+
+    async def reader(self) -> Reader:
+        keys = self._request.declared.is_table or "_key" in self.metadata
+        return await self._cluster.reader(self.topic.name, keys=keys)
+
+    def chunk(self, fetch: Fetch) -> Chunk | None:
+        if not len(fetch.positions):
+            return None
+        chunk = chunks.json_messages(fetch.content, fetch.positions)
+        return replace(chunk, decode=lambda: _without_blanks(chunk.decode(), fetch.content))
+
+
+def _without_blanks(decoded: Decoded, messages: Any) -> Decoded:
+    """A blank line of a file is nothing, but a blank message is a fault, unless a tombstone."""
+    blank = decoded.blank
+    blank = blank[pl.Series(messages).is_not_null().to_numpy()[blank]] if len(blank) else blank
+    if not len(blank):
+        return decoded
+    return replace(decoded, unreadable={**decoded.unreadable, "empty message": blank})
+
+
+class TopicSink(Sink):
+    """A message for each row, keyed by the key's text and placed as Kafka's Java client would.
+
+    Its messages appear when the transaction that it writes `within` commits.
+    """
+
+    as_text = True
+    topic: Topic
+    _writer: Writer
+
+    def __init__(self, topic: Topic, clusters: Clusters) -> None:
+        self.topic, self._clusters = topic, clusters
+
+    def __str__(self) -> str:
+        return str(self.topic)
+
+    def identity(self) -> Hashable:
+        return self.topic
+
+    def rejects_place(self) -> Topic:
+        return Topic(self.topic.brokers, f"{self.topic.name}.rejects")
+
+    async def open(self, stack: AsyncExitStack, partitions: int | None) -> None:
+        cluster = await self._clusters.open(self.topic.brokers, stack)
+        self.partitions = await cluster.create(self.topic.name, partitions)
+        self._limit = await cluster.batch_limit(self.topic.name)
+
+    def within(self, transaction: Writer | None) -> Self:
+        assert transaction
+        own = copy(self)
+        own._writer = transaction
+        return own
+
+    def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded:
+        return self.pack(rows, keys, json_rows.objects(rows))
+
+    def encode_placed(self, rows: pl.DataFrame, keys: pl.Series | None, places: Ints) -> Encoded:
+        return self.pack(rows, keys, json_rows.objects(rows), places)
+
+    def pack(
+        self,
+        rows: pl.DataFrame,
+        keys: pl.Series | None,
+        values: Any,
+        places: Ints | None = None,
+    ) -> Encoded:
+        """`values` is a Polars or Arrow column of each row's message."""
+        texts, values = columns.arrow(keys), columns.arrow(values)
+        if places is None:
+            # Without a key, one partition keeps the results in order.
+            places = (
+                np.zeros(len(rows), np.int64) if keys is None else murmur2(texts) % self.partitions
+            )
+        sizes = sum(np.diff(columns.buffers(c)[0]) for c in (texts, values) if c is not None)
+        fits, rejects = np.asarray(sizes <= self._limit - _FRAMING), []
+        if not fits.all():
+            reason = f"too large: {self.topic.name} takes {self._limit:,} bytes"
+            rejects = [Rejects(reason, None, None, json_rows.encode(rows.filter(~fits)))]
+            values, places = pl.Series(values).filter(fits), places[fits]
+            texts = None if keys is None else keys.filter(fits)
+        return Encoded(self._writer.pack(places, texts, values, min(self._limit, 1 << 20)), rejects)
+
+    async def write(self, content: Any) -> None:
+        await self._writer.send(self.topic.name, content)
+
+
+class RejectsTopicSink(TopicSink):
+    def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded:
+        """A row too long for the topic is cut short. Its position still finds all of it."""
+        raw, room = pl.col("raw"), self._limit - 4_096
+        fits = columns.to_json(rows["raw"]).bin.size() < room
+        # JSON may spend six bytes on a character.
+        short = pl.when(fits).then(raw).otherwise(raw.str.head(room // 6) + "…")
+        return super().encode(rows.with_columns(short, pl.col("reason").str.head(500)), keys)

@@ -1,0 +1,96 @@
+"""How a task agrees with the others on the job's watermark, and on when they have caught up.
+
+Each task sums its partitions up, and sends that summary to all through the exchange. All of them
+work the watermark out from the same summaries. A job of one task is its own only peer.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from streamjoin.runtime.binding import Until
+from streamjoin.runtime.feeds import InputFeed
+from streamjoin.runtime.graph import Graph, Watermarks, lowest
+from streamjoin.runtime.progress import JobClock, Summary, summarize
+from streamjoin.windows.durations import END, SECOND, START
+
+# How often a task tells the others that its idle partitions still are, while that matters.
+_HEARTBEAT = 2 * SECOND
+
+
+class Coordinator:
+    def __init__(
+        self, streams: Sequence[InputFeed], graph: Graph, tasks: int, idle: int, until: Until
+    ) -> None:
+        self._streams, self._graph, self._tasks, self._idle = streams, graph, tasks, idle
+        self._ending = until is Until.END
+        self._clock = JobClock(idle)
+        # The latest summary from each task, through the exchange, and the latest of our own.
+        self.peers: dict[int, Summary] = {}
+        self.summary = Summary()
+        # Where the run stops, if it only catches up.
+        self._goal = {
+            (feed.name, number): extent.stable_end
+            for feed in streams
+            if until is Until.CAUGHT_UP and feed.unbounded
+            for number, extent in feed.source.splits.items()
+        }
+        # How many steps in a row may each wait for word from the other tasks.
+        self._depth = len(graph.stateful) if tasks > 1 else 0
+
+    def hear(self, summaries: Mapping[int, Summary]) -> None:
+        """Tasks that began at different moments catch up to the latest of their stops."""
+        self.peers |= summaries
+        feeds = {feed.name: feed for feed in self._streams}
+        for summary in self.peers.values() if self._goal else ():
+            for name, number in summary.goal.keys() & self._goal.keys():
+                stop = max(self._goal[name, number], summary.goal[name, number])
+                self._goal[name, number] = stop
+                if feeds[name].owns(number):
+                    feeds[name].partitions[number].stop = stop
+
+    def pace(self) -> int:
+        """How far the job has got, for holding back the partitions that are ahead."""
+        # A partition that has caught up holds the watermark, but must not hold the reading.
+        lowest_unread = min(each.pace for each in self._summaries()) if self._goal else START
+        return max(self._graph.watermark, lowest_unread)
+
+    def look(self) -> Summary:
+        """What our partitions now are. Unlike `agree`, it runs where they are moved on."""
+        return summarize(self._streams, self._idle, ending=self._ending or self.summary.ended)
+
+    def agree(self, own: Summary, now: int) -> Watermarks:
+        """How far the graph may advance."""
+        self.summary = self._completed(own)
+        summaries, before = self._summaries(), self._graph.watermark
+        watermark = max(before, self._clock.watermark(summaries, before, now))
+        return Watermarks(watermark, lowest([each.edges for each in summaries]))
+
+    @property
+    def caught_up(self) -> bool:
+        return bool(self._goal) and self._round() > self._depth
+
+    def _completed(self, own: Summary) -> Summary:
+        graph, peers = self._graph, self.peers.values()
+        at_goal = bool(self._goal) and all(feed.finished for feed in self._streams)
+        pending = graph.pending() if own.low == END and not own.ended else START
+        waiting = max([pending, *(each.pending for each in peers)]) > graph.watermark
+        busy = waiting or any(each.low < END for each in (own, *peers))
+        return replace(
+            own,
+            at=own.at if own.at == END else own.at // _HEARTBEAT * _HEARTBEAT if busy else 0,
+            # A silence that nothing waits for would only keep the exchange busy.
+            silence=own.silence if waiting or own.silence == END else self._idle,
+            pending=pending,
+            edges=graph.sent_watermarks(),
+            goal=dict(self._goal),
+            round=min(self._round() + 1, self._depth + 1) if at_goal else 0,
+        )
+
+    def _summaries(self) -> list[Summary]:
+        if self._tasks == 1:
+            return [self.summary]
+        return [self.peers.get(task, Summary()) for task in range(self._tasks)]
+
+    def _round(self) -> int:
+        """After round 1 every input row has been sent, and each further one drains a step."""
+        return min(each.round if each.goal == self._goal else 0 for each in self._summaries())

@@ -1,0 +1,170 @@
+"""What a task reads: its share of each input, and the rows that other tasks send it."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, Generic, TypeVar
+
+from streamjoin.connectors.base import NO_STOP, Extent, Fetch, Reader
+from streamjoin.plan.nodes import Node
+from streamjoin.runtime import exchange
+from streamjoin.runtime.binding import Input, Until
+from streamjoin.runtime.decoder import Arrival, Decoder
+from streamjoin.runtime.exchange import Received
+from streamjoin.runtime.graph import Emitted, Graph, Rejected
+from streamjoin.runtime.journal import Json
+from streamjoin.runtime.progress import Partition, Partitions
+from streamjoin.runtime.store import Store
+from streamjoin.windows.durations import START
+
+_Decoded = TypeVar("_Decoded", Arrival, Received)
+
+
+class Feed(Partitions, Generic[_Decoded]):
+    # What its positions and steps are stored under.
+    name: str
+    unbounded = True
+    # Whether partitions may be added to it while the task runs.
+    grows = False
+
+    @abstractmethod
+    def owns(self, number: int) -> bool: ...
+
+    def stop_of(self, number: int) -> int:
+        return NO_STOP
+
+    def place(self, number: int, partition: Partition) -> None:
+        """Read the partition from there, if it is this task's."""
+        if self.owns(number):
+            partition.stop = self.stop_of(number)
+            self.partitions[number] = partition
+
+    def checkpoint(self) -> Json:
+        return {str(number): each.stored() for number, each in self.partitions.items()}
+
+    def resume(self, checkpoint: Json) -> None:
+        for number, stored in checkpoint.items():
+            self.place(int(number), Partition.of(stored))
+
+    @abstractmethod
+    async def extents(self) -> Mapping[int, Extent]: ...
+
+    @abstractmethod
+    async def reader(self) -> Reader: ...
+
+    @abstractmethod
+    def decode(self, fetch: Fetch) -> _Decoded:
+        """Safe on any thread."""
+
+    @abstractmethod
+    def admit(self, arrival: _Decoded, watermark: int) -> None:
+        """Move the partitions on, when the job is at that watermark."""
+
+    @abstractmethod
+    def deliver(self, arrival: _Decoded, graph: Graph) -> Iterator[Emitted]: ...
+
+
+AnyFeed = Feed[Any]
+
+
+class InputFeed(Feed[Arrival]):
+    def __init__(
+        self,
+        name: str,
+        node: Node,
+        bound: Input,
+        decoder: Decoder,
+        lateness: int,
+        until: Until,
+        share: range,
+        *,
+        reports: bool,
+    ) -> None:
+        """It reads the partitions in `share`. Only one task `reports` the rows of a table."""
+        source = bound.source
+        timed = bool(bound.request.declared.time)
+        super().__init__(None if not timed else lateness if source.unbounded else 0)
+        self.name, self.node, self.input, self.source = name, node, bound, source
+        self.decoder, self._share, self.reports = decoder, share, reports
+        self.unbounded, self.grows = source.unbounded, source.unbounded and until is Until.STOPPED
+
+    def owns(self, number: int) -> bool:
+        return number in self._share
+
+    def stop_of(self, number: int) -> int:
+        splits = self.source.splits
+        return NO_STOP if self.grows else splits[number].stable_end if number in splits else 0
+
+    def resume(self, checkpoint: Json) -> None:
+        for number, extent in self.source.splits.items():
+            self.place(number, Partition(extent.first))
+        super().resume(checkpoint)
+
+    @property
+    def loading(self) -> bool:
+        """Whether it is a table that has not yet reached where it ended when the run began."""
+        return self.input.is_table and any(
+            self.partitions[number].position < extent.stable_end
+            for number, extent in self.source.splits.items()
+        )
+
+    @property
+    def reloaded(self) -> bool:
+        """A bounded table may be edited between runs, so its steps cannot be repeated."""
+        return self.input.is_table and not self.unbounded
+
+    async def extents(self) -> Mapping[int, Extent]:
+        return await self.source.extents()
+
+    async def reader(self) -> Reader:
+        return await self.source.reader()
+
+    def decode(self, fetch: Fetch) -> Arrival:
+        return self.decoder.decode(fetch)
+
+    def admit(self, arrival: Arrival, watermark: int) -> None:
+        fetch = arrival.fetch
+        if self.unbounded:
+            self.update(fetch, arrival.reached)
+        else:
+            watermark = watermark if self.lateness is not None else START
+            floor = self.source.floor(fetch, arrival.columns, arrival.times, watermark)
+            self.update(fetch, dict.fromkeys(fetch.marks, (floor, arrival.rows)))
+            for number, mark in fetch.marks.items():
+                if mark.next >= mark.end:
+                    self.partitions[number].stop = mark.next
+        for number in range(fetch.partitions) if self.grows else ():
+            if number not in self.partitions:
+                self.place(number, Partition(0))
+
+    def deliver(self, arrival: Arrival, graph: Graph) -> Iterator[Emitted]:
+        for rejects in arrival.rejects if self.reports else ():
+            yield Rejected(self.name, rejects)
+        for batch in arrival.batches:
+            yield from graph.push(self.node, batch)
+
+
+class ExchangeFeed(Feed[Received]):
+    name = "exchange"
+
+    def __init__(self, store: Store, task: int) -> None:
+        super().__init__(None)
+        self._store, self._task = store, task
+
+    def owns(self, number: int) -> bool:
+        return number == self._task
+
+    async def extents(self) -> Mapping[int, Extent]:
+        return await self._store.exchange_extents()
+
+    async def reader(self) -> Reader:
+        return await self._store.exchange_reader()
+
+    def decode(self, fetch: Fetch) -> Received:
+        return exchange.unpack(fetch)
+
+    def admit(self, arrival: Received, watermark: int) -> None:
+        self.update(arrival.fetch, {})
+
+    def deliver(self, arrival: Received, graph: Graph) -> Iterator[Emitted]:
+        for edge, batch in arrival.batches:
+            yield from graph.feed(*graph.edges[edge], batch)

@@ -1,0 +1,66 @@
+"""The checkpoint store: a job's record, its tasks' journals, their exchange, and who runs them.
+
+It is a role apart from sources and sinks. All that it needs is a `Cluster` of logs with
+transactions; the runtime reaches that cluster through nothing else.
+"""
+
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+
+from streamjoin.connectors.base import Cluster, Extent, Membership, Reader, Writer, send_each
+from streamjoin.runtime import exchange, journal
+from streamjoin.runtime.journal import Journal, Json
+
+
+async def open_transaction(cluster: Cluster, job: str, owner: int | str, *, atomic: bool) -> Writer:
+    """If `atomic`, this fences the owner's last writer."""
+    return await cluster.writer(f"{job}.{owner}" if atomic else None)
+
+
+@dataclass(frozen=True)
+class Store:
+    cluster: Cluster
+    job: str
+    # Whether it has transactions.
+    atomic: bool
+
+    async def create(self, tasks: int) -> None:
+        topics = [(journal.state_topic(self.job), tasks + 1, journal.STATE_TOPIC_CONFIG)]
+        if tasks > 1:
+            topics.append((self._exchange, tasks, exchange.EXCHANGE_TOPIC_CONFIG))
+        for topic, partitions, config in topics:
+            await self.cluster.create(topic, partitions, config)
+            await self.cluster.grow(topic, partitions)
+
+    def membership(self, tasks: int, worker: str) -> AbstractAsyncContextManager[Membership]:
+        return self.cluster.membership(self.job, journal.state_topic(self.job), tasks, worker)
+
+    async def transaction(self, task: int) -> Writer:
+        return await open_transaction(self.cluster, self.job, task, atomic=self.atomic)
+
+    async def record(self, *, wait: bool = False) -> Json | None:
+        return await journal.read_record(self.cluster, self.job, wait=wait)
+
+    async def write_record(self, writer: Writer, record: Json | None) -> None:
+        await journal.write_record(writer, self.job, record)
+
+    def journal(self, task: int) -> Journal:
+        return Journal(self.cluster, self.job, task)
+
+    @property
+    def _exchange(self) -> str:
+        return exchange.exchange_topic(self.job)
+
+    async def exchange_reader(self) -> Reader:
+        return await self.cluster.reader(self._exchange, keys=True)
+
+    async def exchange_extents(self) -> Mapping[int, Extent]:
+        return await self.cluster.extents(self._exchange)
+
+    async def send(self, writer: Writer, envelopes: list[exchange.Envelope]) -> None:
+        if envelopes:
+            await send_each(writer, self._exchange, envelopes, 4 << 20)
+
+    async def trim_exchange(self, task: int, position: int) -> None:
+        await self.cluster.delete_before(self._exchange, task, position)
