@@ -54,12 +54,15 @@ class Registry:
         headers = {"Accept": _MEDIA_TYPE, "Content-Type": _MEDIA_TYPE}
         if user:
             headers["Authorization"] = f"Basic {base64.b64encode(unquote(user).encode()).decode()}"
-        self._session = aiohttp.ClientSession(headers=headers, timeout=_TIMEOUT)
+        self._headers = headers
+        # Made at the first request, since it needs a running event loop.
+        self._session: aiohttp.ClientSession | None = None
         self._known: dict[int, Registered] = {}
         self._warning_due = 0.0
 
     async def close(self) -> None:
-        await self._session.close()
+        if self._session:
+            await self._session.close()
 
     async def by_id(self, schema_id: int) -> Registered | None:
         """None if the registry says that it has no such schema."""
@@ -128,6 +131,8 @@ class Registry:
 
     async def _request(self, path: str, body: object) -> tuple[int, dict[str, Any]]:
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
+        if not self._session:
+            self._session = aiohttp.ClientSession(headers=self._headers, timeout=_TIMEOUT)
         async with self._session.request(method, self._url + path, data=data) as response:
             try:
                 answer = json.loads(await response.read())
