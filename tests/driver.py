@@ -1,4 +1,4 @@
-"""Runs a job's operators the hard way: in random batches, out of order, restored between them."""
+"""Runs a job's operators the hard way: in random batches, out of order, spilled and restored."""
 
 import json
 import math
@@ -14,6 +14,8 @@ from streamjoin.formats import python_rows
 from streamjoin.formats.json import json_rows
 from streamjoin.runtime import journal
 from streamjoin.runtime.graph import Graph, Result
+from streamjoin.state import checkpoint
+from streamjoin.state.budget import Budget
 from streamjoin.windows.durations import END, START
 from tests.support import T
 
@@ -45,9 +47,32 @@ def batch_of(source, numbered):
     return keyed.value.value
 
 
+def budget_for(seed):
+    """Ample, or so small that state is evicted, cut in tiny pieces, merged and spilled."""
+    rng = random.Random(f"budget {seed}")
+    limit = rng.choice([1, 8_000, 1 << 40, 1 << 40])
+    budget = Budget(limit, checkpointed=rng.random() < 0.75)
+    budget.segment_bytes, budget.piece_bytes = rng.choice([(600, 150), (3_000, 800)])
+    return budget
+
+
+def restored(old, new):
+    """`new`, with the state of `old` as a checkpoint would bring it back."""
+    watermarks, states = old.save()
+    new.restore(watermarks, journal.unpack(journal.pack({}, states))[1])
+    for name, store in old.stores.items():
+        listed, segments = checkpoint.describe(store)
+        checkpoint.restore_horizons(new.stores[name], listed[checkpoint.HORIZONS])
+        for entry, segment in zip(listed[checkpoint.SEGMENTS].to_dicts(), segments, strict=True):
+            again = checkpoint.decode(entry, checkpoint.encode(segment))
+            checkpoint.restore(new.stores[name], entry, again)
+    return new
+
+
 def drive(job, inputs, seed, restores=0.3):
     """Each output's rows. The watermark is as high as it can be with no row late."""
-    rng, graph = random.Random(seed), Graph(job.plan, bounded=True)
+    rng, budget = random.Random(seed), budget_for(seed)
+    graph = Graph(job.plan, budget, bounded=True)
     disorder, largest = rng.choice([0, 3_000, 10**12]), rng.choice([1, 5, 30, 1_000])
     nodes = [node for node in graph.names if node.source]
     queues = {
@@ -78,10 +103,8 @@ def drive(job, inputs, seed, restores=0.3):
                 (row["ts"] * MS for q in queues.values() for _, row in q), default=watermark
             )
         collect(graph.advance(watermark))
-        if rng.random() < restores:
-            watermarks, states = graph.save()
-            graph = Graph(job.plan, bounded=True)
-            graph.restore(watermarks, journal.unpack(journal.pack({}, states))[1])
+        if rng.random() < restores and budget.checkpointed:
+            graph = restored(graph, Graph(job.plan, budget, bounded=True))
     collect(graph.advance(END))
     return outputs
 

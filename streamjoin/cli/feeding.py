@@ -84,7 +84,7 @@ async def simulate(
 class _Sort(InOrder):
     def advance(self, watermark: int) -> Output:
         self.watermark = watermark
-        if batch := self._waiting.release(watermark):
+        for batch in self._release(watermark):
             for at in range(0, len(batch), 1 << 16):
                 some = batch.slice(at, at + (1 << 16))
                 yield replace(some, rows=some.rows.with_columns(pl.Series(_DUE, some.time)))

@@ -91,6 +91,7 @@ running = together(
     timezone,
     rejects,
     click.option("--max-state", metavar="SIZE", help="Such as 4GB. Default: half the free memory."),
+    click.option("--spill-dir", metavar="DIR", help="For more state. Default: a temporary folder."),
     click.option("--name", metavar="JOB", help="The identity under which the job resumes."),
     click.option("--from", "start", metavar="TIME|earliest|latest", help="Where a new job starts."),
     click.option("--until-end", is_flag=True, help="Stop at the topics' ends; finish the job."),

@@ -117,9 +117,10 @@ class Merge(InOrder):
 
     def advance(self, watermark: int) -> Output:
         self.watermark = watermark
-        if not (batch := self._waiting.release(self.passed())):
-            return
-        batch = replace(batch, origin=None)
+        for batch in self._release(self.passed()):
+            yield from self._merge(replace(batch, origin=None))
+
+    def _merge(self, batch: Batch) -> Output:
         readings = batch.rows.select(
             "value", sensor=SENSOR, array=batch.key_texts(), instant=batch.time
         )

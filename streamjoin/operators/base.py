@@ -6,15 +6,18 @@
 - A row counts in full or is rejected whole.
 - Saved state shares no mutable memory with the operator, and says what it holds rather than how:
   keys by their text, and nothing that has expired. So saving and restoring also frees memory.
+- That is the hot part. What an operator has evicted is in `Setup.state`, which saving and
+  restoring leave alone.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import polars as pl
 
 from streamjoin.data.batch import Batch, Rejects
+from streamjoin.state.store import StateStore
 from streamjoin.windows.durations import START
 from streamjoin.windows.layout import Layout
 
@@ -41,6 +44,7 @@ class Setup:
     bounded: bool = False
     # For a rollup: how the states that it merges are laid out.
     layout: Layout | None = None
+    state: StateStore = field(default_factory=StateStore)
 
 
 class Operator(ABC):
@@ -94,7 +98,10 @@ class Stateful(Operator):
 
     @abstractmethod
     def size(self) -> int:
-        """About how many bytes it holds."""
+        """About how many bytes its hot part holds."""
+
+    def evict(self) -> None:
+        """Move all that it can of its hot part into its state tables."""
 
     def held(self) -> int:
         """How many of the things it holds that `tidy` may free."""

@@ -1,19 +1,24 @@
 """Rows that wait for the watermark, so that they can be taken in order."""
 
 import heapq
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 
 import numpy as np
 import polars as pl
 
-from streamjoin.data.batch import KEY, TIME, Batch, sorting
+from streamjoin.data.batch import KEY, TIME, Batch, Origin, sorting
 from streamjoin.operators.base import Output, Setup, State, Stateful
+from streamjoin.state.table import StateTable, time_stops
 from streamjoin.windows.durations import START
 
 
 class Waiting:
-    def __init__(self) -> None:
+    def __init__(self, cold: StateTable | None = None) -> None:
+        """Without a table to evict to, which should be sorted by time, its rows stay in memory."""
+        self.cold = cold
+        self._origin: Origin | None = None
         # Each batch is in time order, so a release only cuts the front off some of them.
         self._heap: list[tuple[int, int, Batch]] = []
         self._arrivals = count()
@@ -28,6 +33,7 @@ class Waiting:
         if (batch.time[1:] < batch.time[:-1]).any():
             batch = batch.take(np.argsort(batch.time, kind="stable"))
         self.rows += len(batch)
+        self._origin = batch.origin
         self.latest = max(self.latest, int(batch.time[-1]))
         self._row_size = batch.rows.estimated_size() / len(batch) + 16 * batch.rows.width + 48
         heapq.heappush(self._heap, (int(batch.time[0]), next(self._arrivals), batch))
@@ -35,37 +41,52 @@ class Waiting:
     def release(self, watermark: int) -> Batch | None:
         """The rows before the watermark, in order."""
         pieces = []
+        if self.cold and (rows := self.cold.between(high=watermark).take()) is not None:
+            pieces.append(replace(Batch.from_table(rows), origin=self._origin))
         while self._heap and self._heap[0][0] < watermark:
             _, arrival, batch = heapq.heappop(self._heap)
             cut = int(np.searchsorted(batch.time, watermark))
             pieces.append(batch if cut == len(batch) else batch.slice(0, cut))
+            self.rows -= cut
             if cut < len(batch):
                 rest = batch.slice(cut, len(batch))
                 heapq.heappush(self._heap, (int(rest.time[0]), arrival, rest))
         if not pieces:
             return None
         released = Batch.concat(pieces)
-        self.rows -= len(released)
         order = sorting(released.time, released.order)
         return released if order is None else released.take(order)
 
     def pending(self) -> int:
-        return self.latest + 1 if self.rows else START
+        latest = self.latest if self.rows else START
+        latest = max(latest, self.cold.latest()) if self.cold else latest
+        return latest + 1 if self.rows or self.cold else START
 
     def size(self) -> int:
         return int(self.rows * self._row_size)
 
+    def evict(self) -> None:
+        if self.cold is not None and self.rows:
+            self.cold.append(self.save())
+            self._heap, self.rows = [], 0
+
     def save(self) -> pl.DataFrame:
         if not self._heap:
             return pl.DataFrame(schema={KEY: pl.String})
-        return Batch.concat([batch for _, _, batch in self._heap]).to_table()
+        as_they_came = sorted(self._heap, key=lambda entry: entry[1])
+        return Batch.concat([batch for _, _, batch in as_they_came]).to_table()
 
     @staticmethod
-    def restored(table: pl.DataFrame) -> "Waiting":
-        waiting = Waiting()
+    def restored(table: pl.DataFrame, cold: StateTable | None = None) -> "Waiting":
+        waiting = Waiting(cold)
         if len(table):
             waiting.add(Batch.from_table(table))
         return waiting
+
+
+def stops(waiting: Sequence[Waiting], watermark: int) -> list[int]:
+    """Watermarks up to this one, so close together that each releases what fits in memory."""
+    return time_stops([each.cold for each in waiting if each.cold], watermark)
 
 
 class InOrder(Stateful):
@@ -73,10 +94,17 @@ class InOrder(Stateful):
 
     def __init__(self, setup: Setup) -> None:
         self.order_width = setup.order_widths[0]
-        self._waiting = Waiting()
+        self._waiting = Waiting(setup.state.table("waiting", by_key=False))
 
     def process(self, port: int, batch: Batch) -> Output:
         self._waiting.add((yield from batch.on_time(batch.time, self.watermark)))
+
+    def _release(self, watermark: int) -> Iterator[Batch]:
+        """The rows before the watermark, in order. Those of one time are in one batch."""
+        return filter(None, map(self._waiting.release, stops([self._waiting], watermark)))
+
+    def evict(self) -> None:
+        self._waiting.evict()
 
     def pending(self) -> int:
         return self._waiting.pending()
@@ -88,7 +116,7 @@ class InOrder(Stateful):
         return {"waiting": self._waiting.save()}
 
     def restore(self, state: State) -> None:
-        self._waiting = Waiting.restored(state["waiting"])
+        self._waiting = Waiting.restored(state["waiting"], self._waiting.cold)
 
 
 class DropDuplicates(InOrder):
@@ -99,7 +127,7 @@ class DropDuplicates(InOrder):
 
     def advance(self, watermark: int) -> Output:
         self.watermark = watermark
-        if batch := self._waiting.release(watermark):
+        for batch in self._release(watermark):
             rows = pl.DataFrame({KEY: batch.key_texts(), TIME: batch.time})
             first = rows.select(pl.struct(pl.all()).is_first_distinct().arg_true()).to_series()
             yield replace(batch.take(first.to_numpy()), origin=None)

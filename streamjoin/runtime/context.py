@@ -12,6 +12,7 @@ from streamjoin.runtime.binding import Binding, bind
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.options import Options
 from streamjoin.runtime.stats import Stats
+from streamjoin.state.budget import Budget
 from streamjoin.windows.durations import nanoseconds
 
 
@@ -23,6 +24,7 @@ class Context:
     binding: Binding
     stats: Stats
     max_state: int
+    budget: Budget
     worker: str = field(default_factory=lambda: f"{socket.gethostname()}-{os.getpid()}")
     started_at: float = field(default_factory=time.time)
 
@@ -32,7 +34,9 @@ class Context:
         binding = bind(job, options, clusters)
         stats = Stats(nanoseconds(job.lateness, "lateness"), str(binding.rejects))
         max_state = options.max_state or _available_memory() // 2
-        return Context(job, options, clusters, binding, stats, max_state)
+        folder = Path(options.spill_dir) if options.spill_dir else None
+        budget = Budget(checkpointed=True) if binding.resumable else Budget(max_state, folder)
+        return Context(job, options, clusters, binding, stats, max_state, budget)
 
     def plan_for(self, record: Json | None) -> Plan:
         """The plan that tasks run, given the job's stored record if it has one."""

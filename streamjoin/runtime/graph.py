@@ -11,6 +11,8 @@ from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan
 from streamjoin.runtime.column_check import ColumnCheck, present
 from streamjoin.runtime.traffic import Traffic
+from streamjoin.state.budget import Budget
+from streamjoin.state.store import StateStore
 from streamjoin.windows.durations import END, START
 
 
@@ -55,7 +57,14 @@ Port = tuple[Node, int]
 
 
 class Graph:
-    def __init__(self, job: Plan, *, shared: bool = False, bounded: bool = False) -> None:
+    def __init__(
+        self,
+        job: Plan,
+        budget: Budget | None = None,
+        *,
+        shared: bool = False,
+        bounded: bool = False,
+    ) -> None:
         """If `shared` with other tasks, edges into state that is placed elsewhere are cut."""
         self.names = job.names
         self._outputs = {
@@ -87,6 +96,7 @@ class Graph:
         self.operators: dict[Node, Operator] = {}
         # How far each node's input may trail the job's watermark.
         self._trail: dict[Node, int] = {}
+        self.stores = {name: StateStore(budget) for n, name in self.names.items() if n.stateful}
         self._build(job.timezone, bounded)
         self.stateful = {
             self.names[n]: op for n, op in self.operators.items() if isinstance(op, Stateful)
@@ -119,6 +129,7 @@ class Graph:
                 rolled_up=any(consumer.rollup for consumer, _ in self._consumers[node]),
                 bounded=bounded,
                 layout=finer.layout if isinstance(finer, Reduce) else None,
+                state=self.stores.get(self.names[node]) or StateStore(),
             )
             operator = self.operators[node] = node.make(setup)
             widths[node] = (
@@ -167,6 +178,11 @@ class Graph:
         self.traffic.enters(node, port, batch)
         self.rows_kept += len(batch) if node.stateful else 0
         yield from self._route(node, self.operators[node].process(port, batch))
+        self._fit(node)
+
+    def _fit(self, node: Node) -> None:
+        if operator := self.stateful.get(self.names[node]):
+            self.stores[self.names[node]].fit(operator)
 
     def _route(self, node: Node, output: Output) -> Iterator[Emitted]:
         for each in output:
@@ -189,6 +205,7 @@ class Graph:
             yield from self._route(node, operator.advance(reached))
             if isinstance(operator, Stateful):
                 operator.tidy()
+                self._fit(node)
         for trial in self.column_checks.values() if self.ended else ():
             trial.conclude()
 

@@ -61,6 +61,8 @@ class Options:
     accept_changes: bool = False
     # In bytes. The default is half the available memory.
     max_state: int | None = None
+    # Where state beyond that goes. The default is a temporary folder.
+    spill_dir: str | Path | None = None
     # A Kafka client's properties, or the path of a file of them.
     client_config: Any = field(default=None, repr=False)
     commit_seconds: float = 0.1

@@ -61,7 +61,7 @@ class Task:
         self.context, self.plan, self.store = context, plan, store
         self.index, self.count = index, count
         until = context.binding.until
-        self.graph = Graph(plan, shared=count > 1, bounded=until is Until.END)
+        self.graph = Graph(plan, context.budget, shared=count > 1, bounded=until is Until.END)
         self.inputs = list(self._input_feeds())
         self.streams = [feed for feed in self.inputs if not feed.input.is_table]
         self.exchange = ExchangeFeed(store, index) if store and count > 1 else None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamjoin.kernels import bytewise
-from streamjoin.kernels.arrays import Ints, grown
+from streamjoin.kernels.arrays import Flags, Ints, grown
 from streamjoin.kernels.compiling import inlined, kernel
 
 START, LENGTH, ROOM, ARRIVING = LANE_FIELDS = range(4)
@@ -38,7 +38,7 @@ class HashIndex:
 
 @inlined
 def _look_ahead(heads: Ints, port: int, keys: Ints, row: int) -> None:
-    """HashIndex lie all over memory, so ask for a coming row's while working on this one."""
+    """Lanes lie all over memory, so ask for a coming row's while working on this one."""
     if 0 <= row < len(keys):
         bytewise.prefetch(heads, (keys[row] * heads.shape[1] + port) * heads.shape[2])
 
@@ -221,6 +221,18 @@ def probe(heads: Ints, arena: Ints, search: Search, out: Ints) -> int:
             )
     levels[-1, 0], levels[-1, 1] = row, depth
     return n
+
+
+@kernel
+def purge(heads: Ints, arena: Ints, keys: Ints, stale: Flags, alive: Flags) -> None:
+    """Drop the dead rows from the first input's lanes of these keys, where those are `stale`."""
+    for key in keys:
+        if stale[key]:
+            start, kept = heads[key, 0, START], 0
+            for entry in range(start, start + heads[key, 0, LENGTH]):
+                arena[start + kept, ROW] = arena[entry, ROW]
+                kept += alive[arena[entry, ROW]]
+            heads[key, 0, LENGTH], stale[key] = kept, False
 
 
 @kernel

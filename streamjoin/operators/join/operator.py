@@ -6,23 +6,25 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
-from streamjoin.data.batch import FORM, KEY, OURS, Batch
+from streamjoin.data.batch import FORM, Batch
 from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Floats, Ints
 from streamjoin.operators.base import Output, Setup, State, Stateful
+from streamjoin.operators.join.cold import Batches, ColdRows
 from streamjoin.operators.join.compared import NestedLoop, SortMerge
 from streamjoin.operators.join.handshake import Handshake
 from streamjoin.operators.join.hashed import AMJoin, MJoin
 from streamjoin.operators.join.results import assemble
-from streamjoin.operators.join.store import RESULTS_AT_ONCE, Algorithm, Probe, Store
-from streamjoin.operators.join.tables import Table
+from streamjoin.operators.join.sorting import Sorter
+from streamjoin.operators.join.store import MATCHED, RANK, RESULTS_AT_ONCE, Algorithm, Probe, Store
+from streamjoin.operators.join.tables import Table, TableRows
 from streamjoin.operators.rowwise import Condition
 from streamjoin.operators.values import BatchValues
-from streamjoin.operators.waiting import Waiting
+from streamjoin.operators.waiting import Waiting, stops
 from streamjoin.plan.joins import JoinPlan
+from streamjoin.state.store import HotPart
 from streamjoin.windows.durations import END, START
 
-_MATCHED, _RANK = OURS + "matched", OURS + "rank"
 _NO_LIMITS = np.empty((0, 0), np.int64)
 
 
@@ -40,9 +42,15 @@ class Join(Stateful):
         elif self._outer and window.forget < END:
             self.lag = window.forget
         self._forms: list[str | None] = [None] * plan.streams
-        self._clear()
+        state = self._state = setup.state
+        self._cold = ColdRows(window, plan.streams, self._outer, state)
+        self._waiting = [Waiting(state.table(f"waiting {p}", by_key=False)) for p in self._ports]
+        self._sorter = Sorter(window, plan.streams, setup)
+        self._tables = [Table(state, f"table {i}") for i in range(len(plan.names) - plan.streams)]
+        self.broadcast = tuple(name for name in state.tables if name.startswith("table"))
+        self._new_store()
 
-    def _clear(self) -> None:
+    def _new_store(self) -> None:
         plan, name = self._plan, self._plan.choice()[0]
         watched = bool(self._outer) or name == "amjoin"
         store = self._store = Store(plan.window, self._widths, len(plan.bands), watched=watched)
@@ -57,9 +65,12 @@ class Join(Stateful):
             )
         else:
             self.algorithm = AMJoin(store) if name == "amjoin" else MJoin(store)
-        self._waiting = [Waiting() for _ in self._ports]
-        self._tables = [Table() for _ in plan.names[plan.streams :]]
-        self.broadcast = tuple(f"table {i}" for i in range(len(self._tables)))
+
+    def _empty_store(self) -> None:
+        headers = [side.rows.header for side in self._store.sides]
+        self._new_store()
+        for side, header in zip(self._store.sides, headers, strict=True):
+            side.rows.add(header)
 
     def needs(self, port: int) -> Sequence[str]:
         origins = filter(None, map(self.origin_of, self._where.needs if self._where else ()))
@@ -72,7 +83,7 @@ class Join(Stateful):
         return self._plan.origin_of(column)
 
     def forget(self, port: int) -> None:
-        self._tables[port - self._plan.streams] = Table()
+        self._tables[port - self._plan.streams].clear()
 
     def process(self, port: int, batch: Batch) -> Output:
         if port not in self._ports:
@@ -85,14 +96,34 @@ class Join(Stateful):
             values = BatchValues(batch.rows)
             self._bands(values, len(batch))
             batch = yield from batch.without(values.faults)
-        if self._window.last:
+        if self._window.last or self._sorter.wants(batch, self.watermark, bool(self._cold)):
             # An empty frame tells the store of new columns, which outer rows have as nulls.
             if not set(batch.rows.columns) <= set(self._store.sides[port].rows.header.columns):
                 self._store.sides[port].rows.add(batch.rows.clear())
-            self._waiting[port].add(batch)
+            if self._window.last:
+                self._waiting[port].add(batch)
+            else:
+                self._sorter.add(port, batch)
             return
-        start = self._insert(port, batch, self._store.keys.number(batch.key_texts()), None)
-        yield from self._match([Probe(port, start, _NO_LIMITS)])
+        yield from self._meet({port: batch})
+        if self._outer:
+            # Some rows expire as they come, and an eviction would drop them.
+            yield from self._expire_hot(self.watermark)
+
+    def _meet(self, batches: Batches) -> Output:
+        """Store and match one input's rows, or in a tuple or as-of window, those of all."""
+        pieces = self._cold.reached_by(batches) if self._cold else [(batches, {})]
+        for piece, returning in pieces:
+            self._load(returning)
+            if self._window.last:
+                yield from self._match(self._rank(piece))
+            else:
+                ((port, batch),) = piece.items()
+                start = self._insert(port, batch, self._store.keys.number(batch.key_texts()), None)
+                yield from self._match([Probe(port, start, _NO_LIMITS)])
+            if piece is not batches:
+                yield from self._expire_hot(self.watermark)
+                self._state.fit(self)
 
     def _bands(self, values: BatchValues, rows: int) -> Floats:
         read = [values.numbers(column) for column in self._plan.bands]
@@ -105,10 +136,47 @@ class Join(Stateful):
         return start
 
     def advance(self, watermark: int) -> Output:
-        ending, self.watermark = watermark == END > self.watermark, watermark
-        released = {p: b for p in self._ports if (b := self._waiting[p].release(watermark))}
-        if released:
-            yield from self._match(self._rank(released))
+        ending = watermark == END > self.watermark
+        for stop, batches in self._released(watermark):
+            for each in batches:
+                yield from self._meet(each)
+            if stop is None:
+                yield from self._expire_hot(END)
+                self._empty_store()
+                continue
+            self.watermark = max(stop, self.watermark)
+            yield from self._expire()
+            if stop < watermark:
+                self.tidy()
+                self._state.fit(self)
+        if ending:
+            # No rows, so that even an output without results has its columns.
+            yield self._assemble({0: np.empty(0, np.int64)})
+
+    def _released(self, watermark: int) -> Iterator[tuple[int | None, Sequence[Batches]]]:
+        """Rows that have waited, and the watermark that follows them.
+
+        None stands for the end of those rows' keys, when the store has no others.
+        """
+        if self._window.last:
+            for stop in stops(self._waiting, watermark):
+                released = {p: b for p in self._ports if (b := self._waiting[p].release(stop))}
+                yield stop, [released] if released else []
+        elif self._sorter.by_key and self._sorter.is_on and watermark == END:
+            self._state.evict(self)
+            yield from ((None, batches) for batches in self._sorter.release_keys())
+            yield END, []
+        else:
+            yield from self._sorter.release(watermark)
+
+    def _expire(self) -> Output:
+        yield from self._expire_hot(self.watermark)
+        for due in self._cold.due(self.watermark) if self._cold else ():
+            self._load(due)
+            yield from self._expire_hot(self.watermark)
+            self._state.fit(self)
+
+    def _expire_hot(self, watermark: int) -> Output:
         for port in self._ports:
             gone = self._store.expire(port, watermark)
             if len(gone):
@@ -116,11 +184,8 @@ class Join(Stateful):
             alone = gone[~self._store.sides[port].matched[gone]] if port in self._outer else ()
             for at in range(0, len(alone), RESULTS_AT_ONCE):
                 yield self._assemble({port: np.asarray(alone[at : at + RESULTS_AT_ONCE])})
-        if ending:
-            # No rows, so that even an output without results has its columns.
-            yield self._assemble({0: np.empty(0, np.int64)})
 
-    def _rank(self, released: Mapping[int, Batch]) -> list[Probe]:
+    def _rank(self, released: Batches) -> list[Probe]:
         """Number the rows of a tuple or as-of window in their one order, and store them."""
         asof = self._window.kind == "asof"
         # An as-of row meets the others' rows of its own time, so at a tie it comes last.
@@ -142,11 +207,12 @@ class Join(Stateful):
 
     def _match(self, probes: Sequence[Probe]) -> Output:
         for found in self._candidates(probes):
-            for candidates in self._with_tables(found, self._tables):
-                rows = self._in_bands(candidates)
+            tables = [each.holding(self._store.key_texts(0, found[0])) for each in self._tables]
+            for candidates in self._with_tables(found, tables):
+                rows = self._in_bands(candidates, tables)
                 if not rows.shape[1]:
                     continue
-                batch = self._assemble(dict(enumerate(rows)))
+                batch = self._assemble(dict(enumerate(rows)), tables)
                 if self._where:
                     passed = np.flatnonzero((yield from self._where.holds(batch)))
                     batch, rows = batch.take(passed), rows[:, passed]
@@ -154,11 +220,11 @@ class Join(Stateful):
                     self._store.sides[port].matched[rows[port]] = True
                 yield batch
 
-    def _in_bands(self, found: Ints) -> Ints:
+    def _in_bands(self, found: Ints, tables: Sequence[TableRows]) -> Ints:
         """A table counts in the bands whose columns it has."""
         for band, (name, width) in enumerate(self._plan.bands.items()):
             values = [side.bands[found[port], band] for port, side in enumerate(self._store.sides)]
-            for table, rows in zip(self._tables, found[self._plan.streams :], strict=True):
+            for table, rows in zip(tables, found[self._plan.streams :], strict=True):
                 if (column := json_rows.find(table.take(rows), name)) is not None:
                     values.append(columns.numbers(column)[0])
             found = found[:, np.maximum.reduce(values) - np.minimum.reduce(values) <= width]
@@ -169,16 +235,17 @@ class Join(Stateful):
             return self.algorithm.probe(probes)
         return iter([np.arange(probes[0].start, self._store.sides[0].count)[None]])
 
-    def _with_tables(self, found: Ints, tables: Sequence[Table]) -> Iterator[Ints]:
+    def _with_tables(self, found: Ints, tables: Sequence[TableRows]) -> Iterator[Ints]:
         if not tables:
             yield found
             return
         for which, rows in tables[0].look_up(self._store.key_texts(0, found[0])):
             yield from self._with_tables(np.vstack([found[:, which], rows]), tables[1:])
 
-    def _assemble(self, found: Mapping[int, Ints]) -> Batch:
+    def _assemble(self, found: Mapping[int, Ints], tables: Sequence[TableRows] = ()) -> Batch:
+        tables = tables or [table.hot for table in self._tables]
         form = next(filter(None, self._forms), None)
-        return assemble(self._plan, self._setup, self._store, self._tables, form, found)
+        return assemble(self._plan, self._setup, self._store, tables, form, found)
 
     def passed(self) -> int:
         if self.watermark == END or (self._window.kind == "bounded"):
@@ -187,81 +254,70 @@ class Join(Stateful):
             return self.watermark
         if self._window.kind == "time":
             return max(self.watermark - self.lag, START)
-        alone = (self._store.unmatched_times(port) for port in self._outer)
-        return min(int(times.min(initial=self.watermark)) for times in alone)
+        hot = (self._store.unmatched_times(port).min(initial=END) for port in self._outer)
+        cold = (table.earliest() for table in self._cold.unmatched.values())
+        return int(min(self.watermark, *hot, *cold))
 
     def pending(self) -> int:
         needed = max(waiting.pending() for waiting in self._waiting)
         for port in self._outer:
-            times = self._store.unmatched_times(port)
-            if len(times) and self._window.timed:
-                needed = max(needed, int(self._store.deadlines(port, times).max()) + 1)
-            elif len(times) and self._window.forget < END:
-                needed = max(needed, int(self._store.seen.max()) + self._window.forget + 1)
+            hot = self._store.unmatched_times(port).max(initial=START)
+            latest = max(int(hot), self._cold.unmatched[port].latest())
+            if latest > START and self._window.timed:
+                needed = max(needed, int(self._store.deadlines(port, np.array(latest))) + 1)
+            elif latest > START and self._window.forget < END:
+                seen = max(int(self._store.seen.max(initial=START)), self._cold.last_seen())
+                needed = max(needed, seen + self._window.forget + 1)
         return needed
 
     def held(self) -> int:
-        return sum(side.count for side in self._store.sides) + sum(t.held() for t in self._tables)
+        tables = sum(table.hot.held() for table in self._tables)
+        return tables + sum(side.count for side in self._store.sides)
 
     def needed(self) -> int:
-        store = self._store
-        gone = (
-            store.expired(p, slice(side.count), self.watermark)
-            for p, side in enumerate(store.sides)
-        )
-        return sum(int(np.count_nonzero(~each)) for each in gone) + sum(
-            t.alive() for t in self._tables
-        )
+        live = (self._store.live(port, self.watermark) for port in self._ports)
+        return sum(map(len, live)) + sum(table.hot.alive() for table in self._tables)
 
     def size(self) -> int:
-        waiting = sum(each.size() for each in self._waiting)
-        return self._store.size() + waiting + sum(table.size() for table in self._tables)
+        return self._store.size() + sum(part.size() for part in self._parts())
+
+    def _parts(self) -> Sequence[HotPart]:
+        return [self._sorter, *self._waiting, *self._tables]
+
+    def evict(self) -> None:
+        for part in self._parts():
+            part.evict()
+        # The last rows of a whole stream are as many as were asked for, and all in use.
+        if self._window.per_key:
+            saved = self._store.save(self.watermark)
+            self._empty_store()
+            self._cold.add(saved)
 
     def save(self) -> State:
-        store = self._store
-        state = {
-            "forms": pl.DataFrame(
-                {"port": self._ports, FORM: pl.Series(self._forms, dtype=pl.String)}
-            )
-        }
-        used = np.zeros(store.keys.count, np.bool_)
-        for port, side in enumerate(store.sides):
-            live = np.flatnonzero(~store.expired(port, slice(side.count), self.watermark))
-            used[side.key[live]] = True
-            rows = columns.detached(side.rows.take(live))
-            order = side.order[live] if side.order.shape[1] else np.empty((len(live), 0), np.int64)
-            table = Batch(rows, side.time[live], order, store.key_texts(port, live)).to_table()
-            extra = [pl.Series(_MATCHED, side.matched[live])]
-            extra += [pl.Series(_RANK, side.rank[live])] if self._window.last else []
-            state[f"rows {port}"] = table.hstack(extra)
-            state[f"waiting {port}"] = self._waiting[port].save()
-        if self._window.last:
-            keys = np.flatnonzero(used)
-            counters = keys if self._window.per_key else np.zeros_like(keys)
-            counts = {f"reached {port}": store.reached[counters, port] for port in self._ports}
-            state["ranks"] = pl.DataFrame(
-                {KEY: store.keys.texts(keys), "seen": store.seen[counters]} | counts
-            )
-        return state | {f"table {i}": table.save() for i, table in enumerate(self._tables)}
+        forms = pl.DataFrame({"port": self._ports, FORM: pl.Series(self._forms, dtype=pl.String)})
+        state = {n: columns.detached(t) for n, t in self._store.save(self.watermark).items()}
+        state |= {f"waiting {port}": each.save() for port, each in enumerate(self._waiting)}
+        state |= {f"table {i}": table.save() for i, table in enumerate(self._tables)}
+        return state | {"forms": forms}
 
     def restore(self, state: State) -> None:
-        self._clear()
-        store = self._store
+        self._new_store()
+        self._load(state)
         for port, form in state["forms"].iter_rows():
             self._forms[port] = form or self._forms[port]
-        if self._window.last:
-            ranks = state["ranks"]
-            keys = store.keys.number(ranks[KEY])
-            store.count(*np.empty((3, 0), np.int64))
-            counters = keys if self._window.per_key else np.zeros_like(keys)
-            store.reached[counters] = ranks.drop(KEY, "seen").to_numpy()
-            store.seen[counters] = ranks["seen"].to_numpy()
+        for port, waiting in enumerate(self._waiting):
+            self._waiting[port] = Waiting.restored(state[f"waiting {port}"], waiting.cold)
+        for i, table in enumerate(self._tables):
+            table.restore(state[f"table {i}"])
+
+    def _load(self, saved: State) -> None:
+        """Add what `Store.save` gave, or some of it."""
+        store = self._store
+        if "ranks" in saved:
+            store.restore_ranks(saved["ranks"])
         for port in self._ports:
-            table = state[f"rows {port}"]
-            batch = Batch.from_table(table)
-            ranked = table[_RANK].to_numpy() if self._window.last else None
-            self._insert(port, batch, store.keys.number(batch.key_texts()), ranked)
-            store.sides[port].matched[: len(table)] = table[_MATCHED].to_numpy()
-            self._waiting[port] = Waiting.restored(state[f"waiting {port}"])
-        for i, held in enumerate(self._tables):
-            held.restore(state[f"table {i}"])
+            if (table := saved.get(f"rows {port}")) is not None:
+                batch = Batch.from_table(table)
+                ranks = table[RANK].to_numpy() if self._window.last else None
+                start = self._insert(port, batch, store.keys.number(batch.key_texts()), ranks)
+                store.sides[port].matched[start : start + len(table)] = table[MATCHED].to_numpy()

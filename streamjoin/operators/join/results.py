@@ -12,7 +12,7 @@ from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Ints
 from streamjoin.operators.base import Setup
 from streamjoin.operators.join.store import Store
-from streamjoin.operators.join.tables import Table
+from streamjoin.operators.join.tables import TableRows
 from streamjoin.plan.joins import JoinPlan
 from streamjoin.windows.durations import START
 
@@ -21,7 +21,7 @@ def assemble(
     plan: JoinPlan,
     setup: Setup,
     store: Store,
-    tables: Sequence[Table],
+    tables: Sequence[TableRows],
     form: str | None,
     found: Mapping[int, Ints],
 ) -> Batch:

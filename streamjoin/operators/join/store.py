@@ -8,15 +8,17 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from streamjoin.data.batch import Batch
+from streamjoin.data.batch import KEY, OURS, Batch, no_order
 from streamjoin.data.keys import Keys
 from streamjoin.kernels.arrays import Flags, Floats, Ints, grown
 from streamjoin.kernels.compiling import kernel
+from streamjoin.operators.base import State
 from streamjoin.plan.joins import JoinWindow
 from streamjoin.state.row_buffer import RowBuffer
 from streamjoin.windows.durations import END, START
 
 RESULTS_AT_ONCE = 65_536
+MATCHED, RANK = OURS + "matched", OURS + "rank"
 
 
 class Side:
@@ -78,10 +80,13 @@ class Store:
             heapq.heappush(side.unexpired, (int(batch.time.min()), start, rows))
         return start
 
-    def count(self, ports: Ints, keys: Ints, times: Ints) -> Ints:
-        """Rank rows of all inputs, given in order. Returns each row's `Probe.limits`."""
+    def _reserve_ranks(self) -> None:
         self.reached = grown(self.reached, self.keys.count)
         self.seen = grown(self.seen, self.keys.count)
+
+    def count(self, ports: Ints, keys: Ints, times: Ints) -> Ints:
+        """Rank rows of all inputs, given in order. Returns each row's `Probe.limits`."""
+        self._reserve_ranks()
         limits = np.empty((len(keys), len(self.sides)), np.int64)
         window = self.window
         counters = keys if window.per_key else np.zeros_like(keys)
@@ -101,11 +106,14 @@ class Store:
         gone = np.full(len(times), never_met or watermark == END)
         if window.timed:
             gone |= self.deadlines(port, times) < watermark
-        if window.last and len(times):
+        if window.last and len(times) and watermark < END:
             counters = side.key[rows] if window.per_key else 0
             gone |= side.rank[rows] < self.reached[counters, port] - window.last
             gone |= self.seen[counters] < max(watermark - window.forget, START)
         return gone
+
+    def live(self, port: int, watermark: int) -> Ints:
+        return np.flatnonzero(~self.expired(port, slice(self.sides[port].count), watermark))
 
     def expire(self, port: int, watermark: int) -> Ints:
         """The rows that have expired since it was last asked."""
@@ -131,7 +139,36 @@ class Store:
         return self.keys.texts(self.sides[port].key[rows])
 
     def size(self) -> int:
-        return self.keys.size() + self.reached.nbytes + sum(side.size() for side in self.sides)
+        # With each key's place in the index.
+        keys = self.keys.size() + self.reached.nbytes + 32 * len(self.sides) * self.keys.count
+        return keys + sum(side.size() for side in self.sides)
+
+    def save(self, watermark: int) -> State:
+        """The rows that have not expired, and the ranks of their keys."""
+        state, used = {}, np.zeros(self.keys.count, np.bool_)
+        for port, side in enumerate(self.sides):
+            live = self.live(port, watermark)
+            used[side.key[live]] = True
+            order = side.order[live] if side.order.shape[1] else no_order(len(live))
+            batch = Batch(side.rows.take(live), side.time[live], order, self.key_texts(port, live))
+            extra = [pl.Series(MATCHED, side.matched[live])]
+            extra += [pl.Series(RANK, side.rank[live])] if self.window.last else []
+            state[f"rows {port}"] = batch.to_table().hstack(extra)
+        if self.window.last:
+            keys = np.flatnonzero(used)
+            counters = keys if self.window.per_key else np.zeros_like(keys)
+            ranks = {KEY: self.keys.texts(keys), "seen": self.seen[counters]}
+            counts = {f"reached {p}": self.reached[counters, p] for p in range(len(self.sides))}
+            state["ranks"] = pl.DataFrame(ranks | counts)
+        return state
+
+    def restore_ranks(self, ranks: pl.DataFrame) -> None:
+        keys = self.keys.number(ranks[KEY])
+        self._reserve_ranks()
+        counters = keys if self.window.per_key else np.zeros_like(keys)
+        for port in range(len(self.sides)):
+            self.reached[counters, port] = ranks[f"reached {port}"].to_numpy()
+        self.seen[counters] = ranks["seen"].to_numpy()
 
 
 @kernel

@@ -1,4 +1,7 @@
-"""A table held whole, whose rows are looked up by key."""
+"""A table whose rows are looked up by key.
+
+Lookups leave evicted rows where they are, so a table that is only read is stored once.
+"""
 
 from collections.abc import Iterator
 
@@ -6,12 +9,14 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
-from streamjoin.data.batch import OURS, Batch
+from streamjoin.data.batch import KEY, OURS, TIME, Batch
 from streamjoin.data.keys import Keys
-from streamjoin.kernels.arrays import Ints, grown
+from streamjoin.kernels.arrays import Flags, Ints, grown
 from streamjoin.operators.join import hash_index
 from streamjoin.operators.join.store import RESULTS_AT_ONCE
 from streamjoin.state.row_buffer import RowBuffer
+from streamjoin.state.store import StateStore
+from streamjoin.state.table import Lookup
 
 # On rows from a topic: the message's key. A row replaces the last with that key, and a tombstone,
 # which has no join key, deletes it. Rows from a file have none, and all count.
@@ -19,7 +24,9 @@ MESSAGE_KEY = OURS + "message key"
 _JOIN_KEY = OURS + "join key"
 
 
-class Table:
+class TableRows:
+    """Rows in arrays, numbered as they came."""
+
     def __init__(self) -> None:
         self.count = 0
         self._rows = RowBuffer()
@@ -27,48 +34,58 @@ class Table:
         self._index = hash_index.HashIndex(1, ranked=False)
         self._current = np.zeros(0, np.int64)
         self._alive = np.zeros(0, np.bool_)
+        # Each row's key, and whether a key's lane lists rows that have been replaced.
+        self._key_of = np.zeros(0, np.int64)
+        self._stale = np.zeros(0, np.bool_)
 
-    def update(self, batch: Batch) -> None:
-        self.restore(batch.rows.with_columns(batch.key_texts().alias(_JOIN_KEY)))
-
-    def restore(self, rows: pl.DataFrame) -> None:
+    def add(self, rows: pl.DataFrame) -> None:
         start, self.count = self.count, self.count + len(rows)
         self._rows.add(rows)
-        self._alive = grown(self._alive, self.count)
-        self._alive[start : self.count] = rows[_JOIN_KEY].is_not_null().to_numpy()
-        keys = self._keys.number(rows[_JOIN_KEY].fill_null(""))
-        self._index.reserve(self._keys.count)
+        keys = self._number(rows[_JOIN_KEY].fill_null(""))
+        self._alive, self._key_of = grown(self._alive, self.count), grown(self._key_of, self.count)
+        self._alive[start : self.count], self._key_of[start : self.count] = True, keys
         self._index.insert(0, start, keys, np.zeros_like(keys), keys)
+        numbers = np.arange(start, self.count)
+        self._remove(numbers[rows[_JOIN_KEY].is_null().to_numpy()])
         if MESSAGE_KEY in rows:
-            owners, numbers = (
-                self._message_keys.number(rows[MESSAGE_KEY]),
-                np.arange(start, self.count),
-            )
+            owners = self._message_keys.number(rows[MESSAGE_KEY])
             self._current = grown(self._current, self._message_keys.count, -1)
             replaced = self._current[owners]
             np.maximum.at(self._current, owners, numbers)
-            self._alive[replaced[replaced >= 0]] = False
-            self._alive[numbers[self._current[owners] != numbers]] = False
+            self._remove(replaced[replaced >= 0])
+            self._remove(numbers[self._current[owners] != numbers])
+
+    def _number(self, keys: pl.Series) -> Ints:
+        numbers = self._keys.number(keys)
+        self._index.reserve(self._keys.count)
+        self._stale = grown(self._stale, self._keys.count)
+        return numbers
+
+    def _remove(self, rows: Ints) -> None:
+        self._alive[rows], self._stale[self._key_of[rows]] = False, True
 
     def look_up(self, keys: pl.Series) -> Iterator[tuple[Ints, Ints]]:
         """Bounded arrays of which key, and which of our rows it meets."""
-        numbers = self._keys.number(keys)
-        self._index.reserve(self._keys.count)
-        starts, lengths = self._index.heads[numbers, 0, : hash_index.LENGTH + 1].T
+        numbers, index = self._number(keys), self._index
+        hash_index.purge(index.heads, index.arena, numbers, self._stale, self._alive)
+        starts, lengths = index.heads[numbers, 0, : hash_index.LENGTH + 1].T
         ends = np.cumsum(lengths)
         for at in range(0, int(lengths.sum()), RESULTS_AT_ONCE):
             places = np.arange(at, min(at + RESULTS_AT_ONCE, int(ends[-1])))
             which = np.searchsorted(ends, places, "right")
-            rows = self._index.arena[(starts + lengths - ends)[which] + places, hash_index.ROW]
-            yield which[self._alive[rows]], rows[self._alive[rows]]
+            yield which, index.arena[(starts + lengths - ends)[which] + places, hash_index.ROW]
 
     def take(self, rows: Ints) -> pl.DataFrame:
         return self._rows.take(rows).drop(_JOIN_KEY, MESSAGE_KEY, strict=False)
 
-    def save(self) -> pl.DataFrame:
+    def live(self, keys: pl.Series | None = None) -> pl.DataFrame:
+        """The rows that count, of these keys or of all, with every column that has been met."""
         if not self._rows.header.width:
             return pl.DataFrame(schema={_JOIN_KEY: pl.String})
-        return columns.detached(self._rows.take(np.flatnonzero(self._alive[: self.count])))
+        if keys is None:
+            return self._rows.take(np.flatnonzero(self._alive[: self.count]))
+        found = [rows for _, rows in self.look_up(keys)] if self.count else []
+        return self._rows.take(np.concatenate([np.empty(0, np.int64), *found]))
 
     def alive(self) -> int:
         """Its rows that count, and as many keys."""
@@ -78,4 +95,62 @@ class Table:
         return self.count + self._keys.count
 
     def size(self) -> int:
-        return self._rows.size() + self._keys.size() + self._message_keys.size() + 64 * self.count
+        keys = self._keys.size() + self._message_keys.size() + 32 * self._keys.count
+        return self._rows.size() + keys + 48 * self.count
+
+
+class Table:
+    def __init__(self, state: StateStore, name: str) -> None:
+        self.hot = TableRows()
+        # By join key. TIME counts the rows, so that a key's keep their order.
+        self._cold = state.table(name)
+        # By message key: the join key under which its row was evicted.
+        self._owners = state.table(f"{name} owners")
+
+    def update(self, batch: Batch) -> None:
+        if self._owners and len(batch):
+            self._delete_cold(batch.rows[MESSAGE_KEY])
+        self.hot.add(batch.rows.with_columns(batch.key_texts().alias(_JOIN_KEY)))
+
+    def _delete_cold(self, message_keys: pl.Series) -> None:
+        def among(column: pl.Series) -> Flags:
+            return columns.flags(column.is_in(message_keys.implode()))
+
+        owners = self._owners.of_keys(Lookup(message_keys)).take(lambda rows: among(rows[KEY]))
+        if owners is not None:
+            self._cold.of_keys(Lookup(owners[_JOIN_KEY])).take(lambda r: among(r[MESSAGE_KEY]))
+
+    def holding(self, keys: pl.Series) -> TableRows:
+        """All rows of these keys, and perhaps others."""
+        if not self._cold or (cold := self._cold.of_keys(Lookup(keys)).read()) is None:
+            return self.hot
+        cold = cold.sort(TIME).drop(TIME).rename({KEY: _JOIN_KEY})
+        hot = self.hot.live(keys.unique() if self.hot.count else keys.clear())
+        gathered = TableRows()
+        gathered.add(columns.concat([hot.clear(), cold, hot]).drop(MESSAGE_KEY, strict=False))
+        return gathered
+
+    def size(self) -> int:
+        return self.hot.size()
+
+    def evict(self) -> None:
+        rows = self.hot.live()
+        first = self._cold.latest() + 1 if self._cold else 0
+        numbers = pl.Series(TIME, np.arange(first, first + len(rows)))
+        self._cold.append(rows.rename({_JOIN_KEY: KEY}).hstack([numbers]))
+        if MESSAGE_KEY in rows:
+            owners = rows[[MESSAGE_KEY, _JOIN_KEY]].rename({MESSAGE_KEY: KEY})
+            self._owners.append(owners.hstack([numbers]))
+        self.restore(rows.clear())
+
+    def clear(self) -> None:
+        self.hot = TableRows()
+        self._cold.clear()
+        self._owners.clear()
+
+    def save(self) -> pl.DataFrame:
+        return columns.detached(self.hot.live())
+
+    def restore(self, rows: pl.DataFrame) -> None:
+        self.hot = TableRows()
+        self.hot.add(rows)

@@ -1,0 +1,166 @@
+"""A segment: rows sorted by their key's hash and then by time, which never change.
+
+Rows can only be deleted, and that is noted beside them. So a segment is stored once, and reads
+the same from memory as from a file. The hash is the one that places keys: its low bits are the
+key group.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from streamjoin.data import columns
+from streamjoin.data.batch import OURS, TIME
+from streamjoin.kernels.arrays import Bytes, Ints
+from streamjoin.state import kernels, spill
+from streamjoin.windows.durations import END, START
+
+HASH = OURS + "hash"
+# A range of hashes, [low, high), and so some whole keys.
+KeySpan = tuple[int, int]
+ALL_KEYS = (0, 1 << 31)
+_ROWS_AN_ENTRY = 4
+
+
+def ordering(hashes: Ints, times: Ints) -> Ints:
+    """The stable order by hash and then by time."""
+    # Sorting values is several times faster than sorting their places.
+    packed = np.sort(hashes << 32 | np.arange(len(hashes)))
+    order, hashes = packed & 0xFFFFFFFF, packed >> 32
+    times = times[order]
+    same = hashes[1:] == hashes[:-1]
+    if (backwards := same & (times[1:] < times[:-1])).any():
+        stretch = np.concatenate([[0], np.cumsum(~same)])
+        unsorted = np.zeros(len(order), np.bool_)
+        unsorted[stretch[1:][backwards]] = True
+        rows = np.flatnonzero(unsorted[stretch])
+        order[rows] = order[rows[np.lexsort((times[rows], hashes[rows]))]]
+    return order
+
+
+@dataclass(frozen=True)
+class Deletions:
+    """The rows before `start`, and those whose bit is set."""
+
+    start: int
+    bits: Bytes
+
+
+class Segment:
+    def __init__(self, rows: pl.DataFrame, deletions: Deletions | None = None) -> None:
+        """`rows` are sorted and not empty. They have HASH and TIME."""
+        rows = columns.rechunked(rows)
+        hashes = rows[HASH].to_numpy()
+        self.keys: KeySpan = int(hashes[0]), int(hashes[-1]) + 1
+        width = self.keys[1] - self.keys[0] - 1
+        self._shift = (width * _ROWS_AN_ENTRY // len(rows)).bit_length()
+        directory = np.zeros((width >> self._shift) + 2, np.int64)
+        kernels.fill_directory(hashes, self._shift, directory)
+        directory.flags.writeable = False
+        self._hold(rows, directory)
+        self.nbytes: int = spill.to_arrow(rows).get_total_buffer_size() + directory.nbytes
+        self.row_bytes = self.nbytes / len(rows)
+        self.is_spilled = False
+        self.start = deletions.start if deletions else 0
+        self._deleted = deletions.bits.copy() if deletions else np.zeros(0, np.uint8)
+        bits = np.unpackbits(self._deleted, bitorder="little")[self.start :]
+        self.live = len(rows) - self.start - int(np.count_nonzero(bits))
+        self._extremes = kernels.extremes(self._index())
+        # No live row's time is outside these, and `tighten` makes them exact.
+        self.earliest, self.latest = (int(self.times[row]) for row in self._extremes)
+
+    @staticmethod
+    def of(rows: pl.DataFrame, which: Ints) -> "Segment":
+        """Of these rows, in memory of its own."""
+        rows = columns.take(rows, columns.index(which))
+        if loose := [column for column in rows if _shares_text(column)]:
+            shared = columns.frame(loose, len(rows))
+            own = spill.from_arrow(spill.to_arrow(shared, compact=True), shared.schema)
+            rows = columns.frame((own.get_column(c.name, default=c) for c in rows), len(rows))
+        return Segment(rows)
+
+    def _hold(self, rows: pl.DataFrame, directory: Ints) -> None:
+        self.rows, self._directory = rows, directory
+        self.hashes, self.times = rows[HASH].to_numpy(), rows[TIME].to_numpy()
+
+    def _index(self) -> kernels.Index:
+        return kernels.Index(
+            self.hashes, self.times, self._directory, self._shift, self.start, self._deleted
+        )
+
+    def spill(self, folder: Path | None) -> None:
+        self._hold(*spill.mapped(self.rows, self._directory, folder))
+        self.is_spilled = True
+
+    def memory(self) -> int:
+        return self._deleted.nbytes + (0 if self.is_spilled else self.nbytes)
+
+    def find(self, queries: Ints, horizon: int) -> Ints:
+        """(row, query) for each row that the sorted queries cover."""
+        start, stop = queries[0].searchsorted(self.keys).tolist()
+        index, which = self._index(), np.empty(stop - start, np.int64)
+        which = which[: kernels.candidates(index, queries[0], start, stop, which)]
+        room = 2 * len(which)
+        while True:
+            out = np.empty((2, room), np.int64)
+            room = kernels.find(index, queries, which, horizon, out)
+            if room <= out.shape[1]:
+                return out[:, :room]
+
+    def place(self, hashed: int, time: int = START) -> int:
+        """The first row that is not before this hash and time, nor before `start`."""
+        low, high = self.hashes.searchsorted(np.array([hashed, hashed + 1], np.uint32))
+        return max(self.start, int(low + self.times[low:high].searchsorted(time)))
+
+    def between(self, low: int, high: int, keys: KeySpan = ALL_KEYS, step: int = 1) -> Ints:
+        """The live rows of these keys and times, or a sample of one in `step`."""
+        first, last = max(keys[0], self.keys[0]), min(keys[1], self.keys[1]) - 1
+        if first > last or high <= self.earliest or low > self.latest:
+            return np.empty(0, np.int64)
+        return self.scan(
+            self.place(first, low) + step // 2, self.place(last, high), low, high, step
+        )
+
+    def scan(self, start: int, stop: int, low: int = START, high: int = END, step: int = 1) -> Ints:
+        out = np.empty(len(range(start, stop, step)), np.int64)
+        return out[: kernels.scan(self._index(), start, stop, step, low, high, out)]
+
+    def read(self, rows: Ints) -> pl.DataFrame:
+        """`rows` are in order."""
+        if rows[-1] - rows[0] + 1 == len(rows):
+            return self.rows[int(rows[0]) : int(rows[-1]) + 1]
+        return columns.take(self.rows, columns.index(rows))
+
+    def delete(self, rows: Ints) -> None:
+        """`rows` are live and in order."""
+        self.live -= len(rows)
+        if len(rows) and rows[-1] == self.start + len(rows) - 1:
+            self.start += len(rows)
+        elif len(rows):
+            if not len(self._deleted):
+                self._deleted = np.zeros((len(self.times) + 7) // 8, np.uint8)
+            kernels.delete(self._deleted, np.ascontiguousarray(rows))
+
+    def delete_before(self, stop: int) -> None:
+        self.live -= len(self.scan(self.start, stop))
+        self.start = stop
+
+    def tighten(self) -> None:
+        if self.keys[0] + 1 == self.keys[1] and not len(self._deleted):
+            self._extremes = self.start, len(self.times) - 1
+        elif any(row < self.start or not len(self.scan(row, row + 1)) for row in self._extremes):
+            self._extremes = kernels.extremes(self._index())
+        self.earliest, self.latest = (int(self.times[row]) for row in self._extremes)
+
+    def deletions(self) -> Deletions:
+        return Deletions(self.start, self._deleted.copy())
+
+
+def _shares_text(column: pl.Series) -> bool:
+    """A value of up to 12 bytes lies in its view. Longer ones keep all their neighbours alive."""
+    if column.dtype not in (pl.String, pl.Binary):
+        return column.dtype.is_nested()
+    array = column.to_arrow(compat_level=pl.CompatLevel.newest())
+    return any(buffer.size for buffer in array.buffers()[2:])
