@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from streamjoin.errors import JobError, is_number
+
 ORDERS = ("reduce-merge", "merge-reduce", "reduce-normalize-merge", "normalize-merge-reduce")
 MERGES = ("mean", "median", "weighted", "min", "max")
 
@@ -28,14 +30,17 @@ class Merging:
 
     def __post_init__(self) -> None:
         if self.method not in MERGES:
-            raise ValueError(f"merge is one of {', '.join(MERGES)}, not {self.method!r}")
+            raise JobError(f"merge is one of {', '.join(MERGES)}, not {self.method!r}")
+        if not isinstance(self.weights, Mapping | None):
+            raise JobError(f'weights are by sensor, as in {{"wall": 2}}, not {self.weights!r}')
         if (self.method == "weighted") != bool(self.weights):
-            raise ValueError("the merge `weighted` needs weights, and no other takes them")
+            raise JobError("the merge `weighted` needs weights, and no other takes them")
         for sensor, weight in (self.weights or {}).items():
-            if not 0 <= weight < math.inf:
-                raise ValueError(f"the weight of {sensor} is a number from 0 up, not {weight}")
-        if not ((self.outliers is None or self.outliers > 0) and self.tolerance >= 0):
-            raise ValueError("outliers is a number of deviations above 0, and tolerance from 0 up")
+            if not (is_number(weight) and 0 <= weight < math.inf):
+                raise JobError(f"the weight of {sensor} is a number from 0 up, not {weight!r}")
+        positive = self.outliers is None or (is_number(self.outliers) and self.outliers > 0)
+        if not (positive and is_number(self.tolerance) and self.tolerance >= 0):
+            raise JobError("outliers is a number of deviations above 0, and tolerance from 0 up")
 
     def disagrees(self) -> pl.Expr:
         """Of one row for each sensor. It takes three sensors to say which is wrong."""

@@ -1,14 +1,21 @@
 """Rules that put unlike quantities on one scale."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import polars as pl
 
+from streamjoin.errors import JobError, is_number
 from streamjoin.kernels.arrays import Floats
+
+
+def _finite(numbers: Any) -> bool:
+    listed = isinstance(numbers, Collection)
+    return listed and all(is_number(each) and math.isfinite(each) for each in numbers)
 
 
 @dataclass(frozen=True)
@@ -19,8 +26,8 @@ class Range:
     high: float
 
     def __post_init__(self) -> None:
-        if self.low == self.high or not math.isfinite(self.high - self.low):
-            raise ValueError(f"a range needs two different numbers, not {self.low}:{self.high}")
+        if not (_finite([self.low, self.high]) and 0 < abs(self.high - self.low) < math.inf):
+            raise JobError(f"a range needs two different numbers, not {self.low}:{self.high}")
 
     def __call__(self, values: Floats) -> Floats:
         return (values - self.low) / (self.high - self.low)
@@ -34,12 +41,12 @@ class Bands:
     scores: Sequence[float]
 
     def __post_init__(self) -> None:
-        if not all(map(math.isfinite, [*self.edges, *self.scores])):
-            raise ValueError("the edges and scores of bands must be finite numbers")
-        if not self.edges or any(a >= b for a, b in pairwise(self.edges)):
-            raise ValueError(f"the edges of bands must rise, and are {list(self.edges)}")
+        if not (_finite(self.edges) and _finite(self.scores)):
+            raise JobError("the edges and scores of bands must be finite numbers")
+        if not len(self.edges) or any(a >= b for a, b in pairwise(self.edges)):
+            raise JobError(f"the edges of bands must rise, and are {list(self.edges)}")
         if len(self.scores) != len(self.edges) + 1:
-            raise ValueError(
+            raise JobError(
                 f"{len(self.edges)} edges make {len(self.edges) + 1} bands, "
                 f"but there are {len(self.scores)} scores"
             )
@@ -57,14 +64,24 @@ class ZScore:
     deviation: float
 
     def __post_init__(self) -> None:
-        if not (self.deviation > 0 and math.isfinite(self.mean + self.deviation)):
-            raise ValueError(f"a z-score needs a deviation above zero, not {self.deviation}")
+        if not (_finite([self.mean, self.deviation]) and self.deviation > 0):
+            raise JobError(f"a z-score needs a mean and a deviation above zero, not {self}")
 
     def __call__(self, values: Floats) -> Floats:
         return (values - self.mean) / self.deviation
 
 
 Scale = Range | Bands | ZScore
+
+
+def scale_of(rule: object) -> Scale:
+    if isinstance(rule, Scale):
+        return rule
+    if not (isinstance(rule, Sequence) and len(rule) == 2):
+        raise JobError(
+            f"a normalization rule is a Range, Bands, ZScore or (low, high), not {rule!r}"
+        )
+    return Range(*rule)
 
 
 def normalize(sensors: pl.Series, values: Floats, scales: Mapping[str, Scale]) -> Floats:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Real
 
 
 class JobError(ValueError):
@@ -10,6 +11,11 @@ class JobError(ValueError):
 
 class RunError(RuntimeError):
     """A job that is right could not go on. The command line exits with status 1."""
+
+
+def is_number(given: object) -> bool:
+    """For checking an option, before it is compared with anything."""
+    return isinstance(given, Real) and not isinstance(given, bool)
 
 
 @contextmanager

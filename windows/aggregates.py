@@ -1,15 +1,14 @@
 """Aggregates. Each names the mergeable parts that it needs, and how to finish them."""
 
-import builtins
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
-from itertools import islice
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NoReturn, get_args
 
 import numpy as np
 import polars as pl
 
+from streamjoin.errors import JobError, is_number
 from streamjoin.kernels.arrays import Floats
 from streamjoin.windows import spans
 
@@ -18,9 +17,10 @@ Column = str | pl.Expr
 # Every row is lifted to a whole state, so one part may not be too wide.
 MOST_SLOTS = 256
 
-_Kept = Literal["numbers", "labels", "texts", "rows"]
-_Single = Literal["count", "sum", "min", "max", "first", "last"]
-Kind = Literal[_Single, "top", "bottom", "moments", "pairs", "tally", _Kept]
+_Kept = Literal["numbers", "labels", "texts"]
+_Ordered = Literal["first", "last", "arg_min", "arg_max"]
+_Typed = Literal["sum", "min", "max", "top", "bottom", _Ordered]
+Kind = Literal["count", "mean", "moments", "pairs", "tally", _Typed, _Kept]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,14 +28,15 @@ class Part:
     """One piece of state. `finish` gets, with a row for each window:
 
     count    the rows in which the column has a value of any type; with no column, all rows
-    sum, min, max, first, last    that number, or NaN (0 for sum) where there is none
-    top, bottom    the `size` highest or lowest values, the most extreme first, then NaN
+    mean     that float, or NaN where there is none
+    sum, min, max, first, last    a Series of that value, in a type that follows the column's
+    arg_min, arg_max    the same, of the second column in the row where the first is extreme
+    top, bottom    such a Series for each of the `size` highest or lowest values
     moments  a `Moments` of the rows in which every column has a value
     pairs    the same, of the first column minus the second, and of the first
     tally    how many rows have each combination of the columns' `categories`
     numbers, labels, texts    a `Spans` of the rows themselves, which only finite windows can keep;
              as numbers, as text, or as text of which repeats may be left out
-    rows     nothing: the operator keeps whole rows, and reads them itself
     """
 
     kind: Kind
@@ -46,11 +47,20 @@ class Part:
     def __post_init__(self) -> None:
         for column in self.columns:
             if not isinstance(column, str | pl.Expr):
-                raise TypeError(f"a column is a name or a Polars expression, not {column!r}")
+                raise JobError(f"a column is a name or a Polars expression, not {column!r}")
 
     @property
     def keeps_rows(self) -> bool:
         return self.kind in get_args(_Kept)
+
+    @property
+    def typed(self) -> bool:
+        return self.kind in get_args(_Typed)
+
+    @property
+    def picks_row(self) -> bool:
+        """Whether it is the value in one row, which the rows' order helps to choose."""
+        return self.kind in get_args(_Ordered)
 
 
 @dataclass(frozen=True)
@@ -72,22 +82,46 @@ class Aggregate:
     # The keys of the dict that `finish` returns, where they are known beforehand.
     fields: tuple[str, ...] = ()
     needs_scipy: bool = False
+    # The type of each column, unless they are all floats or follow a typed part.
+    dtypes: tuple[pl.DataType, ...] = ()
+    # Of a user's own: the aggregates whose results `finish` gets, in place of its parts.
+    inputs: Mapping[str, "Aggregate"] = field(default_factory=dict)
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise JobError(
+            f"{self} is not an expression: combine aggregates with sj.aggregate, as in "
+            'sj.aggregate(lambda high, low: high - low, high=sj.max("v"), low=sj.min("v"))'
+        )
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refuse
+    __neg__ = __abs__ = __round__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+    @property
+    def typed(self) -> bool:
+        """Whether its results' type follows its column's."""
+        return not self.inputs and self.parts[0].typed
 
     def columns(self, name: str) -> list[str]:
         """The result's columns, when the aggregate is given this name."""
         return [f"{name}_{field}" for field in self.fields] or [name]
 
     def __str__(self) -> str:
-        # Stored jobs are known by this text, and how Polars prints an expression may change.
-        used = (column for part in self.parts for column in part.columns)
-        columns = dict.fromkeys(
-            c if isinstance(c, str) else f"f({', '.join(c.meta.root_names())})" for c in used
-        )
-        return f"{self.name}({', '.join(columns)})"
+        used = (label(column) for part in self.parts for column in part.columns)
+        return f"{self.name}({', '.join(dict.fromkeys(used))})"
 
 
-def _of(name: str, column: Column, finish: Callable[..., Any], *kinds: Kind) -> Aggregate:
-    return Aggregate(name, tuple(Part(kind, (column,)) for kind in kinds), finish)
+def label(column: Column) -> str:
+    """Stored jobs are known by this text, and how Polars prints an expression may change."""
+    return column if isinstance(column, str) else f"f({', '.join(column.meta.root_names())})"
+
+
+def _of(name: str, column: Column, finish: Callable[..., Any], kind: Kind) -> Aggregate:
+    return Aggregate(name, (Part(kind, (column,)),), finish)
+
+
+def _plain(kind: Kind, *columns: Column) -> Aggregate:
+    return Aggregate(kind, (Part(kind, columns),), lambda value: value)
 
 
 def several(
@@ -107,55 +141,67 @@ def several(
 
 
 def ranks(k: int) -> list[str]:
-    if not (isinstance(k, int) and 1 <= k <= MOST_SLOTS):
-        raise ValueError(f"k is a whole number from 1 to {MOST_SLOTS}, not {k!r}")
+    if not (type(k) is int and 1 <= k <= MOST_SLOTS):
+        raise JobError(f"k is a whole number from 1 to {MOST_SLOTS}, not {k!r}")
     return [str(rank + 1) for rank in range(k)]
 
 
 def count(column: Column | None = None) -> Aggregate:
     """The number of rows; given a column, of the rows in which it has a value."""
     part = Part("count", () if column is None else (column,))
-    return Aggregate("count", (part,), lambda n: n.astype(np.int64), counts=True)
+    return Aggregate(
+        "count", (part,), lambda n: n.astype(np.int64), counts=True, dtypes=(pl.Int64(),)
+    )
 
 
 def sum(column: Column) -> Aggregate:
-    """The total."""
-    return _of("sum", column, lambda total, n: np.where(n > 0, total, np.nan), "sum", "count")
+    """The total: exact of whole numbers, and compensated of floats."""
+    return _plain("sum", column)
 
 
 def mean(column: Column) -> Aggregate:
     """The arithmetic mean."""
-    return _of("mean", column, lambda total, n: total / n, "sum", "count")
+    return _plain("mean", column)
 
 
 def min(column: Column) -> Aggregate:
-    """The lowest value."""
-    return _of("min", column, np.asarray, "min")
+    """The lowest number, time or declared text."""
+    return _plain("min", column)
 
 
 def max(column: Column) -> Aggregate:
-    """The highest value."""
-    return _of("max", column, np.asarray, "max")
+    """The highest number, time or declared text."""
+    return _plain("max", column)
 
 
 def first(column: Column) -> Aggregate:
-    """The earliest value; at equal times, the one that comes first in its input."""
-    return _of("first", column, np.asarray, "first")
+    """The earliest value, as it came; at equal times, the one that comes first in its input."""
+    return _plain("first", column)
 
 
 def last(column: Column) -> Aggregate:
-    """The latest value; at equal times, the one that comes last in its input."""
-    return _of("last", column, np.asarray, "last")
+    """The latest value, as it came; at equal times, the one that comes last in its input."""
+    return _plain("last", column)
+
+
+def arg_min(column: Column, *, of: Column) -> Aggregate:
+    """The value of `of` in the row where `column` is lowest; the earliest of equals."""
+    return _plain("arg_min", column, of)
+
+
+def arg_max(column: Column, *, of: Column) -> Aggregate:
+    """The value of `of` in the row where `column` is highest; the earliest of equals."""
+    return _plain("arg_max", column, of)
 
 
 def top(column: Column, k: int) -> Aggregate:
     """The `k` highest values, as the columns `_1` (the highest) to `_k`."""
-    return several(f"top[{k}]", [Part("top", (column,), k)], ranks(k), np.transpose)
+    return several(f"top[{k}]", [Part("top", (column,), k)], ranks(k), list)
 
 
 def bottom(column: Column, k: int) -> Aggregate:
     """The `k` lowest values, as the columns `_1` (the lowest) to `_k`."""
-    return several(f"bottom[{k}]", [Part("bottom", (column,), k)], ranks(k), np.transpose)
+    return several(f"bottom[{k}]", [Part("bottom", (column,), k)], ranks(k), list)
 
 
 def _variance(moments: Moments) -> Floats:
@@ -174,8 +220,8 @@ def std(column: Column) -> Aggregate:
 
 def percentile(column: Column, percent: float) -> Aggregate:
     """The exact percentile, from 0 to 100, interpolated linearly."""
-    if not 0 <= percent <= 100:
-        raise ValueError(f"a percentile lies between 0 and 100, and {percent:g} does not")
+    if not (is_number(percent) and 0 <= percent <= 100):
+        raise JobError(f"a percentile lies between 0 and 100, and {percent!r} does not")
     return _of(f"p{percent:g}", column, lambda rows: spans.quantile(rows, percent / 100), "numbers")
 
 
@@ -190,7 +236,7 @@ def distinct(column: Column) -> Aggregate:
     def finish(rows: spans.Spans) -> pl.Series:
         return pl.Series(spans.distinct(rows)).replace(0, None)
 
-    return _of("distinct", column, finish, "texts")
+    return Aggregate("distinct", (Part("texts", (column,)),), finish, dtypes=(pl.Int64(),))
 
 
 def time_weighted_mean(column: Column) -> Aggregate:
@@ -205,22 +251,20 @@ def aggregate(finish: Callable[..., Any], **inputs: Aggregate) -> Aggregate:
 
     It merges as its inputs do, so it works overlapped, running and rolled up.
     """
+    if not callable(finish):
+        raise JobError(f"aggregate takes a function and then its inputs by name, not {finish!r}")
     _check_types(inputs)
-
-    def combined(*states: Any) -> Any:
-        rest = iter(states)
-        return finish(**{name: a.finish(*islice(rest, len(a.parts))) for name, a in inputs.items()})
-
     name = f"aggregate[{', '.join(each.name for each in inputs.values())}]"
-    parts = builtins.sum((each.parts for each in inputs.values()), ())
-    return Aggregate(name, parts, combined, needs_scipy=any(a.needs_scipy for a in inputs.values()))
+    parts = tuple(part for each in inputs.values() for part in each.parts)
+    needs_scipy = any(each.needs_scipy for each in inputs.values())
+    return Aggregate(name, parts, finish, needs_scipy=needs_scipy, inputs=inputs)
 
 
 def check(aggregates: Mapping[str, Aggregate]) -> None:
     _check_types(aggregates)
     for each in aggregates.values():
         if each.needs_scipy and not find_spec("scipy"):
-            raise ValueError(
+            raise JobError(
                 f'{each} needs SciPy: run pip install ".[analytics]" in a clone of streamjoin, '
                 "or pip install scipy"
             )
@@ -228,7 +272,7 @@ def check(aggregates: Mapping[str, Aggregate]) -> None:
 
 def _check_types(aggregates: Mapping[str, object]) -> None:
     if not aggregates:
-        raise ValueError('name at least one aggregate, as in warmth=sj.mean("value")')
+        raise JobError('name at least one aggregate, as in warmth=sj.mean("value")')
     for name, each in aggregates.items():
         if not isinstance(each, Aggregate):
-            raise ValueError(f'{name}={each!r} is not an aggregate such as sj.mean("value")')
+            raise JobError(f'{name}={each!r} is not an aggregate such as sj.mean("value")')

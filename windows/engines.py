@@ -6,6 +6,7 @@ Keys are small whole numbers. Saved state is tables whose `key` column holds tho
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import polars as pl
@@ -15,10 +16,17 @@ from streamjoin.windows import kernels as k
 from streamjoin.windows.durations import END, START
 from streamjoin.windows.grids import Grid
 from streamjoin.windows.kinds import Window
-from streamjoin.windows.layout import Layout
 
 RESULTS_AT_ONCE = 65_536
 _NOTHING = np.empty(0, np.int64)
+
+
+class Merging(Protocol):
+    """How wide a state is, and how two merge."""
+
+    width: int
+
+    def rules(self) -> k.Rules: ...
 
 
 @dataclass(frozen=True)
@@ -34,31 +42,39 @@ class Closed:
     high: Ints
     states: Floats
 
+    def take(self, rows: Ints) -> "Closed":
+        return Closed(*(field.take(rows, 0) for field in vars(self).values()))
+
 
 def _ints(table: pl.DataFrame, *columns: str) -> Ints:
     return np.array([table[column].to_numpy() for column in columns], np.int64)
 
 
-def states_of(table: pl.DataFrame) -> Floats:
-    return np.array(table["state"].to_numpy(), np.float64, order="C")
+def array_of(column: pl.Series) -> Floats:
+    """Read-only."""
+    return column.to_numpy()
 
 
-def state_column(states: Floats) -> pl.Series:
-    return pl.Series("state", states.reshape(-1)).reshape((len(states), states.shape[1]))
+def array_column(name: str, slots: Floats) -> pl.Series:
+    return pl.Series(name, slots.reshape(-1)).reshape((len(slots), slots.shape[1]))
+
+
+def _states(table: pl.DataFrame) -> Floats:
+    return np.array(array_of(table["state"]), np.float64, order="C")
 
 
 class _Queued:
     """The arrays behind `kernels.Queues`."""
 
-    def __init__(self, layout: Layout, item_fields: int) -> None:
-        self.width = layout.width
+    def __init__(self, merging: Merging, item_fields: int) -> None:
+        self.width, self._merging = merging.width, merging
         self.key_count = 0
         self.queues = k.Queues(
-            layout.ops,
+            merging.rules(),
             np.zeros((0, len(k.KEY_FIELDS)), np.int64),
-            np.zeros((0, layout.width)),
+            np.zeros((0, merging.width)),
             np.zeros((1, item_fields), np.int64),
-            np.zeros((1, layout.width)),
+            np.zeros((1, merging.width)),
             np.zeros(len(k.POOL_FIELDS), np.int64),
         )
 
@@ -73,6 +89,13 @@ class _Queued:
             if length > len(array):
                 # In place, so that a large array is never held twice. No view of these is kept.
                 array.resize((length + len(array) // 8, array.shape[1]), refcheck=False)
+
+    def current(self) -> k.Queues:
+        """For kernels that merge: the texts that states point to may have moved."""
+        return self.queues._replace(rules=self._merging.rules())
+
+    def arrays(self) -> list[Floats]:
+        return [self.queues.back, self.queues.states]
 
     def buffers(self, rows: int) -> tuple[Ints, Floats]:
         return np.empty((len(k.OUT_FIELDS), rows), np.int64), np.empty((rows, self.width))
@@ -93,12 +116,12 @@ class _Queued:
                 for name, at in fields.items()
             }
             | {"rows": keys[key, k.ROWS], "seen": keys[key, k.SEEN]}
-        ).with_columns(state_column(self.queues.states[item]))
+        ).with_columns(array_column("state", self.queues.states[item]))
 
     def restore(self, saved: pl.DataFrame) -> None:
         fields = _ints(saved, "key", "front", "stamp", "time", "position")
         self.reserve(fields[0])
-        k.load_items(self.queues, fields, states_of(saved))
+        k.load_items(self.current(), fields, _states(saved))
         self.queues.keys[fields[0], k.ROWS] = saved["rows"].to_numpy()
         self.queues.keys[fields[0], k.SEEN] = saved["seen"].to_numpy()
 
@@ -107,18 +130,20 @@ class GridWindows:
     """Rows merge into panes as they come, in any order. A pane is sealed when its first window
     closes, and then waits in its key's queue until its last one has."""
 
-    def __init__(self, grid: Grid, layout: Layout, watermark: int) -> None:
+    TABLES = ("panes", "queues")
+
+    def __init__(self, grid: Grid, merging: Merging, watermark: int) -> None:
         self.grid = grid
         self.first_open = grid.first_open(watermark)
-        self._ops = layout.ops
-        self._queued = _Queued(layout, k.TIME)
+        self._merging = merging
+        self._queued = _Queued(merging, k.TIME)
         self._live = _NOTHING
         self._latest = START
         self._earliest = END
         self._count = 0
         self._table = np.zeros(64, np.int64)
         self._panes = np.zeros((0, 3), np.int64)
-        self._states = np.zeros((0, layout.width))
+        self._states = np.zeros((0, merging.width))
 
     def add(self, keys: Ints, first: Ints, last: Ints, states: Floats) -> None:
         if not len(keys):
@@ -130,7 +155,7 @@ class GridWindows:
             self._rebuild(self._panes[: self._count], self._states[: self._count], needed)
         self._panes, self._states = grown(self._panes, needed), grown(self._states, needed)
         self._count = k.fold(
-            self._ops,
+            self._merging.rules(),
             self._table,
             self._panes,
             self._states,
@@ -146,7 +171,15 @@ class GridWindows:
         self._table = np.zeros(1 << (room * 3 // 2 + 1).bit_length(), np.int64)
         keys, first, last = panes.T.copy()
         self._count = k.fold(
-            self._ops, self._table, self._panes, self._states, 0, keys, first, last, states
+            self._merging.rules(),
+            self._table,
+            self._panes,
+            self._states,
+            0,
+            keys,
+            first,
+            last,
+            states,
         )
 
     def _seal(self, until: int) -> tuple[Ints, Floats]:
@@ -173,7 +206,7 @@ class GridWindows:
         while cursor[k.WINDOW] < until:
             out, totals = self._queued.buffers(room)
             if n := k.slide_grid(
-                self._queued.queues, live, panes, states, until, cursor, out, totals
+                self._queued.current(), live, panes, states, until, cursor, out, totals
             ):
                 number = out[k.OUT_WINDOW, :n]
                 start, end = self.grid.bounds(number)
@@ -183,6 +216,10 @@ class GridWindows:
     def live_keys(self) -> int:
         with_panes = np.bincount(self._panes[: self._count, k.KEY])
         return max(len(self._live), int(np.count_nonzero(with_panes)))
+
+    def arrays(self) -> list[Floats]:
+        """Every state that it holds, in place."""
+        return [self._states[: self._count], *self._queued.arrays()]
 
     def pending(self) -> int:
         return self.grid.end(self._latest) if self._latest >= self.first_open else START
@@ -194,12 +231,12 @@ class GridWindows:
         panes = pl.DataFrame(
             self._panes[: self._count].copy(), ["key", "first", "last"], orient="row"
         )
-        panes = panes.with_columns(state_column(self._states[: self._count].copy()))
+        panes = panes.with_columns(array_column("state", self._states[: self._count].copy()))
         return {"panes": panes, "queues": self._queued.save()}
 
     def restore(self, saved: dict[str, pl.DataFrame]) -> None:
         keys, first, last = _ints(saved["panes"], "key", "first", "last")
-        self.add(keys, first, last, states_of(saved["panes"]))
+        self.add(keys, first, last, _states(saved["panes"]))
         self._queued.restore(saved["queues"])
         keys, last = _ints(saved["queues"], "key", "stamp")
         self._live = np.flatnonzero(np.bincount(keys))
@@ -209,8 +246,10 @@ class GridWindows:
 class CountedWindows:
     """Tuple windows, sessions, a window for each row, and totals since the start."""
 
-    def __init__(self, window: Window, layout: Layout) -> None:
-        self._queued = _Queued(layout, len(k.ITEM_FIELDS))
+    TABLES = ("counted",)
+
+    def __init__(self, window: Window, merging: Merging) -> None:
+        self._queued = _Queued(merging, len(k.ITEM_FIELDS))
         span = size = slide = 0
         if window.kind == "tuple":
             size, slide = (extent.length for extent in window.extents())
@@ -244,7 +283,7 @@ class CountedWindows:
         positions = np.empty(len(keys), np.int64)
         out, totals = self._queued.buffers(len(keys) + len(closing))
         n = k.slide_rows(
-            self._queued.queues, self.rule, keys, times, states, closing, positions, out, totals
+            self._queued.current(), self.rule, keys, times, states, closing, positions, out, totals
         )
         key, number, start, end, low, high = out[:, :n]
         start = end - self.rule.span if self.rule.span else start
@@ -257,6 +296,9 @@ class CountedWindows:
 
     def live_keys(self) -> int:
         return len(self._held()[0])
+
+    def arrays(self) -> list[Floats]:
+        return self._queued.arrays()
 
     def unfinished(self) -> Ints:
         """The time of the last row of each key that has rows in no result yet."""

@@ -1,50 +1,92 @@
 """Merging states, and the two structures that hold them: open panes, and a queue for each key.
 
-A state is a row of floats. `ops` has a row (operation, first slot, width) for each of its parts.
-Merging is commutative and associative, and nothing is ever subtracted, so rounding errors
-do not pile up as a window slides.
+A state is a row of floats, which `layout` describes. Merging is commutative and associative, and
+nothing is ever subtracted, so rounding errors do not pile up as a window slides.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from streamjoin.kernels.arrays import Floats, Ints
+from streamjoin.kernels.arrays import Bytes, Floats, Ints
 from streamjoin.kernels.compiling import inlined, kernel
 
-ADD, LEAST, MOMENTS, LOWEST = range(4)
+ADD, SUM, LEAST, MOMENTS, LOWEST = range(5)
+# A pair that begins with this goes on with a pointer to a text: negative if the greatest wins.
+TEXT = -np.inf
+
+
+class Rules(NamedTuple):
+    ops: Ints  # a row (operation, first slot, width) for each part
+    # Text n, counted from 1, is texts[ends[n - 1] : ends[n]].
+    ends: Ints
+    texts: Bytes
 
 
 @inlined
-def merge(ops: Ints, into: Floats, i: int, other: Floats, j: int) -> None:
+def _text_is_less(rules: Rules, a: int, b: int) -> bool:
+    """Of two different texts."""
+    at, other = rules.ends[a - 1], rules.ends[b - 1]
+    while at < rules.ends[a] and other < rules.ends[b]:
+        if rules.texts[at] != rules.texts[other]:
+            return bool(rules.texts[at] < rules.texts[other])
+        at, other = at + 1, other + 1
+    return bool(at == rules.ends[a])
+
+
+@inlined
+def _pair_is_less(a: Floats, i: int, at: int, b: Floats, j: int, other: int) -> bool:
+    if a[i, at] == b[j, other]:
+        return bool(a[i, at + 1] < b[j, other + 1])
+    return bool(a[i, at] < b[j, other])
+
+
+@inlined
+def merge(rules: Rules, into: Floats, i: int, other: Floats, j: int) -> None:
+    ops = rules.ops
     for part in range(len(ops)):
         at, width = ops[part, 1], ops[part, 2]
         if ops[part, 0] == ADD:
-            into[i, at] += other[j, at]
+            for s in range(at, at + width):
+                into[i, s] += other[j, s]
+        elif ops[part, 0] == SUM:
+            # Knuth's two-sum finds what the rounded total lost, which the low float keeps.
+            x, y = into[i, at], other[j, at]
+            total = x + y
+            lost = (x - (total - (total - x))) + (y - (total - x))
+            lost += into[i, at + 1] + other[j, at + 1]
+            into[i, at] = total + lost
+            into[i, at + 1] = lost - (total + lost - total)
+            into[i, at + 2] += other[j, at + 2]
+            if width > 3:
+                into[i, at + 3] += other[j, at + 3]
         elif ops[part, 0] == LEAST:
             # The lesser of two tuples: min, max, first and last differ only in how they are lifted.
             slot = at
             while slot < at + width - 1 and into[i, slot] == other[j, slot]:
                 slot += 1
             lesser = other[j, slot] < into[i, slot]
+            if slot == at + 1 and into[i, at] == TEXT and other[j, slot] != into[i, slot]:
+                theirs, mine = int(other[j, slot]), int(into[i, slot])
+                lesser = _text_is_less(rules, abs(theirs), abs(mine)) == (mine > 0)
             for s in range(slot, at + width):
                 into[i, s] = other[j, s] if lesser else into[i, s]
         elif ops[part, 0] == LOWEST:
-            # The lowest `width` of two sorted lists. Writing from the back needs no spare room.
+            # The lowest pairs of two sorted lists. Writing from the back needs no spare room.
             mine = theirs = at
-            for _ in range(width):
-                if other[j, theirs] < into[i, mine]:
-                    theirs += 1
+            for _ in range(width // 2):
+                if _pair_is_less(other, j, theirs, into, i, mine):
+                    theirs += 2
                 else:
-                    mine += 1
+                    mine += 2
             while theirs > at:
-                s = mine + theirs - at - 1
-                if mine > at and into[i, mine - 1] > other[j, theirs - 1]:
-                    mine -= 1
-                    into[i, s] = into[i, mine]
+                s = mine + theirs - at - 2
+                if mine > at and _pair_is_less(other, j, theirs - 2, into, i, mine - 2):
+                    mine -= 2
+                    into[i, s], into[i, s + 1] = into[i, mine], into[i, mine + 1]
                 else:
-                    theirs -= 1
-                    into[i, s] = other[j, theirs]
+                    theirs -= 2
+                    into[i, s], into[i, s + 1] = other[j, theirs], other[j, theirs + 1]
         elif other[j, at]:
             # A count, `width` means and their co-moments, by Chan's pairwise update.
             share = other[j, at] / (into[i, at] + other[j, at])
@@ -70,7 +112,7 @@ KEY, FIRST, LAST = range(3)
 
 @kernel
 def fold(
-    ops: Ints,
+    rules: Rules,
     table: Ints,
     panes: Ints,
     states: Floats,
@@ -99,7 +141,7 @@ def fold(
                 break
             same_windows = panes[pane, FIRST] == first[row] and panes[pane, LAST] == last[row]
             if same_windows and panes[pane, KEY] == keys[row]:
-                merge(ops, states, pane, lifted, row)
+                merge(rules, states, pane, lifted, row)
                 break
             slot = (slot + 1) & mask
     return count
@@ -113,7 +155,7 @@ class Queues(NamedTuple):
     runs out, one pass turns the back into the front. Item 0 means none.
     """
 
-    ops: Ints
+    rules: Rules
     keys: Ints  # (key, the KEY_FIELDS)
     back: Floats  # (key, slot)
     items: Ints  # (item, the ITEM_FIELDS)
@@ -129,12 +171,12 @@ FREE, USED, HELD = POOL_FIELDS = range(3)
 
 @inlined
 def _push(queues: Queues, key: int, stamp: int, time: int, states: Floats, row: int) -> None:
-    ops, keys, items, pool = queues.ops, queues.keys, queues.items, queues.pool
+    rules, keys, items, pool = queues.rules, queues.keys, queues.items, queues.pool
     tail = keys[key, TAIL]
     if keys[key, PIVOT]:
-        merge(ops, queues.back, key, states, row)
+        merge(rules, queues.back, key, states, row)
         if items[tail, STAMP] == stamp:
-            merge(ops, queues.states, tail, states, row)
+            merge(rules, queues.states, tail, states, row)
             return
     else:
         _copy(queues.back, key, states, row)
@@ -167,7 +209,7 @@ def _evict(queues: Queues, key: int, below: int) -> None:
         if head == keys[key, PIVOT]:
             item = keys[key, TAIL]
             while item != head:
-                merge(queues.ops, queues.states, items[item, PREVIOUS], queues.states, item)
+                merge(queues.rules, queues.states, items[item, PREVIOUS], queues.states, item)
                 item = items[item, PREVIOUS]
             keys[key, PIVOT] = 0
         keys[key, HEAD] = items[head, NEXT]
@@ -189,7 +231,7 @@ def _emit(queues: Queues, key: int, window: int, out: Ints, totals: Floats, n: i
     else:
         _copy(totals, n, queues.states, head)
         if pivot:
-            merge(queues.ops, totals, n, queues.back, key)
+            merge(queues.rules, totals, n, queues.back, key)
     out[OUT_KEY, n], out[OUT_WINDOW, n] = key, window
     if queues.items.shape[1] > TIME:
         out[OUT_START, n], out[OUT_END, n] = queues.items[head, TIME], queues.keys[key, SEEN]

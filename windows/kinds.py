@@ -60,6 +60,11 @@ class Window:
     def overlapped(self) -> bool:
         return self.slide not in (None, self.size)
 
+    @property
+    def endless(self) -> bool:
+        """Whether it keeps something for each key for ever."""
+        return (self.kind == "tuple" or self.size == "all") and self.silence == END
+
     def extents(self) -> tuple[Extent, Extent]:
         """The size and the slide. A running window takes its rows a slide at a time."""
         assert isinstance(self.size, str) and self.slide is not None

@@ -1,7 +1,7 @@
 """Aggregates that need a window's rows themselves."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -22,6 +22,9 @@ class Spans:
     low: Ints
     high: Ints
     end: Ints
+
+    def select(self, names: list[str]) -> "Spans":
+        return replace(self, values=pl.DataFrame([self.values[name] for name in names]))
 
     def complete(self) -> "Spans":
         """Without the rows in which a value is missing."""
@@ -47,7 +50,8 @@ def quantile(spans: Spans, fraction: float) -> Floats:
     position = (spans.high - spans.low - 1) * fraction
     values, found = _ranked(spans, np.floor(position).astype(np.int64))
     below, above = np.append(values.to_numpy(), np.nan)[found[:2]]
-    result: Floats = below + (above - below) * (position % 1)
+    # In halves, since the whole distance between two floats may overflow.
+    result: Floats = (below / 2 + (above / 2 - below / 2) * (position % 1)) * 2
     return result
 
 
@@ -181,4 +185,5 @@ def _weigh(
             back += values[row] * (time[row + 1] - time[row])
         summed = last
         area = front[first] + back + values[last] * (end[span] - time[last])
-        means[span] = area / (end[span] - time[first])
+        # Areas that overflow both ways leave NaN, which would be taken for no value.
+        means[span] = np.inf if np.isnan(area) else area / (end[span] - time[first])

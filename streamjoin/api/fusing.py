@@ -8,7 +8,7 @@ from streamjoin.errors import JobError, checking
 from streamjoin.operators.arrays import SENSOR, Merge, Normalize, Readings
 from streamjoin.plan.nodes import Node
 from streamjoin.sensors.merging import ORDERS, Merging
-from streamjoin.sensors.scales import Bands, Range, Scale, ZScore
+from streamjoin.sensors.scales import Scale, scale_of
 from streamjoin.windows import aggregates, spans
 from streamjoin.windows.aggregates import Aggregate
 from streamjoin.windows.durations import DAY, Duration, positive, spell
@@ -42,10 +42,7 @@ def fuse(
             merge or ("weighted" if weights else "mean"), weights, outliers, tolerance
         )
         tick = 1 if align is None else positive(align, "align")
-        scales = {
-            str(name): rule if isinstance(rule, Range | Bands | ZScore) else Range(*rule)
-            for name, rule in normalize.items()
-        }
+        scales = {str(name): scale_of(rule) for name, rule in normalize.items()}
     _check(inputs, names(value), sensor, order, kind, tick, bool(scales))
     rules: dict[str, Collection[str]] = {"normalization rule": scales} if scales else {}
     rules |= {"weight": weights} if weights else {}

@@ -13,6 +13,8 @@ from streamjoin.sensors.scales import Bands, Range, ZScore
 from streamjoin.windows.aggregates import (
     Aggregate,
     aggregate,
+    arg_max,
+    arg_min,
     bottom,
     count,
     distinct,
@@ -62,6 +64,8 @@ __all__ = [
     "Table",
     "ZScore",
     "aggregate",
+    "arg_max",
+    "arg_min",
     "bottom",
     "chi2_fit",
     "chi2_test",

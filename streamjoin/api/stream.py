@@ -10,14 +10,12 @@ from streamjoin.errors import JobError, checking
 from streamjoin.operators import expressions, rowwise
 from streamjoin.operators.base import Operator, Setup
 from streamjoin.operators.waiting import DropDuplicates
-from streamjoin.operators.window.apply import WHOLE_ROWS, Application, Apply
-from streamjoin.operators.window.reduce import Reduce
+from streamjoin.operators.window.build import build
 from streamjoin.plan.nodes import Node, Placement
-from streamjoin.plan.reductions import Reduction
+from streamjoin.plan.reductions import Application, Fill, Reduction
 from streamjoin.windows import aggregates
 from streamjoin.windows.aggregates import Aggregate
-from streamjoin.windows.durations import END, Duration, positive, spell
-from streamjoin.windows.filling import Fill
+from streamjoin.windows.durations import END, Duration, positive
 from streamjoin.windows.kinds import Size, Window
 
 Names = str | Sequence[str] | None
@@ -109,6 +107,7 @@ class Stream:
                     None if early is None else positive(early, "early"),
                     fill,
                     END if max_gap is None else positive(max_gap, "max_gap"),
+                    times=("window_start", "window_end", self.time or ""),
                 )
             )
 
@@ -132,30 +131,24 @@ class Stream:
             application = Application(
                 self.key,
                 Window.of(window, slide, gap, forget),
-                WHOLE_ROWS,
+                function,
+                previous,
+                END if forget is None else positive(forget, "forget"),
                 None if early is None else positive(early, "early"),
-                function=function,
-                previous=previous,
-                forget=END if forget is None else positive(forget, "forget"),
             )
         application.check()
-        # The function's name is left out, so that a job still resumes after it is renamed.
-        text = f"{application.window}{', given its previous result' if previous else ''}"
-        stream = self.keeping("apply", text, lambda s: Apply(application, s), uses_order=True)
+        stream = self.keeping(
+            "apply", str(application), lambda setup: build(application, setup), uses_order=True
+        )
         return Stream(replace(stream.node, plan=application), self.name, self.key, "window_end")
 
     def _reduced(self, reduction: Reduction) -> "Reduced":
         reduction.check()
-        fill = f"fill {reduction.fill}" if reduction.fill else ""
-        longest = f"up to {spell(reduction.max_gap)}" if reduction.max_gap < END else ""
-        results = ", ".join(f"{name}={each}" for name, each in reduction.aggregates.items())
-        text = ", ".join(filter(None, [str(reduction.window), fill, longest, results]))
-        kinds = {part.kind for each in reduction.aggregates.values() for part in each.parts}
         stream = self.keeping(
             "rollup" if reduction.rollup else "reduce",
-            text,
-            lambda setup: Reduce(reduction, setup),
-            uses_order=not reduction.window.on_grid or bool(kinds & {"first", "last", "numbers"}),
+            str(reduction),
+            lambda setup: build(reduction, setup),
+            uses_order=reduction.uses_order,
         )
         node = replace(stream.node, rollup=reduction.rollup, plan=reduction)
         return Reduced(node, self.name, self.key, "window_end", reduction)
@@ -221,4 +214,4 @@ class Reduced(Stream):
                 raise JobError(
                     f"a rollup is from and to time windows that do not overlap, not {each}"
                 )
-        return self._reduced(Reduction(self.key, coarser, self.reduction.aggregates, rollup=True))
+        return self._reduced(self.reduction.rolled_up(coarser))

@@ -11,6 +11,8 @@ from streamjoin.errors import JobError, checking
 _PLAIN = "count sum mean min max first last var std median distinct twmean"
 # Each with an example of how it is written.
 _ANALYTIC = {
+    "arg_min": "X:OF",
+    "arg_max": "X:OF",
     "cov": "X:Y",
     "corr": "X:Y",
     "corr_test": "X:Y",
@@ -88,6 +90,9 @@ def _analytic(name: str, rest: str) -> tuple[list[str], "sj.Aggregate"]:
     arguments: list[object] = list(columns)
     if name == "regression" and len(columns) > 2:
         arguments = [columns[:-1], columns[-1]]
+    named: dict[str, object] = {}
+    if name in ("arg_min", "arg_max") and len(columns) == 2:
+        arguments, named = [columns[0]], {"of": columns[1]}
     if name == "chi2_fit":
         weights = {each: _read(each, text, float, "a weight") for each, text in settings.items()}
         arguments, settings = [*columns, weights], {}
@@ -95,7 +100,7 @@ def _analytic(name: str, rest: str) -> tuple[list[str], "sj.Aggregate"]:
     if unknown := [each for each in settings if each not in known]:
         offered = ", ".join(known) or "none"
         raise JobError(f"--agg {name} has no option {unknown[0]!r}; it has {offered}")
-    options = {each: _read(each, text, *_OPTIONS[each]) for each, text in settings.items()}
+    options = named | {each: _read(each, text, *_OPTIONS[each]) for each, text in settings.items()}
     try:
         if not all(columns) or len(arguments) > len(signature.parameters) - len(known):
             raise TypeError

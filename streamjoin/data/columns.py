@@ -302,6 +302,8 @@ def typed(column: pl.Series) -> pl.Series:
 def plain(rows: pl.DataFrame) -> pl.DataFrame:
     """The frame as users get it: in ordinary types, and as text where values are of many."""
     settled = (typed(column) for column in rows if is_untyped(column))
+    if rows.is_empty():
+        settled = (each.cast(pl.String) if each.dtype == pl.Null else each for each in settled)
     return rows.with_columns(text(each) if each.dtype == JSON else each for each in settled)
 
 

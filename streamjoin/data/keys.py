@@ -59,6 +59,10 @@ class Keys:
         fill = partial(_spell, self._ends, self._bytes, np.array(numbers))
         return columns.filled(len(numbers), room, fill, as_text=True)
 
+    def buffers(self) -> tuple[Ints, Bytes]:
+        """The keys' offsets and bytes, for kernels, until another key is numbered."""
+        return self._ends, self._bytes
+
     def size(self) -> int:
         return self._table.nbytes + 8 * self.count + int(self._ends[self.count])
 

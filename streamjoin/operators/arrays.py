@@ -131,6 +131,13 @@ class Merge(InOrder):
                 yield self._outliers(batch, sensors.filter(disagrees))
                 sensors = sensors.filter(~disagrees)
         merged = self._merging.merge(sensors)
+        if (overflowed := ~merged["value"].is_finite().fill_null(True)).any():
+            lost = batch.take(merged["row"].filter(overflowed).to_numpy())
+            yield from lost.without({"overflow: the merged value": np.ones(len(lost), np.bool_)})
+            sensors = sensors.join(
+                merged.filter(~overflowed), ["array", "instant"], "semi", maintain_order="left"
+            )
+            merged = merged.filter(~overflowed)
         if not self._reduced_later:
             result = batch.take(merged["row"].to_numpy())
             rows = result.rows.drop(SENSOR).with_columns(merged["value"], merged["sensors"])
@@ -139,8 +146,7 @@ class Merge(InOrder):
         spread = sensors.join(
             merged.select("row", merged="value"), "row", "left", maintain_order="left"
         )
-        # The colon keeps `distinct` from reading a sensor's name as a number or as missing.
-        named = pl.when(pl.col("value").is_not_null()).then(pl.lit(":") + pl.col("sensor"))
+        named = pl.when(pl.col("value").is_not_null()).then(pl.col("sensor"))
         result = batch.take(spread["row"].to_numpy())
         values = spread.select(named.alias(SENSOR), value="merged")
         yield replace(result, rows=result.rows.with_columns(values))

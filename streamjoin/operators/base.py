@@ -19,7 +19,6 @@ import polars as pl
 from streamjoin.data.batch import Batch, Rejects
 from streamjoin.state.store import StateStore
 from streamjoin.windows.durations import START
-from streamjoin.windows.layout import Layout
 
 Output = Iterator[Batch | Rejects]
 State = dict[str, pl.DataFrame]
@@ -42,8 +41,6 @@ class Setup:
     rolled_up: bool = False
     # Whether the input will end.
     bounded: bool = False
-    # For a rollup: how the states that it merges are laid out.
-    layout: Layout | None = None
     state: StateStore = field(default_factory=StateStore)
 
 

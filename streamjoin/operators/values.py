@@ -6,10 +6,14 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
+from streamjoin.formats import times
 from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Flags, Floats, Ints
 from streamjoin.operators.expressions import Expression
+from streamjoin.operators.window import exact
+from streamjoin.operators.window.exact import Pairs
 from streamjoin.windows.aggregates import Column
+from streamjoin.windows.durations import END, UNITS
 from streamjoin.windows.layout import identity
 from streamjoin.windows.spans import canonical
 
@@ -18,14 +22,20 @@ class BatchValues:
     """Each is worked out once. `faults` gathers the rows that must be rejected, by the reason."""
 
     def __init__(
-        self, rows: pl.DataFrame, expressions: Mapping[str | int, Expression] = {}
+        self,
+        rows: pl.DataFrame,
+        expressions: Mapping[str | int, Expression] = {},
+        form: str | None = None,
+        timezone: str = "UTC",
     ) -> None:
         self._rows, self._expressions = rows, expressions
+        self._form, self._timezone = form, timezone
+        self._pairs: dict[str | int, Pairs] = {}
         self._columns: dict[str | int, pl.Series] = {}
         self._numbers: dict[str | int, Floats] = {}
         self.faults: dict[str, Flags] = {}
 
-    def _column(self, column: Column) -> pl.Series:
+    def column(self, column: Column) -> pl.Series:
         if identity(column) not in self._columns:
             if isinstance(column, str):
                 found = json_rows.column(self._rows, column)
@@ -38,24 +48,59 @@ class BatchValues:
 
     def numbers(self, column: Column) -> Floats:
         if identity(column) not in self._numbers:
-            values, bad = columns.numbers(self._column(column))
+            values, bad = columns.numbers(self.column(column))
             if bad.any():
                 self.faults[f"not a number: {column}"] = bad
             self._numbers[identity(column)] = values
         return self._numbers[identity(column)]
 
+    def pairs(self, column: Column, *, as_time: bool = False) -> Pairs:
+        """Exact numbers. A type of time is one only `as_time`."""
+        given = self.column(column)
+        if given.dtype.is_temporal() and not as_time:
+            self.numbers(column)
+        if identity(column) not in self._pairs:
+            self._pairs[identity(column)], unfit = exact.split(given)
+            if unfit.any():
+                bad = unfit & columns.numbers(given)[1]
+                self.faults[f"not a number: {column}"] = bad
+                self.faults[f"too many digits: {column}; declare it a float"] = unfit & ~bad
+            elif not given.dtype.is_temporal():
+                self._numbers[identity(column)] = self._pairs[identity(column)].high
+        return self._pairs[identity(column)]
+
+    def instants(self, column: Column) -> Pairs:
+        """Times of any spelling, in the stream's epoch unit or else in nanoseconds."""
+        given, unit = self.column(column), UNITS.get(self._form or "")
+        pairs, unfit = exact.split(given)
+        if unit and not unfit.any():
+            return pairs
+        instants = times.read(given, self._timezone).values
+        is_time = (instants != END) & (unfit | (not unit))
+        high, low, _ = exact.split(pl.Series(instants // (unit or 1)))[0]
+        self.faults[f"not a time: {column}"] = unfit & ~is_time
+        return Pairs(
+            np.where(is_time, high, pairs.high), np.where(is_time, low, pairs.low), unfit & ~is_time
+        )
+
     def present(self, column: Column) -> Flags:
-        if identity(column) in self._numbers:
+        given = self.column(column)
+        if given.dtype == pl.String:
+            return given.is_not_null().to_numpy()
+        if given.dtype == columns.JSON and identity(column) in self._numbers:
             return ~np.isnan(self._numbers[identity(column)])
-        return ~columns.is_missing(self._column(column))
+        return ~columns.is_missing(given)
 
     def texts(self, column: Column) -> pl.Series:
-        texts = canonical(columns.text(self._column(column)))
-        return texts.set(pl.Series(~self.present(column)), None)
+        """What values are told apart by. Declared text is as it is."""
+        given = self.column(column)
+        if given.dtype == pl.String:
+            return given
+        return canonical(columns.text(given)).set(pl.Series(~self.present(column)), None)
 
     def codes(self, column: Column, categories: tuple[str, ...]) -> Ints:
         """Each value's place among the categories; -1 where it is missing, or none of them."""
-        texts, places = self.texts(column), np.arange(len(categories))
+        texts, places = canonical(self.texts(column)), np.arange(len(categories))
         codes = texts.replace_strict(categories, places, default=-1, return_dtype=pl.Int64)
         if (unknown := (codes < 0) & texts.is_not_null()).any():
             reason = f"unknown category: {column} is none of {', '.join(categories)}"

@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 
 from streamjoin.api.job import Job
-from streamjoin.operators.window.apply import Application
-from streamjoin.operators.window.reduce import Reduce
+from streamjoin.operators.base import Setup
 from streamjoin.plan.joins import JoinPlan
 from streamjoin.plan.nodes import Node
-from streamjoin.plan.reductions import Reduction
+from streamjoin.plan.reductions import Application, Reduction
 from streamjoin.runtime.graph import Graph
 from streamjoin.windows.durations import END, SECOND, nanoseconds
 
@@ -35,11 +34,10 @@ def explain(job: Job, *, rate: float = 1_000, keys: int = 1_000, parallelism: in
         given = [rates[each] for each in node.inputs] or [rate]
         rates[node], size = sum(given), 0.0
         notes: list[str] = []
-        operator = graph.operators.get(node)
         if isinstance(node.plan, JoinPlan):
             rates[node], size, notes = _join(node.plan, given, load)
-        elif isinstance(node.plan, Reduction) and isinstance(operator, Reduce):
-            rates[node], size, notes = _reduce(node.plan, operator, given[0], load, job.timezone)
+        elif isinstance(node.plan, Reduction | Application):
+            rates[node], size, notes = _reduce(node.plan, graph.setups[node], given[0], load)
         elif node.stateful:
             size = given[0] * load.lateness * _ROW_BYTES
         if node.stateful:
@@ -84,12 +82,12 @@ _FOR_EVER = "keeps something for each key for ever, unless given forget"
 
 
 def _reduce(
-    reduction: Reduction, operator: Reduce, rate: float, load: _Load, timezone: str
+    reduction: Reduction | Application, setup: Setup, rate: float, load: _Load
 ) -> tuple[float, float, list[str]]:
     window, keys = reduction.window, load.keys if reduction.key else 1
     waiting = rate * load.lateness
     if window.on_grid:
-        grid = window.grid(timezone)
+        grid = window.grid(setup.timezone)
         first = grid.first_open(1_800_000_000 * SECOND)
         slide = (grid.end(first + 100) - grid.end(first)) / 100 / SECOND
         size = window.extents()[0].length / SECOND if window.overlapped else slide
@@ -104,15 +102,9 @@ def _reduce(
         span = window.extents()[0].length / SECOND if window.size not in (None, "all") else 0
         rows = states = max(rate * span, keys) + waiting
         results = rate if window.kind == "trailing" else min(rate, keys * SECOND / window.silence)
-    kept = rows * (40 + 8 * len(operator.layout.kept)) if operator.layout.kept else 0
-    endless = (
-        window.kind == "tuple"
-        or window.size == "all"
-        or (reduction.fill and reduction.max_gap == END)
-    )
-    carries = isinstance(reduction, Application) and reduction.previous and reduction.forget == END
-    notes = [_FOR_EVER] if carries or (endless and window.silence == END) else []
-    return results, states * 8 * (5 + operator.layout.width) + kept + keys * _KEY_BYTES, notes
+    pane, row = reduction.state_bytes(setup.order_widths[0], setup.ranked)
+    notes = [_FOR_EVER] if reduction.endless else []
+    return results, states * pane + rows * row + keys * _KEY_BYTES, notes
 
 
 def _amount(size: float) -> str:

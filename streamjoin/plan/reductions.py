@@ -1,15 +1,30 @@
-"""What a `reduce` is to compute, checked when it is declared."""
+"""What a `reduce` or an `apply` is to compute: all that the plan needs to know of a window."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, Literal, get_args
 
+import polars as pl
+
+from streamjoin.data.columns import JSON
+from streamjoin.data.numbers import NUMBER
 from streamjoin.errors import JobError
 from streamjoin.operators import expressions
-from streamjoin.windows.aggregates import Aggregate, Column
-from streamjoin.windows.durations import END
-from streamjoin.windows.filling import Fill
+from streamjoin.windows.aggregates import Aggregate, Column, Part
+from streamjoin.windows.durations import END, spell
 from streamjoin.windows.kinds import Window
+from streamjoin.windows.layout import Layout
+
+Fill = Literal["null", "previous", "linear"]
+# What is needed of an undeclared column: a number, its value as it came, or whether it has one.
+Use = Literal["number", "value", "presence"]
+# A column's type; None where that is not known.
+Type = pl.DataType | None
+
+_BYTES_BESIDE_A_STATE = _BYTES_BESIDE_A_ROW = 40
+_CARRIED_BYTES = 24
 
 
 @dataclass(frozen=True)
@@ -22,43 +37,212 @@ class Reduction:
     max_gap: int = END
     # Whether it merges the states of a finer reduction, rather than rows.
     rollup: bool = False
+    # The input's columns that hold times, which `min` and `max` compare as such even in ISO form.
+    times: tuple[str, ...] = ()
 
     @property
-    def used(self) -> list[Column]:
-        """The columns and expressions that it reads."""
-        return [c for each in self.aggregates.values() for part in each.parts for c in part.columns]
+    def parts(self) -> list[Part]:
+        return [part for each in self.aggregates.values() for part in each.parts]
+
+    @property
+    def reads(self) -> list[tuple[Column, Use]]:
+        """The columns and expressions that it reads, each perhaps in several ways."""
+        layout = self.layout(0, ranked=False)
+        return [
+            (column, _use(part, place, layout))
+            for part in ([] if self.rollup else self.parts)
+            for place, column in enumerate(part.columns)
+        ]
 
     @property
     def columns(self) -> list[str]:
         """The columns of its aggregates, as far as they are known before there is a result."""
         return [column for name, each in self.aggregates.items() for column in each.columns(name)]
 
+    @property
+    def open(self) -> bool:
+        """Whether it may have other columns than those: a user's function may return a dict."""
+        return any(each.inputs for each in self.aggregates.values())
+
+    def types(self, type_of: Callable[[Column], Type]) -> dict[str, Type]:
+        """The types of `columns`, given those of the rows; of a rollup, the rows first reduced."""
+        layout = self.layout(0, ranked=False)
+        types: dict[str, Type] = {}
+        for name, each in self.aggregates.items():
+            part = each.parts[0]
+            dtype: Type = None if each.inputs else pl.Float64()
+            if each.typed:
+                dtype = type_of(part.columns[-1])
+                dtype = dtype if layout.carries(part) else result_type(part, dtype)
+                dtype = interpolated_type(dtype) if self.fill == "linear" else dtype
+            names = each.columns(name)
+            types |= zip(names, each.dtypes or [dtype] * len(names), strict=True)
+        return types
+
+    @property
+    def uses_order(self) -> bool:
+        ordered = any(part.picks_row or part.kind == "numbers" for part in self.parts)
+        return ordered or not self.window.on_grid
+
+    def layout(self, input_width: int, ranked: bool) -> Layout:
+        if self.rollup:
+            # It has the finer window's layout, whose results are ordered by a row's time and order.
+            input_width, ranked = max(input_width - 1, 0), input_width > 0
+        return Layout(self.parts, input_width, ranked=ranked, times=self.times)
+
+    def order_width(self, input_width: int, ranked: bool) -> int:
+        """The width of the results' order. They are `ranked` if a later step uses that."""
+        return input_width if self.rollup else (1 + input_width) * ranked
+
+    def state_bytes(self, input_width: int, ranked: bool) -> tuple[int, int]:
+        """About what a pane takes, and what each row takes if rows are kept."""
+        layout = self.layout(input_width, ranked)
+        carried = _CARRIED_BYTES * sum(map(layout.carries, layout.merged))
+        row = _BYTES_BESIDE_A_ROW + 8 * len(layout.kept) if layout.kept else 0
+        return _BYTES_BESIDE_A_STATE + 8 * layout.width + carried, row
+
+    @property
+    def endless(self) -> bool:
+        """Whether it keeps something for each key for ever."""
+        fills = bool(self.fill) and self.max_gap == END and self.window.silence == END
+        return fills or self.window.endless
+
+    def rolled_up(self, window: Window) -> "Reduction":
+        return Reduction(self.key, window, self.aggregates, rollup=True, times=self.times)
+
     def check(self) -> None:
         window = self.window
-        ours = {"window_start", "window_end", *(["final"] if self.early else [])}
-        taken = {*self.key, *ours}
+        taken = _check_window(self.key, window, self.early)
         for column in self.columns:
             if column in taken:
                 raise JobError(
                     f"an aggregate cannot be named {column!r}, which the result already has"
                 )
             taken.add(column)
-        if clash := ours & set(self.key):
-            raise JobError(f"a key cannot be named {clash.pop()}: give it another name")
         for aggregate in self.aggregates.values():
             if window.size == "all" and any(part.keeps_rows for part in aggregate.parts):
                 remedy = ": declare its categories" if aggregate.parts[0].kind == "labels" else ""
                 raise JobError(
                     f"{aggregate} is exact, so on window all it would grow without end{remedy}"
                 )
-        for used in self.used:
-            if not isinstance(used, str):
-                expressions.check(used)
+        for read, _ in self.reads:
+            if not isinstance(read, str):
+                expressions.check(read)
         if self.fill not in (None, *get_args(Fill)):
             raise JobError(f"fill is one of {', '.join(get_args(Fill))}, not {self.fill!r}")
         if self.fill and window.kind != "time":
             raise JobError(f"only time windows can be empty and so filled, not {window}")
         if self.max_gap < END and not self.fill:
             raise JobError("max_gap is the longest gap to fill, and goes with fill")
-        if self.early and window.kind == "trailing":
-            raise JobError("a slide of 1row has no open windows to emit early")
+
+    def __str__(self) -> str:
+        fill = f"fill {self.fill}" if self.fill else ""
+        longest = f"up to {spell(self.max_gap)}" if self.max_gap < END else ""
+        results = ", ".join(f"{name}={each}" for name, each in self.aggregates.items())
+        return ", ".join(filter(None, [str(self.window), fill, longest, results]))
+
+
+@dataclass(frozen=True)
+class Application:
+    """It reads every column as it came, and only its results tell its own."""
+
+    key: tuple[str, ...]
+    window: Window
+    function: Callable[..., Any]
+    previous: bool = False
+    # The silence after which a key has no previous result.
+    forget: int = END
+    early: int | None = None
+
+    uses_order = True
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "your function")
+
+    def layout(self, input_width: int, ranked: bool) -> Layout:
+        return Layout([], input_width, ranked=ranked)
+
+    def order_width(self, input_width: int, ranked: bool) -> int:
+        """A window's result rows are in the order in which the function gave them."""
+        return (2 + input_width) * ranked
+
+    def state_bytes(self, input_width: int, ranked: bool) -> tuple[int, int]:
+        pane = _BYTES_BESIDE_A_STATE + 8 * self.layout(input_width, ranked).width
+        return pane, _BYTES_BESIDE_A_ROW + 8
+
+    @property
+    def endless(self) -> bool:
+        return self.window.endless or (self.previous and self.forget == END)
+
+    def check(self) -> None:
+        if not callable(self.function):
+            raise JobError(f"apply takes a function and then its window, not {self.function!r}")
+        if self.window.size == "all":
+            raise JobError(
+                "apply keeps a window's rows, so on window all it would grow without end: "
+                "use a finite window, and previous=True to carry a result forward"
+            )
+        _check_window(self.key, self.window, self.early)
+        arguments = ["rows", "previous"] if self.previous else ["rows"]
+        try:
+            # Some compiled functions have no signature to check.
+            with suppress(ValueError):
+                inspect.signature(self.function).bind(*arguments)
+        except TypeError:
+            raise JobError(
+                f"with previous={self.previous}, apply calls {self.name}({', '.join(arguments)}), "
+                "which does not fit its parameters"
+            ) from None
+
+    def __str__(self) -> str:
+        # The function's name is left out, so that a job still resumes after it is renamed.
+        return f"{self.window}{', given its previous result' if self.previous else ''}"
+
+
+def own_columns(early: int | None) -> set[str]:
+    """The columns that every window's result has, beside the key."""
+    return {"window_start", "window_end", *(["final"] if early else [])}
+
+
+def _check_window(key: tuple[str, ...], window: Window, early: int | None) -> set[str]:
+    """Returns the names that are taken."""
+    if clash := own_columns(early) & set(key):
+        raise JobError(f"a key cannot be named {clash.pop()}: give it another name")
+    if early and window.kind == "trailing":
+        raise JobError("a slide of 1row has no open windows to emit early")
+    return {*key, *own_columns(early)}
+
+
+def _use(part: Part, place: int, layout: Layout) -> Use:
+    if part.kind == "count":
+        return "presence"
+    carried = layout.carries(part) and place == len(part.columns) - 1
+    compared_as_time = layout.carries(part) and layout.is_time(part.columns[place])
+    as_text = part.kind in ("tally", "labels", "texts")
+    return "value" if carried or compared_as_time or as_text else "number"
+
+
+def is_text(dtype: Type) -> bool:
+    return isinstance(dtype, pl.String | pl.Categorical | pl.Enum)
+
+
+def result_type(part: Part, dtype: Type) -> pl.DataType:
+    """Of a sum or an extreme. It is Polars' type, except that no whole sum has under 64 bits."""
+    if dtype in (None, JSON, pl.Null):
+        return NUMBER
+    assert dtype is not None
+    if part.kind == "sum":
+        if dtype == pl.Boolean or dtype.is_integer():
+            return dtype if dtype in (pl.UInt64, pl.Int128) else pl.Int64()
+        if isinstance(dtype, pl.Decimal):
+            return pl.Decimal(38, dtype.scale)
+        return dtype if dtype.is_float() or dtype == pl.Duration else NUMBER
+    if is_text(dtype):
+        return NUMBER if part.kind in ("top", "bottom") else dtype
+    return dtype if dtype.is_numeric() or dtype.is_temporal() or dtype == pl.Boolean else NUMBER
+
+
+def interpolated_type(dtype: Type) -> Type:
+    """Between two whole numbers there may be a fraction."""
+    return NUMBER if dtype is not None and dtype.is_integer() else dtype

@@ -1,9 +1,9 @@
 """What a stored job is, so that another is not resumed from its state."""
 
+import re
 from difflib import ndiff
 
 from streamjoin.errors import JobError
-from streamjoin.operators.window.reduce import Reduce
 from streamjoin.plan.nodes import Node
 from streamjoin.runtime.binding import Until
 from streamjoin.runtime.context import Context
@@ -29,16 +29,18 @@ def fingerprint(context: Context) -> list[str]:
         elif node.stateful:
             inputs = ", ".join(name for each in node.inputs for name in behind(each))
             # How the state is laid out also depends on whether a later step needs its order.
-            operator = graph.stateful[name]
-            widths = f"order {operator.order_width}"
-            widths += f", state {operator.layout.width}" if isinstance(operator, Reduce) else ""
-            lines.append(f"{name} of {inputs}: {node.text} [{widths}]")
+            width = graph.stateful[name].order_width
+            lines.append(f"{name} of {inputs}: {node.text} [order {width}]")
     return lines
 
 
 def check_unchanged(context: Context, record: Json | None) -> None:
-    if record and record["fingerprint"] != (now := fingerprint(context)):
-        changes = [line for line in ndiff(record["fingerprint"], now) if line[0] in "+-"]
+    if not record:
+        return
+    # Format 1 also gave the width of a window's state.
+    stored = [re.sub(r", state \d+]$", "]", line) for line in record["fingerprint"]]
+    if stored != (now := fingerprint(context)):
+        changes = [line for line in ndiff(stored, now) if line[0] in "+-"]
         told = "; ".join(
             ("was " if line[0] == "-" else "is now ") + repr(line[2:]) for line in changes
         )

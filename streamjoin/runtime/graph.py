@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from streamjoin.data.batch import OURS, SOURCE_ORDER_WIDTH, Batch, Rejects
 from streamjoin.operators.base import Operator, Output, Setup, State, Stateful
-from streamjoin.operators.window.reduce import Reduce
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan
 from streamjoin.runtime.column_check import ColumnCheck, present
@@ -94,6 +93,7 @@ class Graph:
             if _follows_state(node.inputs[port])
         }
         self.operators: dict[Node, Operator] = {}
+        self.setups: dict[Node, Setup] = {}
         # How far each node's input may trail the job's watermark.
         self._trail: dict[Node, int] = {}
         self.stores = {name: StateStore(budget) for n, name in self.names.items() if n.stateful}
@@ -120,7 +120,6 @@ class Graph:
             widths[node], lags[node] = SOURCE_ORDER_WIDTH, 0
             if node.make is None:
                 continue
-            finer = self.operators.get(node.inputs[0]) if node.rollup else None
             setup = Setup(
                 timezone,
                 tuple(widths[each] for each in node.inputs),
@@ -128,9 +127,9 @@ class Graph:
                 watched=node in watched,
                 rolled_up=any(consumer.rollup for consumer, _ in self._consumers[node]),
                 bounded=bounded,
-                layout=finer.layout if isinstance(finer, Reduce) else None,
                 state=self.stores.get(self.names[node]) or StateStore(),
             )
+            self.setups[node] = setup
             operator = self.operators[node] = node.make(setup)
             widths[node] = (
                 operator.order_width if isinstance(operator, Stateful) else max(setup.order_widths)

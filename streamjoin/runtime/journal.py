@@ -22,7 +22,7 @@ from streamjoin.data import columns
 from streamjoin.errors import RunError
 from streamjoin.operators.base import State
 
-FORMAT = 1
+FORMAT = 2
 STATE_TOPIC_CONFIG = {
     "cleanup.policy": "compact,delete",
     "retention.ms": "-1",
@@ -43,7 +43,7 @@ def state_topic(job: str) -> str:
 def pack(meta: Json, states: Mapping[str, State]) -> bytes:
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
-        archive.writestr("meta.json", json.dumps(meta))
+        archive.writestr("meta.json", json.dumps(meta | {"format": FORMAT}))
         for operator, state in states.items():
             for name, table in state.items():
                 arrow = columns.detached(table).write_ipc(None, compression="lz4")

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from streamjoin.connectors.base import InterruptionError, Reader
 from streamjoin.errors import JobError, RunError
+from streamjoin.operators.window import migration
 from streamjoin.runtime import journal
 from streamjoin.runtime.binding import Until
 from streamjoin.runtime.decoder import Arrival
@@ -47,6 +48,8 @@ async def recover(task: Task, history: History) -> bool:
     meta, states = await asyncio.to_thread(journal.unpack, history.snapshot)
     if meta["tasks"] != task.count:
         raise InterruptionError("the job's parallelism has just changed")
+    if meta.get("format", 1) == 1:
+        states = await asyncio.to_thread(migration.from_format_1, task.graph.stateful, states)
     if states or not task.graph.stateful:
         await asyncio.to_thread(task.graph.restore, Watermarks.of(meta["watermarks"]), states)
     task.resume(history.checkpoints[-1])

@@ -7,11 +7,13 @@ it has, with its `count`.
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from streamjoin.errors import JobError, is_number
 from streamjoin.kernels.arrays import Floats
 from streamjoin.windows import spans
 from streamjoin.windows.aggregates import MOST_SLOTS, Aggregate, Column, Part, ranks, several
@@ -25,13 +27,13 @@ _TEST_FIELDS = ["chi2", "df", "p"]
 def _declared(columns: tuple[Column, ...], given: Sequence[Collection[Category]]) -> Part:
     for each in given:
         if isinstance(each, str) or not isinstance(each, Collection) or not len(each):
-            raise ValueError(f'categories are a list such as ["open", "shut"], not {each!r}')
+            raise JobError(f'categories are a list such as ["open", "shut"], not {each!r}')
     # A set's order differs from run to run, and saved counters must find their categories again.
     categories = tuple(tuple(sorted(map(_text, each))) for each in given)
     if any(len(set(each)) < len(each) for each in categories):
-        raise ValueError(f"a category is named twice in {[list(each) for each in given]}")
+        raise JobError(f"a category is named twice in {[list(each) for each in given]}")
     if (cells := math.prod(map(len, categories))) > MOST_SLOTS:
-        raise ValueError(
+        raise JobError(
             f"these categories need {cells:,} counters, and the limit is {MOST_SLOTS}: "
             "group some, or leave them undeclared on a finite window"
         )
@@ -96,7 +98,8 @@ def most_common(
         return ordered.group_by("window").agg(picks)
 
     part = Part("labels", (column,)) if categories is None else _declared((column,), [categories])
-    return _of_tally("most_common", part, [each.meta.output_name() for each in picks], summarise)
+    made = _of_tally("most_common", part, [each.meta.output_name() for each in picks], summarise)
+    return replace(made, dtypes=(pl.String(), pl.Int64()) * k)
 
 
 def chi2_fit(column: Column, expected: Mapping[Any, float] | Collection[Category]) -> Aggregate:
@@ -106,9 +109,9 @@ def chi2_fit(column: Column, expected: Mapping[Any, float] | Collection[Category
     """
     part = _declared((column,), [expected])
     given = expected if isinstance(expected, Mapping) else dict.fromkeys(expected, 1.0)
+    if len(given) < 2 or not all(is_number(w) and 0 < w < math.inf for w in given.values()):
+        raise JobError(f"chi2_fit needs two or more categories with weights above 0, not {given}")
     weights = np.array([given[each] for each in sorted(given, key=_text)], np.float64)
-    if len(weights) < 2 or not (np.isfinite(weights) & (weights > 0)).all():
-        raise ValueError(f"chi2_fit needs two or more categories with weights above 0, not {given}")
 
     def finish(counts: Floats) -> list[Floats]:
         due = counts.sum(axis=1, keepdims=True) * weights / weights.sum()
@@ -136,7 +139,7 @@ def chi2_test(
     elif x_categories is None and y_categories is None:
         part = Part("labels", (x, y))
     else:
-        raise ValueError("chi2_test takes both x_categories and y_categories, or neither")
+        raise JobError("chi2_test takes both x_categories and y_categories, or neither")
     return _of_tally(
         "chi2_test", part, _TEST_FIELDS, lambda t: _independence(t, yates), needs_scipy=True
     )

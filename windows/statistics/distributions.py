@@ -4,6 +4,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from streamjoin.errors import JobError
 from streamjoin.kernels.arrays import Floats
 
 Alternative = Literal["two-sided", "less", "greater"]
@@ -18,7 +19,7 @@ def _special() -> Any:
 def check_alternative(alternative: str) -> None:
     if alternative not in get_args(Alternative):
         choices = ", ".join(get_args(Alternative))
-        raise ValueError(f"alternative is one of {choices}, not {alternative!r}")
+        raise JobError(f"alternative is one of {choices}, not {alternative!r}")
 
 
 def p_value(statistic: Floats, df: Floats | None, alternative: Alternative = "two-sided") -> Floats:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streamjoin.errors import JobError, is_number
 from streamjoin.kernels.arrays import Floats
 from streamjoin.windows.aggregates import Aggregate, Column, Moments, Part, several
 from streamjoin.windows.statistics import distributions
@@ -64,13 +65,13 @@ def _of_samples(
     sigmas: Sequence[float] = (),
 ) -> Aggregate:
     if y is None and (paired or equal_var):
-        raise ValueError(f"{name}: paired and equal_var compare two columns, and it has one")
+        raise JobError(f"{name}: paired and equal_var compare two columns, and it has one")
     if paired and equal_var:
-        raise ValueError(f"{name}: pairs have one variance, so equal_var does not go with paired")
+        raise JobError(f"{name}: pairs have one variance, so equal_var does not go with paired")
     columns = (x,) if y is None else (x, y)
     parts = [Part("pairs", columns)] if paired else [Part("moments", (c,)) for c in columns]
     if len(sigmas) > len(parts):
-        raise ValueError(f"{name}: sigma is one number, or one for each of two unpaired columns")
+        raise JobError(f"{name}: sigma is one number, or one for each of two unpaired columns")
     return several(
         f"{name}[paired]" if paired else name,
         parts,
@@ -81,8 +82,8 @@ def _of_samples(
 
 
 def _check_level(level: float) -> None:
-    if not 0 < level < 1:
-        raise ValueError(f"a confidence level lies between 0 and 1, as 0.95 does, not {level:g}")
+    if not (is_number(level) and 0 < level < 1):
+        raise JobError(f"a confidence level lies between 0 and 1, as 0.95 does, not {level!r}")
 
 
 def _interval(level: float) -> Callable[[_Estimate], list[Floats]]:
@@ -160,8 +161,8 @@ def z_test(
     """
     _check_hypothesis(mean, alternative)
     sigmas = () if sigma is None else tuple(sigma) if isinstance(sigma, Sequence) else (sigma,)
-    if not all(0 < each < math.inf for each in sigmas):
-        raise ValueError(f"sigma is a standard deviation above zero, not {sigma}")
+    if not all(is_number(each) and 0 < each < math.inf for each in sigmas):
+        raise JobError(f"sigma is a standard deviation above zero, not {sigma!r}")
 
     def finish(estimate: _Estimate) -> list[Floats]:
         z = (estimate.value - mean) / estimate.error
@@ -172,5 +173,5 @@ def z_test(
 
 def _check_hypothesis(mean: float, alternative: str) -> None:
     distributions.check_alternative(alternative)
-    if not math.isfinite(mean):
-        raise ValueError(f"the mean to test for must be a finite number, not {mean}")
+    if not (is_number(mean) and math.isfinite(mean)):
+        raise JobError(f"the mean to test for must be a finite number, not {mean!r}")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from streamjoin.errors import JobError
 from streamjoin.kernels.arrays import Floats
 from streamjoin.windows.aggregates import Aggregate, Column, Moments, Part, several
 from streamjoin.windows.statistics import distributions
@@ -21,9 +22,10 @@ def _of_two(name: str, x: Column, y: Column, finish: Callable[[Moments], Floats]
 def _correlation(moments: Moments) -> Floats:
     products = moments.products
     spread = np.sqrt(products[:, 0, 0] * products[:, 1, 1])
-    return np.where(
-        np.isfinite(spread) & (spread > 0), np.clip(products[:, 0, 1] / spread, -1, 1), np.nan
-    )
+    # Taking the roots first cannot overflow, but rounds a perfect correlation.
+    apart = np.sqrt(products[:, 0, 0]) * np.sqrt(products[:, 1, 1])
+    spread = np.where(np.isinf(spread), apart, spread)
+    return np.where(spread > 0, np.clip(products[:, 0, 1] / spread, -1, 1), np.nan)
 
 
 def cov(x: Column, y: Column) -> Aggregate:
@@ -111,8 +113,8 @@ def regression(
         named = x if isinstance(x, Mapping) else {_name(each): each for each in x}
         predictors = {f"slope_{name}": column for name, column in named.items()}
         if not 1 <= len(x) == len(named) <= MOST_PREDICTORS:
-            raise ValueError(f"regression takes from 1 to {MOST_PREDICTORS} different predictors")
-    suffixes = ["", "_stderr", *["_p"] * p_values]
+            raise JobError(f"regression takes from 1 to {MOST_PREDICTORS} different predictors")
+    suffixes = ["", "_stderr", *["_p"] * bool(p_values)]
     fields = [term + suffix for term in ("intercept", *predictors) for suffix in suffixes]
 
     def finish(moments: Moments) -> list[Floats]:
@@ -131,5 +133,5 @@ def regression(
 
 def _name(predictor: object) -> str:
     if not isinstance(predictor, str):
-        raise ValueError('name predictors that are expressions, as in {"square": pl.col("x") ** 2}')
+        raise JobError('name predictors that are expressions, as in {"square": pl.col("x") ** 2}')
     return predictor

@@ -1,9 +1,6 @@
-"""A function of each window's rows. `Reduce` cuts the windows and keeps the rows."""
+"""The window function of `apply`: a user's function of each window's rows."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,51 +10,14 @@ from streamjoin.data import columns
 from streamjoin.data.batch import KEY, Batch
 from streamjoin.errors import JobError, RunError
 from streamjoin.formats import python_rows
-from streamjoin.kernels.arrays import Ints, ranges
-from streamjoin.operators.base import Output, Setup, State
-from streamjoin.operators.values import BatchValues
-from streamjoin.operators.window.reduce import Reduce
-from streamjoin.plan.reductions import Reduction
-from streamjoin.windows.aggregates import Aggregate, Part
+from streamjoin.kernels.arrays import Flags, Ints, ranges
+from streamjoin.operators.base import State
+from streamjoin.operators.window.accumulators import States
+from streamjoin.operators.window.base import Results, WindowFunction, WindowOperator
+from streamjoin.operators.window.kept import by_key
+from streamjoin.plan.reductions import Application, own_columns
 from streamjoin.windows.durations import END, START
 from streamjoin.windows.engines import RESULTS_AT_ONCE, Closed
-from streamjoin.windows.kept import by_key
-
-WHOLE_ROWS = {"(rows)": Aggregate("rows", (Part("rows"),), np.asarray)}
-# In front of the input's columns, while they are kept beside ours.
-_THEIRS = "row "
-
-
-@dataclass(frozen=True, kw_only=True)
-class Application(Reduction):
-    function: Callable[..., Any]
-    previous: bool
-    # The silence after which a key has no previous result.
-    forget: int
-
-    @property
-    def name(self) -> str:
-        return getattr(self.function, "__name__", "your function")
-
-    def check(self) -> None:
-        if not callable(self.function):
-            raise JobError(f"apply takes a function and then its window, not {self.function!r}")
-        if self.window.size == "all":
-            raise JobError(
-                "apply keeps a window's rows, so on window all it would grow without end: "
-                "use a finite window, and previous=True to carry a result forward"
-            )
-        super().check()
-        arguments = ["rows", *["previous"] * self.previous]
-        try:
-            # Some compiled functions have no signature to check.
-            with suppress(ValueError):
-                inspect.signature(self.function).bind(*arguments)
-        except TypeError:
-            raise JobError(
-                f"with previous={self.previous}, apply calls {self.name}({', '.join(arguments)}), "
-                "which does not fit its parameters"
-            ) from None
 
 
 class _Previous(NamedTuple):
@@ -67,30 +27,25 @@ class _Previous(NamedTuple):
     result: bytes
 
 
-class Apply(Reduce):
-    def __init__(self, application: Reduction, setup: Setup) -> None:
-        assert isinstance(application, Application)
-        super().__init__(application, setup)
+class Applying(WindowFunction):
+    """It has no header: later steps must not find columns missing that only a result can tell."""
+
+    def __init__(self, application: Application) -> None:
         self._application = application
         self._previous: dict[str, _Previous] = {}
         self._previous_size = 0
-        # A window's result rows are in the order in which the function gave them.
-        self.order_width += setup.ranked
 
-    def _header(self) -> Output:
-        """None: only its results tell its columns, and later steps must not find them missing."""
-        yield from ()
+    def read(
+        self, operator: WindowOperator, batch: Batch
+    ) -> tuple[States, list[pl.Series], dict[str, Flags]]:
+        states = States(np.zeros((len(batch), operator.layout.width)), {})
+        return states, batch.rows.get_columns(), {}
 
-    def _to_keep(self, batch: Batch, values: BatchValues) -> list[pl.Series]:
-        return [column.alias(_THEIRS + column.name) for column in batch.rows]
-
-    def _results(self, closed: Closed) -> Output:
+    def results(self, operator: WindowOperator, closed: Closed) -> Iterator[Results]:
         grouped, back = by_key(closed)
-        kept, read = self._kept.of(grouped)
-        spans = read([name for name in kept.columns if name.startswith(_THEIRS)])
+        spans = operator.kept.of(grouped)
         low, high = spans.low[back], spans.high[back]
-        frames = _frames(spans.values.rename(lambda name: name.removeprefix(_THEIRS)), low, high)
-        keys = self._labels.keys.texts(closed.key)
+        keys, frames = operator.labels.keys.texts(closed.key), _frames(spans.values, low, high)
         results: dict[int, pl.DataFrame] = {}
         waiting = 0
         for i, (key, rows) in enumerate(zip(keys, frames, strict=True)):
@@ -101,17 +56,17 @@ class Apply(Reduce):
             try:
                 result = _as_frame(self._application.function(*arguments))
             except Exception as error:
-                raise self._failure(error, closed, i) from error
+                raise self._failure(error, operator, closed.take(np.array([i]))) from error
             if result.is_empty():
                 continue
             if self._application.previous:
                 self._remember(key, last, result)
             results[i], waiting = result, waiting + len(result)
             if waiting >= RESULTS_AT_ONCE:
-                yield self._assemble(closed, results)
+                yield self._assemble(operator, closed, results)
                 results, waiting = {}, 0
         if results:
-            yield self._assemble(closed, results)
+            yield self._assemble(operator, closed, results)
 
     def _recall(self, key: str, first: int, last: int) -> Any:
         known = self._previous.pop(key, None)
@@ -124,37 +79,34 @@ class Apply(Reduce):
         packed = columns.detached(result).write_ipc_stream(None).getvalue()
         self._previous[key], self._previous_size = _Previous(time, packed), len(packed)
 
-    def _assemble(self, closed: Closed, results: Mapping[int, pl.DataFrame]) -> Batch:
-        rows = columns.concat(list(results.values())).drop(self._spec.key, strict=False)
-        ours = {"window_start", "window_end", *["final"] * bool(self._spec.early)}
-        if clash := ours & set(rows.columns):
+    def _assemble(
+        self, operator: WindowOperator, closed: Closed, results: Mapping[int, pl.DataFrame]
+    ) -> Results:
+        rows = columns.concat(list(results.values())).drop(self._application.key, strict=False)
+        if clash := own_columns(self._application.early) & set(rows.columns):
             raise JobError(
                 f"{self._application.name} returned a column {min(clash)!r}, "
                 "which the result already has: rename or drop it"
             )
         lengths = np.array([len(each) for each in results.values()])
         rank, owner = ranges(np.zeros_like(lengths), lengths)
-        window = np.array(list(results))[owner]
-        order = self.layout.order(closed.states[window])
-        order = np.column_stack([order, rank]) if self._setup.ranked else order
-        bounds = closed.start[window], closed.end[window]
-        return self._batch(closed.key[window], *bounds, rows.get_columns(), order)
+        windows = closed.take(np.array(list(results))[owner])
+        order = operator.layout.order(windows.states)
+        order = np.column_stack([order, rank]) if operator.layout.ranked else order
+        return Results(windows, order, rows.get_columns())
 
-    def _failure(self, error: Exception, closed: Closed, i: int) -> RunError:
-        one = slice(i, i + 1)
-        bounds = closed.start[one], closed.end[one]
-        (row,) = python_rows.to_dicts(self._batch(closed.key[one], *bounds, [], closed.key).rows)
-        key = "".join(f", {name} {row[name]!r}" for name in self._spec.key)
+    def _failure(self, error: Exception, operator: WindowOperator, window: Closed) -> RunError:
+        (row,) = python_rows.to_dicts(operator.batch_of(Results(window, window.key, [])).rows)
+        key = "".join(f", {name} {row[name]!r}" for name in self._application.key)
         return RunError(
             f"{self._application.name} raised {error!r} "
             f"on the window from {row['window_start']} to {row['window_end']}{key}"
         )
 
     def size(self) -> int:
-        return super().size() + len(self._previous) * self._previous_size
+        return len(self._previous) * self._previous_size
 
-    def save(self) -> State:
-        state = super().save()
+    def save(self, operator: WindowOperator, held: pl.Series) -> State:
         previous = pl.DataFrame(
             [(key, *known) for key, known in self._previous.items()],
             {KEY: pl.String, "time": pl.Int64, "result": pl.Binary},
@@ -162,16 +114,13 @@ class Apply(Reduce):
         )
         if self._application.forget < END:
             # A key without rows here can only have a next window whose rows are still to come.
-            coming = self.watermark
-            if self._grid and self._panes:
-                coming = int(self._grid.bounds(np.array([self._panes.first_open]))[0][0])
-            held = pl.concat([state["kept"][KEY], state["waiting"][KEY]]).implode()
-            recent = pl.col("time") >= max(coming - self._application.forget, START)
-            previous = previous.filter(recent | pl.col(KEY).is_in(held))
-        return state | {"previous": previous}
+            horizon = max(operator.earliest_row_to_come() - self._application.forget, START)
+            previous = previous.filter(
+                (pl.col("time") >= horizon) | pl.col(KEY).is_in(held.implode())
+            )
+        return {"previous": previous}
 
     def restore(self, state: State) -> None:
-        super().restore({name: table for name, table in state.items() if name != "previous"})
         saved = state["previous"].select(KEY, "time", "result")
         self._previous = {key: _Previous(time, result) for key, time, result in saved.iter_rows()}
         self._previous_size = int(saved.estimated_size()) // max(len(saved), 1)

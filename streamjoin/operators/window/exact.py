@@ -1,0 +1,116 @@
+"""Numbers of any type as pairs of floats: the nearest float, and the rest.
+
+A pair holds about 104 bits, so whole numbers, decimals and times (in nanoseconds) go into a state
+and come back exactly.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from streamjoin.data import columns, numbers
+from streamjoin.data.numbers import EXACT_FLOATS, NUMBER
+from streamjoin.kernels.arrays import Flags, Floats
+from streamjoin.windows.durations import DAY, UNITS
+
+_MOST = 2.0**100
+
+
+class Pairs(NamedTuple):
+    # NaN where there is no value.
+    high: Floats
+    low: Floats
+    # Which came as floats: 7.0 is written as it came, and not as 7.
+    is_float: Flags
+
+
+def tick(dtype: pl.DataType) -> int:
+    """The nanoseconds in one unit of a type of time; 1 for any other type."""
+    return DAY if dtype == pl.Date else UNITS[getattr(dtype, "time_unit", "ns")]
+
+
+def _wide(number: int) -> pl.Series:
+    return pl.Series([number], dtype=pl.Int128)
+
+
+def split(column: pl.Series) -> tuple[Pairs, Flags]:
+    """Also returns which values are no numbers, or too long to hold."""
+    dtype = column.dtype
+    if dtype.is_temporal() or dtype.is_integer() or dtype.is_decimal():
+        wholes = column.to_physical()
+        wholes = wholes.cast(pl.Int128) * _wide(tick(dtype)) if tick(dtype) > 1 else wholes
+        high = wholes.cast(pl.Float64).to_numpy()
+        low, unfit = _rest(wholes, high), np.abs(high) >= _MOST
+        if isinstance(dtype, pl.Decimal):
+            high, low = _divided(high, low, 10**dtype.scale)
+        return Pairs(high, low, np.zeros(len(high), np.bool_)), unfit
+    number, unfit = columns.exact(column)
+    high, wholes = numbers.floats(number).to_numpy(), numbers.wholes(number)
+    return Pairs(high, _rest(wholes, high), wholes.is_null().to_numpy()), unfit
+
+
+def _rest(wholes: pl.Series, high: Floats) -> Floats:
+    if wholes.null_count() == len(wholes) or not (np.abs(high) >= EXACT_FLOATS).any():
+        return np.zeros(len(high))
+    rest = wholes.cast(pl.Int128) - pl.Series(high).cast(pl.Int128, strict=False)
+    return rest.cast(pl.Float64).fill_null(0).to_numpy()
+
+
+def join(pairs: Pairs, dtype: pl.DataType) -> tuple[pl.Series, Flags]:
+    """The reverse of `split`. Also returns which values the type cannot hold; those are null."""
+    high, low, is_float = pairs
+    present = ~np.isnan(high)
+    if dtype.is_float():
+        floats = pl.Series(high, nan_to_null=True).cast(dtype)
+        return floats, present & ~np.isfinite(floats.to_numpy())
+    if dtype == NUMBER:
+        whole = ~is_float & (np.floor(high) == high)
+        wholes = _wholes(np.where(whole, high, np.nan), low).cast(pl.Int64, strict=False)
+        unfit = np.isinf(high) | (whole & wholes.is_null().to_numpy())
+        floats = pl.Series(np.where(unfit, np.nan, high), nan_to_null=True)
+        return numbers.of(floats, wholes), unfit
+    if isinstance(dtype, pl.Decimal):
+        units = _wholes(*_multiplied(high, low, 10**dtype.scale))
+        units = units.set(pl.Series(np.abs(high) * 10.0**dtype.scale >= _MOST), None)
+        unit = pl.Series([f"1e-{dtype.scale}"]).cast(pl.Decimal(38, dtype.scale))
+        made = (units.cast(pl.Decimal(38, 0)) * unit).cast(dtype, strict=False)
+    elif dtype.is_temporal():
+        made = (
+            (_wholes(high, low).cast(pl.Int128) // _wide(tick(dtype)))
+            .cast(pl.Int64, strict=False)
+            .cast(dtype)
+        )
+    else:
+        made = _wholes(high, low).cast(dtype, strict=False)
+    return made, present & made.is_null().to_numpy()
+
+
+def _wholes(high: Floats, low: Floats) -> pl.Series:
+    nearest = pl.Series(np.rint(high), nan_to_null=True)
+    if not (np.abs(high) >= EXACT_FLOATS / 2).any():
+        return nearest.cast(pl.Int64)
+    rest = pl.Series(np.rint(low)).cast(pl.Int128, strict=False)
+    return nearest.cast(pl.Int128, strict=False) + rest
+
+
+def _product(a: Any, b: Any) -> tuple[Floats, Floats]:
+    """Dekker's: the rounded product and its error, from halves whose products are exact."""
+    a_high, b_high = ((each * (2**27 + 1)) - (each * (2**27 + 1) - each) for each in (a, b))
+    a_low, b_low = a - a_high, b - b_high
+    return a * b, a_high * b_high - a * b + a_high * b_low + a_low * b_high + a_low * b_low
+
+
+def _multiplied(high: Floats, low: Floats, factor: int) -> tuple[Floats, Floats]:
+    product, error = _product(high, float(factor))
+    error += low * float(factor) + high * float(factor - int(float(factor)))
+    nearest = np.rint(product + error)
+    return nearest, product - nearest + error
+
+
+def _divided(high: Floats, low: Floats, divisor: int) -> tuple[Floats, Floats]:
+    quotient = high / float(divisor)
+    product, error = _product(quotient, float(divisor))
+    error += quotient * float(divisor - int(float(divisor)))
+    rest = (high - product - error + low) / float(divisor)
+    return quotient + rest, rest - (quotient + rest - quotient)

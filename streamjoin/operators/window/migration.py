@@ -1,0 +1,122 @@
+"""A window's state of format 1, as today's.
+
+It had every part in one array, `state`, and each number as one float. The user's columns were told
+from ours by a word in front of their names.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import polars as pl
+
+from streamjoin.data import columns
+from streamjoin.data.batch import KEY, ORDER, OURS, TIME
+from streamjoin.data.numbers import EXACT_FLOATS, NUMBER
+from streamjoin.kernels.arrays import Flags, Floats
+from streamjoin.operators.arrays import SENSOR
+from streamjoin.operators.base import State, Stateful
+from streamjoin.operators.window import exact
+from streamjoin.operators.window.accumulators import FLOAT_MARK, States, sign_of
+from streamjoin.operators.window.base import WindowOperator
+from streamjoin.operators.window.early import EarlyResults
+from streamjoin.operators.window.filling import WINDOW
+from streamjoin.operators.window.kept import PANE, POSITION
+from streamjoin.windows.aggregates import Part
+from streamjoin.windows.engines import array_of
+from streamjoin.windows.layout import Layout, identity
+
+
+def from_format_1(operators: Mapping[str, Stateful], states: dict[str, State]) -> dict[str, State]:
+    """The states of other operators than windows stay as they are."""
+    migrated = dict(states)
+    for name, operator in operators.items():
+        window = operator.inner if isinstance(operator, EarlyResults) else operator
+        if isinstance(window, WindowOperator) and name in states:
+            migrated[name] = _window(window, states[name])
+    return migrated
+
+
+def _window(operator: WindowOperator, old: State) -> State:
+    layout, new = operator.layout, old | {"types": pl.DataFrame()}
+    for name in old.keys() & {"panes", "queues", "counted"}:
+        new[name] = _by_part(operator, old[name], layout.merged)
+    ours = {"position": POSITION, "time": TIME, "pane": PANE}
+    ours |= {f"order {i}": f"{ORDER}{i}" for i in range(len(operator.kept.order))}
+    new["kept"] = _kept(layout, old["kept"], ours)
+    if len(waiting := old["waiting"]):
+        # Rows that waited had their keys' columns with them.
+        labels = [waiting[f"key {n}"].alias(n) for n in operator.spec.key]
+        both = columns.concat([old["labels"], pl.DataFrame([waiting[KEY], *labels])])
+        new["labels"] = both.unique(KEY, keep="first", maintain_order=True)
+        parts = _by_part(operator, waiting.select("state"), operator.accumulators.parts)
+        new["waiting"] = _kept(layout, waiting, {}).hstack(parts.get_columns())
+    if "filled" in old:
+        new["filled"] = _renamed(old["filled"], {"number": WINDOW}, "value ")
+    return new
+
+
+def _renamed(table: pl.DataFrame, names: Mapping[str, str], theirs: str) -> pl.DataFrame:
+    """Only the reserved columns, those in `names`, and those that begin with `theirs`."""
+    new = {name: name for name in table.columns if name.startswith(OURS)} | dict(names)
+    new |= {name: name.removeprefix(theirs) for name in table.columns if name.startswith(theirs)}
+    return columns.frame((c.alias(new[c.name]) for c in table if c.name in new), len(table))
+
+
+def _kept(layout: Layout, table: pl.DataFrame, ours: Mapping[str, str]) -> pl.DataFrame:
+    names = dict(ours)
+    for number, part in enumerate(layout.kept):
+        names |= {f"kept {number}.{i}": name for i, name in enumerate(layout.kept_names(part))}
+        if identity(part.columns[0]) == SENSOR and len(table):
+            table = table.with_columns(table[f"kept {number}.0"].str.strip_prefix(":"))
+    return _renamed(table, names, "row ")
+
+
+def _old_slots(layout: Layout) -> dict[tuple[object, ...], slice]:
+    """A sum and a mean were each a total and a count, which they shared with any that had them."""
+    slots: dict[tuple[object, ...], slice] = {}
+    at = 0
+    for part in layout.merged:
+        width = layout.slots(part).stop - layout.slots(part).start
+        if part.kind == "mean" or (part.typed and not part.picks_row):
+            width = part.size
+        for kind in ("sum", "count") if part.kind in ("sum", "mean") else (part.kind,):
+            if _known_as(kind, part) not in slots:
+                slots[_known_as(kind, part)] = slice(at, at + width)
+                at += width
+    return slots
+
+
+def _known_as(kind: str, part: Part) -> tuple[object, ...]:
+    return kind, part.size, part.categories, *map(identity, part.columns)
+
+
+def _by_part(operator: WindowOperator, table: pl.DataFrame, parts: list[Part]) -> pl.DataFrame:
+    layout, accumulators = operator.layout, operator.accumulators
+    old, places = array_of(table["state"]), _old_slots(layout)
+    states = States(np.zeros((len(table), layout.width)), {})
+    for part in parts:
+        new = states.slots[:, layout.slots(part)]
+        was = old[:, places[_known_as("sum" if part.kind == "mean" else part.kind, part)]]
+        if part.kind in ("sum", "mean"):
+            new[:, 0], new[:, 2] = was[:, 0], old[:, places[_known_as("count", part)].start]
+            new[:, 3:] = _is_float(was)
+        elif not part.typed or part.picks_row:
+            new[:] = was
+        else:
+            new[:] = np.inf
+            new[:, : 2 * part.size : 2] = was
+            marks = FLOAT_MARK * _is_float(was) * (not layout.carries(part))
+            new[:, 1 : 2 * part.size : 2] = np.where(was == np.inf, np.inf, marks)
+        if layout.carries(part):
+            value = was[:, -1] if part.picks_row else sign_of(part) * was[:, 0]
+            value = np.where(was[:, 0] == np.inf, np.nan, value)
+            pairs = exact.Pairs(value, np.zeros(len(value)), _is_float(value))
+            states.values[accumulators.value_name(part)] = exact.join(pairs, NUMBER)[0]
+    rest = (column for column in table if column.name != "state")
+    return columns.frame([*rest, *accumulators.to_columns(states, parts)], len(table))
+
+
+def _is_float(values: Floats) -> Flags:
+    """Format 1 cannot say. A whole number stays one, so that a sum of them goes on exactly."""
+    is_float: Flags = (np.floor(values) != values) | (np.abs(values) > EXACT_FLOATS)
+    return is_float
