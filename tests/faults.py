@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import confluent_kafka
@@ -60,7 +61,7 @@ class Sensors(threading.Thread):
             assert client.flush(120) == 0
 
 
-class ColumnCheck:
+class Trial:
     def __init__(self, broker, folder, seed):
         self.broker, self.folder, self.random = broker, folder, random.Random(seed)
         self.workers, self.parallelism, self.started = [], 2, 0
@@ -149,6 +150,30 @@ class ColumnCheck:
         self.stop(self.workers[:-3])
 
 
+@contextmanager
+def running(broker, folder, seed):
+    """The sensors and a worker, on the topics a and b. On leaving, the job is finished."""
+    sensors, trial = Sensors(broker, seed), Trial(broker, folder, seed)
+    sensors.start()
+    try:
+        trial.wait_for_progress()
+        yield sensors, trial
+        sensors.stopping.set()
+        sensors.join()
+        trial.stop(trial.workers)
+        last = trial.start("--until-end")
+        assert last.wait(300) == 0, last.log.read_text()
+    except BaseException:
+        for worker in trial.workers:
+            print(worker.log.read_text()[-3_000:])
+        raise
+    finally:
+        sensors.stopping.set()
+        trial.watcher.close()
+        for worker in trial.workers:
+            worker.kill()
+
+
 def run(faults, seed):
     """Returns, for each topic, how many rows were expected, lost, and duplicated or wrong."""
     settings = {
@@ -159,10 +184,7 @@ def run(faults, seed):
     with Broker(settings=settings) as broker, tempfile.TemporaryDirectory() as folder:
         create_topic(broker, "a", 3)
         create_topic(broker, "b", 5)
-        sensors, trial = Sensors(broker, seed), ColumnCheck(broker, Path(folder), seed)
-        sensors.start()
-        try:
-            trial.wait_for_progress()
+        with running(broker, Path(folder), seed) as (sensors, trial):
             for number, fault in enumerate(faults):
                 print(
                     f"fault {number + 1}: {fault}, at parallelism {trial.parallelism}", flush=True
@@ -173,24 +195,10 @@ def run(faults, seed):
                     trial.wait_for_progress()
                 time.sleep(trial.random.random())
                 trial.reap()
-            sensors.stopping.set()
-            sensors.join()
-            trial.stop(trial.workers)
-            last = trial.start("--until-end")
-            assert last.wait(300) == 0, last.log.read_text()
-        except BaseException:
-            for worker in trial.workers:
-                print(worker.log.read_text()[-3_000:])
-            raise
-        finally:
-            sensors.stopping.set()
-            trial.watcher.close()
-            for worker in trial.workers:
-                worker.kill()
-        return _compare(broker, sensors)
+        return compare(broker, sensors)
 
 
-def _compare(broker, sensors):
+def compare(broker, sensors):
     oracle = duckdb.connect()
     for name, rows in sensors.rows.items():
         oracle.register(name, pl.DataFrame(rows))

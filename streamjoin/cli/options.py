@@ -99,7 +99,11 @@ running = together(
     click.option("--parallelism", type=int, metavar="N", help="Tasks, over all workers."),
     click.option("--workers", type=click.IntRange(1), metavar="N", help="Processes to start here."),
     click.option("--guarantee", type=click.Choice(["exactly-once", "at-least-once"])),
-    click.option("--accept-changes", is_flag=True, help="Resume though steps repeat differently."),
+    click.option(
+        "--accept-changes",
+        is_flag=True,
+        help="Resume with another output, or though steps repeat differently.",
+    ),
     http,
     duration("--stuck-after", "/healthz fails after this long without progress. Default: 1m."),
 )

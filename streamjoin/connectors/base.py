@@ -48,10 +48,10 @@ class TruncatedInputError(RunError):
 
 
 class ForeignGroupError(JobError):
-    def __init__(self, name: str, evidence: str) -> None:
+    def __init__(self, name: str) -> None:
         super().__init__(
-            f"the consumer group {name} {evidence} by another application, whose offsets the job "
-            "would overwrite: give the job another --name"
+            f"another application uses the consumer group {name}, and the job would overwrite "
+            "its offsets: give the job another --name"
         )
 
 
@@ -178,6 +178,19 @@ class Cluster(Protocol):
 
     async def grow(self, topic: str, partitions: int) -> None: ...
 
+    async def topic_id(self, topic: str) -> str:
+        """What tells it from an earlier topic of its name. Empty if the cluster has no ids."""
+
+    async def confirm(self, topic: str, bookmarks: Mapping[int, Bookmark]) -> None:
+        """Raise unless the partitions can be read on from there. Later readers check so too."""
+
+    async def config(self, topic: str) -> dict[str, str]:
+        """Nothing if we may not see it."""
+
+    async def configure(self, topic: str, config: Mapping[str, str]) -> None: ...
+
+    async def group(self, name: str) -> Group: ...
+
     async def batch_limit(self, topic: str) -> int:
         """The most bytes that the topic takes in one batch."""
 
@@ -185,8 +198,11 @@ class Cluster(Protocol):
 
     async def reader(self, topic: str, *, keys: bool = False) -> Reader: ...
 
-    async def writer(self, name: str | None) -> Writer:
-        """With a name: fences the last writer of that name, and ends its transaction."""
+    async def writer(self, name: str | None, seconds: int | None = None) -> Writer:
+        """With a name: fences the last writer of that name, and ends its transaction.
+
+        `seconds` is how long its own transactions may take, if longer than usual.
+        """
 
     def membership(
         self, group: str, topic: str, parallelism: int, worker: str
@@ -199,14 +215,18 @@ class Message(NamedTuple):
     value: bytes | None
 
 
+def messages_of(fetch: Fetch) -> list[Message]:
+    offsets, values = (fetch.positions % NO_STOP).tolist(), fetch.content.to_pylist()
+    keys = [None] * len(values) if fetch.keys is None else fetch.keys.to_pylist()
+    return list(map(Message, offsets, keys, values))
+
+
 async def read_range(reader: Reader, partition: int, start: int, stop: int) -> list[Message]:
     messages: list[Message] = []
     while start < stop:
         fetch = await reader.fetch({partition: (start, stop)}, 0.05)
         start = fetch.marks[partition].next if partition in fetch.marks else start
-        offsets, values = (fetch.positions % NO_STOP).tolist(), fetch.content.to_pylist()
-        keys = [None] * len(values) if fetch.keys is None else fetch.keys.to_pylist()
-        messages += map(Message, offsets, keys, values)
+        messages += messages_of(fetch)
     return messages
 
 

@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from streamjoin.connectors.base import Extent, FencedError, Fetch, LostInputError, Mark
+from streamjoin.connectors.base import (
+    Bookmark,
+    Extent,
+    FencedError,
+    Fetch,
+    Group,
+    LostInputError,
+    Mark,
+)
 from streamjoin.data.batch import OFFSET_BITS
 from streamjoin.kernels.arrays import Ints
 from streamjoin.windows.durations import START
@@ -118,6 +126,22 @@ class MemoryCluster:
     async def grow(self, topic: str, partitions: int) -> None:
         self.topics[topic] += [_Partition() for _ in range(partitions - len(self.topics[topic]))]
 
+    async def topic_id(self, topic: str) -> str:
+        return ""
+
+    async def confirm(self, topic: str, bookmarks: Mapping[int, Bookmark]) -> None:
+        pass
+
+    async def config(self, topic: str) -> dict[str, str]:
+        """Messages stay until they are deleted, so there is nothing to set."""
+        return {"retention.ms": "-1"}
+
+    async def configure(self, topic: str, config: Mapping[str, str]) -> None:
+        pass
+
+    async def group(self, name: str) -> Group:
+        return Group()
+
     async def batch_limit(self, topic: str) -> int:
         return 1 << 20
 
@@ -129,7 +153,7 @@ class MemoryCluster:
     async def reader(self, topic: str, *, keys: bool = False) -> "MemoryReader":
         return MemoryReader(self, topic)
 
-    async def writer(self, name: str | None) -> "MemoryWriter":
+    async def writer(self, name: str | None, seconds: int | None = None) -> "MemoryWriter":
         writer = MemoryWriter(self, name)
         if name:
             if name in self.writers:

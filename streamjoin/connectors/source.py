@@ -78,6 +78,10 @@ class Source(ABC):
     def describe(self) -> str:
         """What stored positions are positions in."""
 
+    def address(self) -> str | None:
+        """Of a bounded source: what is the same in a rerun, and differs for other input."""
+        return None
+
     @abstractmethod
     async def open(self, stack: AsyncExitStack) -> None:
         """Fail if it cannot be read. What it holds open goes on the stack."""

@@ -17,12 +17,14 @@ from streamjoin.connectors.base import Membership, Writer
 from streamjoin.runtime import exchange
 from streamjoin.runtime.graph import Emitted, Rejected, Result
 from streamjoin.runtime.journal import Journal, Json
+from streamjoin.runtime.parts import Envelope
 from streamjoin.runtime.progress import Summary
 from streamjoin.runtime.stats import Counts
 from streamjoin.runtime.task import Step, Task
 
 _BATCHES_IN_HAND = 6
 _SECONDS_BETWEEN_REPORTS = 1.0
+_LARGE_SNAPSHOT_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,16 @@ class _Open:
     results: list[Result] = field(default_factory=list)
     boundary: Boundary | None = None
     dirty: bool = False
+
+
+async def _goes_apart(boundary: Boundary) -> bool:
+    """A large snapshot follows its step's commit in transactions of its own, lest that time out."""
+    rows = boundary.step.rows
+    # The results of a step that is not recorded can only commit with the snapshot.
+    if not boundary.snapshot or (not boundary.moved and (rows["out"] or rows["sent"])):
+        return False
+    packed, _ = await asyncio.wait([asyncio.ensure_future(boundary.snapshot)], timeout=1)
+    return not packed or len(packed.pop().result()) > _LARGE_SNAPSHOT_BYTES
 
 
 class Committer:
@@ -116,7 +128,7 @@ class Committer:
 
         return write
 
-    async def _exchange(self, envelopes: list[exchange.Envelope]) -> None:
+    async def _exchange(self, envelopes: list[Envelope]) -> None:
         assert self._task.store and self._writer
         await self._task.store.send(self._writer, envelopes)
 
@@ -194,10 +206,16 @@ class Committer:
 
     async def _record(self, writer: Writer, boundary: Boundary) -> None:
         checkpoint = boundary.checkpoint | {"totals": vars(self._task.totals)}
-        if self._journal and boundary.snapshot:
-            await self._journal.write_snapshot(writer, await boundary.snapshot, checkpoint)
-        elif self._journal and self._open.dirty:
+        if not (self._journal and self._open.dirty):
+            return
+        apart = await _goes_apart(boundary)
+        if apart or not boundary.snapshot:
             await self._journal.write_checkpoint(writer, checkpoint | {"steps": self._open.steps})
+        if apart:
+            await writer.commit()
+        if boundary.snapshot:
+            snapshot = await boundary.snapshot
+            await self._journal.write_snapshot(writer, snapshot, checkpoint, apart=apart)
 
     def _unreported(self, boundary: Boundary) -> Mapping[tuple[str, int], int]:
         """Offsets for the consumer group. Only lag tools read them, so once a second will do."""

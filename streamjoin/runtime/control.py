@@ -8,7 +8,9 @@ from streamjoin.connectors.kafka.group import SESSION_SECONDS
 from streamjoin.connectors.locations import topic_at
 from streamjoin.errors import JobError, RunError
 from streamjoin.runtime import exchange, journal
+from streamjoin.runtime.claim import foreign_topics, has_stored
 from streamjoin.runtime.journal import Journal, Json
+from streamjoin.runtime.stats import log
 
 
 async def status(brokers: str, name: str) -> list[Json]:
@@ -45,12 +47,13 @@ async def status(brokers: str, name: str) -> list[Json]:
 async def reset(brokers: str, name: str) -> None:
     """Delete a job's state and offsets. What it has written stays."""
     async with KafkaCluster(brokers) as cluster:
-        if not await cluster.extents(journal.state_topic(name)):
+        has_topic = bool(await cluster.extents(journal.state_topic(name)))
+        if not (has_topic or (await cluster.group(name)).signed):
             raise JobError(f"there is no job {name} at {brokers}")
         record = await journal.read_record(cluster, name)
         # A worker that was killed stays in the group until its session runs out.
         for _ in range(2 * (SESSION_SECONDS + 2)):
-            if not (owners := (await cluster.group(name)).owners):
+            if not (owners := (group := await cluster.group(name)).owners):
                 break
             await asyncio.sleep(0.5)
         else:
@@ -60,6 +63,11 @@ async def reset(brokers: str, name: str) -> None:
         for task in range(record["tasks"] if record and record["transactional"] else 0):
             # Ends a dead worker's transaction, which would hold up readers of the outputs.
             await (await cluster.writer(f"{name}.{task}")).close()
-        await cluster.delete_group(name)
+        # Without a record, unsigned offsets are ours if the job has stored anything.
+        foreign = foreign_topics(group, record) and (record or not await has_stored(cluster, name))
+        if group.has_strangers or foreign:
+            log.warning("The consumer group %s stays, since another application uses it", name)
+        else:
+            await cluster.delete_group(name)
         await cluster.delete(exchange.exchange_topic(name))
         await cluster.delete(journal.state_topic(name))

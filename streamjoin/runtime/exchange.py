@@ -18,16 +18,13 @@ from streamjoin.data.keys import murmur2
 from streamjoin.kernels.arrays import Ints
 from streamjoin.runtime.graph import Sent
 from streamjoin.runtime.journal import STATE_TOPIC_CONFIG
+from streamjoin.runtime.parts import Envelope
 from streamjoin.runtime.progress import Summary
 
 KEY_GROUPS = 128
-EXCHANGE_TOPIC_CONFIG = STATE_TOPIC_CONFIG | {
-    "cleanup.policy": "delete",
-    "max.message.bytes": str(128 << 20),
-}
-_BYTES_A_MESSAGE = 2 << 20
-
-Envelope = tuple[int, str, bytes]
+EXCHANGE_TOPIC_CONFIG = STATE_TOPIC_CONFIG | {"cleanup.policy": "delete"}
+# Most then fit a broker's default limit. The rest travel in parts.
+_BYTES_A_MESSAGE = 900_000
 
 
 def exchange_topic(job: str) -> str:

@@ -17,20 +17,21 @@ from typing import Any
 
 import polars as pl
 
-from streamjoin.connectors.base import Cluster, Message, Writer, read_range, send_each
+from streamjoin.connectors.base import Cluster, Message, Writer, read_range
 from streamjoin.data import columns
 from streamjoin.errors import RunError
 from streamjoin.operators.base import State
+from streamjoin.runtime import parts
 
 FORMAT = 2
+# Only settings that managed clusters allow.
 STATE_TOPIC_CONFIG = {
     "cleanup.policy": "compact,delete",
     "retention.ms": "-1",
     "retention.bytes": "-1",
-    "segment.bytes": str(64 << 20),
-    "max.message.bytes": str(16 << 20),
 }
 _CHUNK_BYTES = 900_000
+_CHUNKS_A_TRANSACTION = 32
 _ID_LENGTH = 16
 
 Json = dict[str, Any]
@@ -61,22 +62,26 @@ def unpack(snapshot: bytes) -> tuple[Json, dict[str, State]]:
         return json.loads(archive.read("meta.json")), states
 
 
-async def _read(cluster: Cluster, topic: str, partition: int, *, wait: bool) -> list[Message]:
+async def read(cluster: Cluster, topic: str, partition: int, *, wait: bool) -> list[Message]:
     """If we `wait`, until the transactions that are ending have ended."""
     extent = (await cluster.extents(topic)).get(partition)
     if extent is None:
         return []
     reader = await cluster.reader(topic, keys=True)
     try:
-        return await read_range(
-            reader, partition, extent.first, extent.end if wait else extent.stable_end
-        )
+        stop = extent.end if wait else extent.stable_end
+        return parts.Joiner(await read_range(reader, partition, extent.first, stop)).messages()
     finally:
         await reader.close()
 
 
+async def was_recorded(cluster: Cluster, job: str) -> bool:
+    """Also if the job was a mistake, and its record says to forget it."""
+    return bool(await read(cluster, state_topic(job), 0, wait=True))
+
+
 async def read_record(cluster: Cluster, job: str, *, wait: bool = False) -> Json | None:
-    messages = await _read(cluster, state_topic(job), 0, wait=wait)
+    messages = await read(cluster, state_topic(job), 0, wait=wait)
     if not messages:
         return None
     if messages[-1].key != b"job":
@@ -89,9 +94,10 @@ async def read_record(cluster: Cluster, job: str, *, wait: bool = False) -> Json
     return record
 
 
-async def write_record(writer: Writer, job: str, record: Json | None) -> None:
-    value = json.dumps(record and record | {"format": FORMAT}).encode()
-    await send_each(writer, state_topic(job), [(0, "job", value)])
+async def write_record(cluster: Cluster, writer: Writer, job: str, record: Json | None) -> None:
+    """One that has a format keeps it."""
+    value = json.dumps(record and {"format": FORMAT} | record).encode()
+    await parts.send(cluster, writer, state_topic(job), [(0, "job", value)])
 
 
 @dataclass(frozen=True)
@@ -114,7 +120,7 @@ class Journal:
     async def load(self, *, wait: bool = True) -> History | None:
         chunks: dict[bytes, list[bytes]] = {}
         history = None
-        for _, key, value in await _read(self._cluster, self._topic, self._partition, wait=wait):
+        for _, key, value in await read(self._cluster, self._topic, self._partition, wait=wait):
             assert key and value
             if key.startswith(b"chunk"):
                 chunks.setdefault(value[:_ID_LENGTH], []).append(value[_ID_LENGTH:])
@@ -122,9 +128,9 @@ class Journal:
             entry = json.loads(value)
             if (
                 key == b"snapshot"
-                and len(parts := chunks.pop(entry["id"].encode(), [])) == entry["chunks"]
+                and len(pieces := chunks.pop(entry["id"].encode(), [])) == entry["chunks"]
             ):
-                history, self._generation = History(b"".join(parts), []), entry["generation"]
+                history, self._generation = History(b"".join(pieces), []), entry["generation"]
                 self._snapshots.append(entry["id"])
             elif not (history and entry.get("after") == self._last):
                 continue
@@ -142,7 +148,10 @@ class Journal:
         await self._send(writer, f"checkpoint/{self._count}", json.dumps(entry).encode())
         self._last, self._count = entry["id"], self._count + 1
 
-    async def write_snapshot(self, writer: Writer, snapshot: bytes, checkpoint: Json) -> None:
+    async def write_snapshot(
+        self, writer: Writer, snapshot: bytes, checkpoint: Json, *, apart: bool = False
+    ) -> None:
+        """If nothing else is in the transaction, the chunks may be committed `apart`."""
         self._generation, self._count = self._generation + 1, 1
         self._last = secrets.token_hex(_ID_LENGTH // 2)
         self._snapshots.append(self._last)
@@ -152,7 +161,11 @@ class Journal:
             # Two sets of keys take turns, so an unfinished snapshot never compacts the last away.
             chunk = self._last.encode() + snapshot[start : start + _CHUNK_BYTES]
             await self._send(writer, f"chunk/{self._generation % 2}/{number}", chunk)
-        self._snapshot_start = (await writer.flush())[self._topic, self._partition]
+            if not number:
+                self._snapshot_start = (await writer.flush())[self._topic, self._partition]
+            elif apart and number % _CHUNKS_A_TRANSACTION == 0:
+                await writer.commit()
+        await writer.flush()
         entry = checkpoint | {
             "id": self._last,
             "generation": self._generation,
@@ -161,7 +174,7 @@ class Journal:
         await self._send(writer, "snapshot", json.dumps(entry).encode())
 
     async def _send(self, writer: Writer, key: str, value: bytes) -> None:
-        await send_each(writer, self._topic, [(self._partition, key, value)])
+        await parts.send(self._cluster, writer, self._topic, [(self._partition, key, value)])
 
     async def trim(self) -> None:
         """Delete what came before the latest snapshot, once that is committed."""

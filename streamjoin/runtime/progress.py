@@ -31,6 +31,8 @@ class Partition:
     position: int
     stop: int = NO_STOP
     time: int = START
+    # The leader epoch of the message before `position`, which shows if its log is cut back.
+    epoch: int = -1
     # Where the reader is, which is ahead of `position` by what waits to be computed.
     cursor: int = 0
     end: int = 0
@@ -48,11 +50,12 @@ class Partition:
         return self.position >= self.stop
 
     def stored(self) -> list[Any]:
-        return [self.position, self.time]
+        return [self.position, self.time, {"epoch": self.epoch}]
 
     @staticmethod
     def of(stored: Sequence[Any]) -> "Partition":
-        return Partition(stored[0], time=stored[1])
+        extras = stored[2] if stored[2:] else {}
+        return Partition(stored[0], time=stored[1], epoch=extras.get("epoch", -1))
 
 
 class Partitions:
@@ -86,6 +89,7 @@ class Partitions:
         for number, mark in fetch.marks.items():
             partition = self.partitions[number]
             partition.position, partition.end = mark.next, mark.end
+            partition.epoch = fetch.epochs.get(number, partition.epoch)
             away = partition.seen_at is not None and fetch.in_touch_since > partition.seen_at
             if spoke[number] or mark.next < mark.end or away:
                 partition.silence = 0

@@ -17,6 +17,7 @@ from streamjoin.runtime.feeds import AnyFeed
 from streamjoin.runtime.graph import Watermarks
 from streamjoin.runtime.journal import History, Journal
 from streamjoin.runtime.progress import Partition
+from streamjoin.runtime.record import confirm_positions
 from streamjoin.runtime.stats import log
 from streamjoin.runtime.task import Step, Task
 
@@ -53,6 +54,7 @@ async def recover(task: Task, history: History) -> bool:
     if states or not task.graph.stateful:
         await asyncio.to_thread(task.graph.restore, Watermarks.of(meta["watermarks"]), states)
     task.resume(history.checkpoints[-1])
+    await confirm_positions(task)
 
     changed = False
     async with AsyncExitStack() as stack:

@@ -23,21 +23,26 @@ from streamjoin.runtime.fingerprint import check_unchanged, fingerprint
 from streamjoin.runtime.graph import Emitted, Graph, Sent, Watermarks, lowest
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.progress import Partition
+from streamjoin.runtime.record import check_record, describe
 from streamjoin.runtime.recovery import arrivals, load, recover
 from streamjoin.runtime.stats import Counts, log
 from streamjoin.runtime.store import Store
 from streamjoin.runtime.task import Step, Task
 from streamjoin.windows.durations import START
 
+# All the job's state goes into one transaction. Any worker that starts next fences it.
+_TRANSACTION_SECONDS = 300
+
 
 async def lay_out(context: Context, store: Store) -> bool:
     """Returns whether the job was new."""
     count = context.options.parallelism
     async with AsyncExitStack() as stack:
-        writer = await store.transaction(0)
+        writer = await store.transaction(0, _TRANSACTION_SECONDS)
         stack.push_async_callback(writer.close)
         record = await store.record(wait=True)
         check_unchanged(context, record)
+        await check_record(context, record)
         before = record["tasks"] if record else 0
         if before == count:
             return False
@@ -60,21 +65,15 @@ async def lay_out(context: Context, store: Store) -> bool:
             own = checkpoint | {"totals": vars(Counts() if index else totals)}
             await store.journal(index).write_snapshot(writer, snapshot, own)
         await writer.flush()
-        await store.write_record(writer, _record(context, store))
+        await store.write_record(writer, await _record(context, store, record))
         await writer.commit()
     return not old
 
 
-def _record(context: Context, store: Store) -> Json:
-    inputs = {
-        name: {"topic": str(topic), "at home": topic.brokers == context.binding.home}
-        for name, each in context.binding.inputs.items()
-        if (topic := each.source.topic)
-    }
-    return {
+async def _record(context: Context, store: Store, stored: Json | None) -> Json:
+    return await describe(context, stored) | {
         "tasks": context.options.parallelism,
         "fingerprint": fingerprint(context),
-        "inputs": inputs,
         "transactional": store.atomic,
     }
 

@@ -1,6 +1,7 @@
 """One process's part in a job: it runs the tasks that its group gives it, or stands by."""
 
 import asyncio
+import hashlib
 import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -9,11 +10,13 @@ from streamjoin.connectors.base import FencedError, InterruptionError, LostInput
 from streamjoin.errors import JobError, RestartError, RunError
 from streamjoin.runtime.agents import Agents
 from streamjoin.runtime.binding import Until
+from streamjoin.runtime.claim import claim
 from streamjoin.runtime.committer import Committer
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.fingerprint import check_unchanged
 from streamjoin.runtime.journal import Journal
 from streamjoin.runtime.progress import Partition
+from streamjoin.runtime.record import check_record, update_record
 from streamjoin.runtime.recovery import check_ended, load, recover, reload_tables
 from streamjoin.runtime.rescale import lay_out
 from streamjoin.runtime.stats import Counts, log
@@ -37,6 +40,15 @@ async def _journal(store: Store, index: int) -> AsyncIterator[Journal]:
         if await own.overtaken():
             raise FencedError("another worker has taken over") from None
         raise
+
+
+def _owner(context: Context) -> str:
+    """Of a run that stores nothing. A rerun on the same files fences it, and no other run does."""
+    places = [each.source.address() for each in context.binding.inputs.values()]
+    if not all(places):
+        return context.worker
+    topics = [sink.topic.name for sink in context.binding.sinks if sink.topic]
+    return hashlib.sha256(repr((places, topics)).encode()).hexdigest()[:16]
 
 
 def _restore_sigint() -> None:
@@ -98,7 +110,9 @@ class Worker:
             return None
         options = context.options
         store = Store(context.clusters[binding.home], context.job.name, options.exactly_once)
-        check_unchanged(context, await store.record())
+        record = await claim(store.cluster, store.job)
+        check_unchanged(context, record)
+        await check_record(context, record, tell=True)
         await store.create(options.parallelism)
         self._store = store
         return await stack.enter_async_context(
@@ -225,7 +239,7 @@ class Worker:
         task, writer = Task(context, context.plan_for(None)), None
         if home := context.binding.home:
             writer = await open_transaction(
-                context.clusters[home], task.plan.name, context.worker, atomic=options.exactly_once
+                context.clusters[home], task.plan.name, _owner(context), atomic=options.exactly_once
             )
             stack.push_async_callback(writer.close)
         for feed in task.inputs:
@@ -245,6 +259,7 @@ class Worker:
             else:
                 self._made_the_job |= await lay_out(context, store)
         check_unchanged(context, record)
+        await check_record(context, record)
         task = Task(context, context.plan_for(record), index, count, store)
         # Fence first, so that the journal that we then read is final.
         writer = await store.transaction(index)
@@ -255,4 +270,6 @@ class Worker:
         changed |= reload_tables(task)
         if task.coordinator.summary.ended:
             await check_ended(task, history)
+        if not index:
+            await update_record(context, store, writer, record)
         return Agents(task, Committer(task, writer, own, member)), changed

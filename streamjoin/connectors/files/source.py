@@ -126,6 +126,11 @@ class FileSource(_Chunked):
         size = sum(path.stat().st_size for path in self._paths if path.is_file())
         return f"a file of {size:,} bytes"
 
+    def address(self) -> str | None:
+        if not all(path.is_file() for path in self._paths):
+            return None
+        return repr([(str(path.resolve()), path.stat().st_size) for path in self._paths])
+
     async def open(self, stack: AsyncExitStack) -> None:
         cleanup, reading = stack.enter_context(ExitStack()), self._request.reading
         self._files = await asyncio.to_thread(opening.open_files, self._paths, reading, cleanup)

@@ -142,6 +142,7 @@ class Connection:
                 if gone := [name for name in missed if self._misses[name] >= _MISSES]:
                     told = "; ".join(f"{name} was {missed[name]}" for name in gone)
                     self.lost.set_result(
-                        f"topics in use at {self.brokers} are gone: {told}. Start the job again: "
-                        "it makes a missing output, and says what to do about an input or its state"
+                        f"topics in use at {self.brokers} are gone: {told}. An output is made "
+                        "again at the next start. For an input or the job's own topics, the "
+                        "stored offsets are void: `streamjoin reset` starts the job over"
                     )

@@ -11,7 +11,7 @@ from aiokafka import errors
 from aiokafka.protocol import admin
 from aiokafka.protocol.offset import OffsetRequest
 
-from streamjoin.connectors.base import Bookmark, Extent, Group
+from streamjoin.connectors.base import Bookmark, Extent, Group, LostInputError
 from streamjoin.connectors.kafka import client_logs, protocol
 from streamjoin.connectors.kafka.client import Connection
 from streamjoin.connectors.kafka.group import GroupMember, delete_group, describe_group
@@ -35,6 +35,8 @@ class KafkaCluster:
         self.settings: dict[str, Any] = {"bootstrap_servers": brokers, "client_id": "streamjoin"}
         self.settings |= client_settings(client_config)
         self._may_trim = True
+        self._batch_limits: dict[str, int] = {}
+        self._bookmarks: dict[str, dict[int, Bookmark]] = {}
 
     async def __aenter__(self) -> Self:
         """Fails at once if no broker answers. From then on, an outage is waited out."""
@@ -151,7 +153,10 @@ class KafkaCluster:
         await self._connection.patiently(attempt)
 
     async def batch_limit(self, topic: str) -> int:
-        return int((await self.config(topic)).get("max.message.bytes", _DEFAULT_BATCH_LIMIT))
+        if topic not in self._batch_limits:
+            limit = (await self.config(topic)).get("max.message.bytes", _DEFAULT_BATCH_LIMIT)
+            self._batch_limits[topic] = int(limit)
+        return self._batch_limits[topic]
 
     async def delete_before(self, topic: str, partition: int, offset: int) -> None:
         """One attempt, since the next snapshot brings another."""
@@ -189,10 +194,21 @@ class KafkaCluster:
         settings = self.settings | {"client_id": worker, "group_id": group}
         return GroupMember(self._connection, settings, topic, parallelism)
 
-    async def reader(
-        self, topic: str, *, keys: bool = False, after: Mapping[int, Bookmark] = {}
-    ) -> KafkaReader:
-        return KafkaReader(self._connection, topic, keys=keys, after=after)
+    async def confirm(self, topic: str, bookmarks: Mapping[int, Bookmark]) -> None:
+        self._bookmarks.setdefault(topic, {}).update(bookmarks)
+        unconfirmed = {partition: (at, at) for partition, (at, _) in bookmarks.items()}
+        if missing := unconfirmed.keys() - range(await self._partitions(topic)):
+            raise LostInputError(topic, min(missing), bookmarks[min(missing)].offset)
+        reader = await self.reader(topic)
+        try:
+            while unconfirmed:
+                for partition in (await reader.fetch(unconfirmed, 0)).marks:
+                    del unconfirmed[partition]
+        finally:
+            await reader.close()
+
+    async def reader(self, topic: str, *, keys: bool = False) -> KafkaReader:
+        return KafkaReader(self._connection, topic, keys=keys, after=self._bookmarks.get(topic, {}))
 
     async def writer(self, name: str | None, seconds: int | None = None) -> KafkaWriter:
         return await self._connection.patiently(

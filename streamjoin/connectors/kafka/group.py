@@ -194,7 +194,7 @@ class GroupMember:
 
     def _check_group(self, error: BaseException) -> None:
         if isinstance(error, errors.InconsistentGroupProtocolError):
-            raise ForeignGroupError(self._settings["group_id"], "is in use") from None
+            raise ForeignGroupError(self._settings["group_id"]) from None
 
     def resign(self, task: int) -> None:
         self.tasks = self.tasks - {task}

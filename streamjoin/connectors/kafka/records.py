@@ -6,13 +6,15 @@ private names that we use for messages are all here, and tested against its publ
 librdkafka.
 """
 
+import io
 import struct
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import zip_longest
 from typing import Any
 
+import cramjam
 import google_crc32c
 import numpy as np
 import pyarrow as pa
@@ -43,7 +45,7 @@ class _Compressed:
     def __init__(self, payload: memoryview, name: str, count: int) -> None:
         # Snappy has no stream, but it packs at most 22 to 1.
         self._stream = (
-            pa.BufferReader(codec.snappy_decode(payload))
+            io.BytesIO(codec.snappy_decode(payload))
             if name == "snappy"
             else pa.CompressedInputStream(pa.BufferReader(payload), name)
         )
@@ -96,7 +98,9 @@ class Batches:
             payload, reached = memoryview(data)[self._at + _HEADER : end], None
             if self._is_committed(offset, flags, producer) and count:
                 if flags & _CODEC:
-                    payload, count, reached = self._piece(payload, flags, count, stop - offset)
+                    payload, count, reached = self._piece(
+                        records, payload, flags, count, stop - offset
+                    )
                     if reached is not None and offset + reached <= start:
                         continue
                     records.unpacked += len(payload)
@@ -123,13 +127,15 @@ class Batches:
         return not (flags & _TRANSACTIONAL and producer in self._aborting)
 
     def _piece(
-        self, payload: memoryview, flags: int, count: int, stop: int
+        self, records: "Records", payload: memoryview, flags: int, count: int, stop: int
     ) -> tuple[Any, int, int | None]:
         try:
             name = _CODECS[flags & _CODEC]
+            if not self._compressed and (whole := records.decompress(payload, name)) is not None:
+                return whole, count, None
             self._compressed = self._compressed or _Compressed(payload, name, count)
             return self._compressed.piece(stop)
-        except (KeyError, OSError):
+        except (KeyError, OSError, cramjam.DecompressionError):
             raise RunError(f"the batch after offset {self.position} cannot be unpacked") from None
 
 
@@ -144,6 +150,20 @@ class Records:
     @property
     def full(self) -> bool:
         return self.unpacked >= _UNPACKED_BYTES
+
+    @cached_property
+    def _room(self) -> Bytes:
+        return np.empty(2 * _UNPACKED_BYTES, np.uint8)
+
+    def decompress(self, payload: memoryview, name: str) -> Any:
+        """A whole batch, or None if it is too large. A stream costs a small one twice as much."""
+        if name == "snappy":
+            return None
+        room = self._room[self.unpacked : self.unpacked + _UNPACKED_BYTES]
+        try:
+            return room.data[: getattr(cramjam, name).decompress_into(payload, room)]
+        except cramjam.DecompressionError:
+            return None
 
     def add(self, payload: Any, told: tuple[int, ...]) -> None:
         """`told` has `framing.BATCH_FIELDS`."""

@@ -1,0 +1,127 @@
+"""Messages of any size, on topics that take about 1 MB: a long one travels as numbered parts.
+
+A part's key is `part/N/` and the message's key. Its value starts with the message's id, N and the
+number of parts. The message counts as being where its first part is, and only if it has them all.
+"""
+
+import secrets
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from streamjoin.connectors.base import (
+    NO_STOP,
+    Cluster,
+    Fetch,
+    Message,
+    Reader,
+    Writer,
+    messages_of,
+    send_each,
+)
+
+Envelope = tuple[int, str, bytes]
+
+_PREFIX = b"part/"
+_HEADER = struct.Struct(">8sII")
+_MOST_BYTES, _FRAMING = 1 << 20, 256
+# Without transactions, a writer may die between two parts. We wait this many seconds for the next.
+_PATIENCE = 30
+
+
+async def send(cluster: Cluster, writer: Writer, topic: str, messages: Sequence[Envelope]) -> None:
+    limit = min(await cluster.batch_limit(topic), _MOST_BYTES)
+    await send_each(writer, topic, [p for each in messages for p in _split(*each, limit)], limit)
+
+
+def _split(partition: int, key: str, value: bytes, limit: int) -> Iterator[Envelope]:
+    room = max(limit - _FRAMING - len(key.encode()), _FRAMING)
+    if len(value) <= room:
+        yield partition, key, value
+        return
+    name, starts = secrets.token_bytes(8), range(0, len(value), room)
+    for number, start in enumerate(starts):
+        part = _HEADER.pack(name, number, len(starts)) + value[start : start + room]
+        yield partition, f"{_PREFIX.decode()}{number}/{key}", part
+
+
+class Joiner:
+    """Puts one partition's messages together, in the order of their first parts."""
+
+    def __init__(self, messages: Iterable[Message]) -> None:
+        self._messages: list[tuple[Message, list[bytes] | None, int]] = []
+        # The parts so far of each message that lacks some, and how many it has in all.
+        self.unfinished: dict[bytes, tuple[list[bytes], int]] = {}
+        for message in messages:
+            if not _is_part(message):
+                self._messages.append((message, None, 0))
+                continue
+            assert message.key and message.value
+            name, number, count = _HEADER.unpack_from(message.value)
+            if not number:
+                self.unfinished[name] = [], count
+                whole = message._replace(key=message.key.split(b"/", 2)[2])
+                self._messages.append((whole, *self.unfinished[name]))
+            self.complete(message)
+
+    def complete(self, message: Message) -> bool:
+        """Returns whether it was the next part of an unfinished message."""
+        if not (_is_part(message) and message.value):
+            return False
+        name, number, count = _HEADER.unpack_from(message.value)
+        if name not in self.unfinished or len(parts := self.unfinished[name][0]) != number:
+            return False
+        parts.append(message.value[_HEADER.size :])
+        if len(parts) == count:
+            del self.unfinished[name]
+        return True
+
+    def messages(self) -> list[Message]:
+        return [
+            message if parts is None else message._replace(value=b"".join(parts))
+            for message, parts, count in self._messages
+            if parts is None or len(parts) == count
+        ]
+
+
+def _is_part(message: Message) -> bool:
+    return bool(message.key and message.key.startswith(_PREFIX))
+
+
+class JoiningReader:
+    """Reads one partition, and on beyond a fetch for the rest of a message that begins in it.
+
+    So the same offsets always give the same messages, wherever a fetch happens to end.
+    """
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    async def fetch(self, wanted: Mapping[int, tuple[int, int]], wait: float) -> Fetch:
+        fetch = await self._reader.fetch(wanted, wait)
+        if not len(fetch.positions) or not any(
+            key.startswith(_PREFIX) for key in fetch.keys.to_pylist()
+        ):
+            return fetch
+        ((partition, mark),) = fetch.marks.items()
+        joiner, position, waited = Joiner(messages_of(fetch)), mark.next, 0
+        while joiner.unfinished and waited < _PATIENCE:
+            further = await self._reader.fetch({partition: (position, NO_STOP)}, 1)
+            if reached := further.marks.get(partition):
+                found = sum(map(joiner.complete, messages_of(further)))
+                waited = 0 if found else waited + (position == reached.end)
+                position = reached.next
+        messages = joiner.messages()
+        return replace(
+            fetch,
+            positions=np.array([partition * NO_STOP + each.offset for each in messages], np.int64),
+            keys=pa.array([each.key for each in messages], pa.large_binary()),
+            content=pa.array([each.value for each in messages], pa.large_binary()),
+            timestamps=None,
+        )
+
+    async def close(self) -> None:
+        await self._reader.close()

@@ -1,0 +1,140 @@
+"""The job's record: what it reads, does and writes, and how a run differs from that.
+
+Another topic behind an input's name is refused, and so is another output topic unless the user
+accepts it. Any other edit that leaves the state its meaning resumes, and is logged.
+"""
+
+import hashlib
+from difflib import SequenceMatcher
+
+from streamjoin.connectors.base import Bookmark, Writer
+from streamjoin.connectors.sink import Sink
+from streamjoin.errors import JobError, RunError
+from streamjoin.runtime.claim import unsigned_topics
+from streamjoin.runtime.context import Context
+from streamjoin.runtime.journal import Json
+from streamjoin.runtime.stats import log, printable
+from streamjoin.runtime.store import Store
+from streamjoin.runtime.task import Task
+
+_TOPIC = "topic "
+_LONGEST_TEXT = 300
+
+
+async def describe(context: Context, stored: Json | None) -> Json:
+    """This run's part of the record. An older record lacks some of it until it is resumed."""
+    binding = context.binding
+    inputs = {
+        name: {
+            "topic": str(topic),
+            "at home": topic.brokers == binding.home,
+            "id": await context.clusters[topic.brokers].topic_id(topic.name)
+            or (stored["inputs"].get(name, {}).get("id", "") if stored else ""),
+        }
+        for name, each in binding.inputs.items()
+        if (topic := each.source.topic)
+    }
+    return {
+        "inputs": inputs,
+        "outputs": {name: _place(sink) for name, sink in binding.outputs.items()},
+        "rejects": _place(binding.rejects),
+        "steps": [f"{node.kind} ({_short(node.text)})" for node in context.job.names],
+        "unsigned": unsigned_topics(stored) if stored else [],
+    }
+
+
+def _place(sink: Sink) -> str:
+    """Without the brokers, whose addresses may change."""
+    if sink.topic:
+        return _TOPIC + sink.topic.name
+    return type(sink).__name__ if type(sink).__str__ is object.__str__ else str(sink)
+
+
+def _short(text: str) -> str:
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    return f"{text[:_LONGEST_TEXT]}… {hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+async def check_record(context: Context, stored: Json | None, *, tell: bool = False) -> None:
+    """Raise if this run may not go on from the stored job. If it may, `tell` what has changed."""
+    if not stored:
+        return
+    name, now = context.job.name, await describe(context, stored)
+    for feed, place in now["inputs"].items():
+        if (was := stored["inputs"].get(feed, {}).get("id")) and was != place["id"]:
+            raise RunError(
+                f"{place['topic']} is not the topic that {name} has been reading: it was deleted "
+                f"and made anew, or this is another cluster (its id was {was}, and is "
+                f"{place['id']}). `streamjoin reset` starts the job over; add --from to pass over "
+                "input that already has its results"
+            )
+    if "outputs" not in stored:
+        return
+    outputs = _output_changes(stored["outputs"], now["outputs"])
+    if _is_redirected(stored["outputs"], now["outputs"]) and not context.options.accept_changes:
+        raise JobError(
+            f"a job named {name} has already read some of this input, and {'; '.join(outputs)}. "
+            "If this is another job, give it its own --name. To send the old one's results there "
+            "from now on, give --accept-changes"
+        )
+    changes = outputs + _step_changes(stored["steps"], now["steps"])
+    if stored["rejects"] != now["rejects"]:
+        changes.append(f"its rejects went to {stored['rejects']}, and now go to {now['rejects']}")
+    if tell and changes:
+        log.warning(
+            "%s goes on from its stored offsets, and has changed: %s. Input that it has read is "
+            "not read again: for that, use another --name or `streamjoin reset`",
+            name,
+            printable("; ".join(changes)),
+        )
+
+
+def _is_redirected(was: Json, now: Json) -> bool:
+    """Whether results that went to a topic now go elsewhere. Adding or removing outputs is not."""
+    if any(was[name].startswith(_TOPIC) and was[name] != now[name] for name in was.keys() & now):
+        return True
+    left, new = set(was.values()) - set(now.values()), set(now.values()) - set(was.values())
+    return bool(new) and any(place.startswith(_TOPIC) for place in left)
+
+
+def _output_changes(was: Json, now: Json) -> list[str]:
+    return [
+        f"its output {name} went to {was.get(name, 'nowhere')}, and now goes to "
+        f"{now.get(name, 'nowhere')}"
+        for name in was | now
+        if was.get(name) != now.get(name)
+    ]
+
+
+def _step_changes(was: list[str], now: list[str]) -> list[str]:
+    changes = []
+    for edit, *ends in SequenceMatcher(None, was, now, autojunk=False).get_opcodes():
+        old, new = ", ".join(was[ends[0] : ends[1]]), ", ".join(now[ends[2] : ends[3]])
+        told = {
+            "replace": f"{old} is now {new}",
+            "delete": f"{old} is gone",
+            "insert": f"{new} is new",
+        }
+        changes += [told[edit]] if edit in told else []
+    return changes
+
+
+async def update_record(context: Context, store: Store, writer: Writer, stored: Json) -> None:
+    if (now := stored | await describe(context, stored)) != stored:
+        await store.write_record(writer, now)
+        await writer.commit()
+
+
+async def confirm_positions(task: Task) -> None:
+    """Raise unless each topic still has what the task last read of it, at the same offsets."""
+    for feed in task.inputs:
+        if topic := feed.source.topic:
+            splits = feed.source.splits
+            bookmarks = {
+                number: Bookmark(each.position, each.epoch)
+                for number, each in feed.partitions.items()
+                # What retention has removed matters only if it is needed, as reading will show.
+                if number not in splits or each.position >= splits[number].first
+            }
+            await task.context.clusters[topic.brokers].confirm(topic.name, bookmarks)
