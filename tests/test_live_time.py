@@ -109,7 +109,7 @@ async def test_the_input_that_is_ahead_waits_and_no_row_is_late(running):
 
 
 @pytest.mark.parametrize("backlog", [False, True])
-async def test_a_device_a_day_ahead_is_rejected_and_makes_no_other_row_late(running, backlog):
+async def test_a_device_a_day_ahead_makes_no_other_row_late(running, backlog):
     start = -50 * 3_600 if backlog else 3_600
     async with running(counting()) as topics:
         for second in range(start, start + 300, 30):
@@ -117,7 +117,8 @@ async def test_a_device_a_day_ahead_is_rejected_and_makes_no_other_row_late(runn
             await topics.send("in", [*ahead, row(second)], timestamp=row(second)["ts"])
             await topics.advance("0s" if backlog else "30s")
         await topics.advance("1h")
-        assert reasons(topics) == ["future"] * 10
+        # In a backlog, such a row cannot be told from one whose producer's clock is slow.
+        assert reasons(topics) == ([] if backlog else ["future"] * 10)
         assert sum(n for _, n in counts(topics)) == 20
 
 

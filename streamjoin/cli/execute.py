@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("streamjoin")
 
 _OF_THE_JOB = ("name", "lateness", "idle", "max_ahead", "timezone")
+# How long a run has to stop; and one that stores a snapshot first.
+_SECONDS_TO_STOP, _SECONDS_TO_STORE = 8, 28
 
 
 def execute(job: "Job", settings: dict[str, Any], **places: Any) -> None:
@@ -39,7 +42,8 @@ def execute(job: "Job", settings: dict[str, Any], **places: Any) -> None:
     worker = job.worker(**places, **given)
     logs.about["job"] = job.name
     if workers == 1:
-        run_until_stopped(lambda: serve(worker), worker.stop)
+        patience = _SECONDS_TO_STORE if worker.context.binding.resumable else _SECONDS_TO_STOP
+        run_until_stopped(lambda: serve(worker), worker.stop, patience)
     elif worker.context.binding.resumable:
         sys.exit(_start_workers(workers, given["parallelism"], worker.address))
     else:
@@ -56,10 +60,18 @@ async def serve(worker: "Worker") -> None:
 
 
 def run_until_stopped(
-    work: Callable[[], Coroutine[Any, Any, None]], stop: Callable[[], object]
+    work: Callable[[], Coroutine[Any, Any, None]],
+    stop: Callable[[], object],
+    patience: float = _SECONDS_TO_STOP,
 ) -> None:
-    """The first SIGINT or SIGTERM calls `stop`, and the second ends the process."""
+    """The first SIGINT or SIGTERM calls `stop`, and the second ends the process.
+
+    So does a stop that outlasts `patience`, as when the log itself is blocked.
+    """
     import asyncio
+
+    watchdog = threading.Timer(patience, os._exit, [1])
+    watchdog.daemon = True
 
     async def watched() -> None:
         loop = asyncio.get_running_loop()
@@ -67,6 +79,7 @@ def run_until_stopped(
         def on_signal(*_: object) -> None:
             for each in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(each, signal.SIG_DFL)
+            watchdog.start()
             loop.call_soon_threadsafe(stop)
 
         for each in (signal.SIGINT, signal.SIGTERM):
@@ -77,7 +90,10 @@ def run_until_stopped(
     gc.freeze()
     # A thread that comes back from a kernel should not wait long for one that reads messages.
     sys.setswitchinterval(0.001)
-    asyncio.run(watched())
+    try:
+        asyncio.run(watched())
+    finally:
+        watchdog.cancel()
 
 
 def _start_workers(count: int, parallelism: int, http: Address | None) -> int:

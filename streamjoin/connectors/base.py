@@ -123,6 +123,9 @@ class Reader(Protocol):
 class Writer(Protocol):
     """What it sends appears at `commit`, all or none, unless it was made without a name."""
 
+    # How long after its first message a transaction is given up.
+    transaction_seconds: int
+
     def pack(self, partitions: Ints, keys: Any, values: Any, limit: int) -> list[Any]:
         """Messages as batches of at most `limit` bytes, for `send`. Safe on any thread.
 

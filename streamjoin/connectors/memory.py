@@ -228,6 +228,8 @@ class MemoryReader:
 
 
 class MemoryWriter:
+    transaction_seconds = 60
+
     def __init__(self, cluster: MemoryCluster, name: str | None) -> None:
         self._cluster, self._name = cluster, name
         self._open: list[_Written] = []

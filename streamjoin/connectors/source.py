@@ -43,6 +43,11 @@ class Request:
         """The columns without which a row is rejected."""
         return [*self.declared.key, *self.declared.time]
 
+    @property
+    def devices_by_message_key(self) -> bool:
+        """A stream's devices are told apart by its key, or without one by their messages' keys."""
+        return bool(self.declared.time) and not self.declared.key
+
     def decoded(self, chunk: Chunk) -> Decoded:
         decoded, readings = chunk.decode(), self.declared.readings
         return json_rows.spread(decoded, readings) if readings else decoded
@@ -64,7 +69,9 @@ class Source(ABC):
     metadata: Collection[str] = ()
     # Each split's positions when the run began.
     splits: Mapping[int, Extent] = {}
-    # Its columns, if it knows them before its rows; and the needed paths that it found in them.
+    # The clock at that moment, if it is unbounded.
+    discovered_at = 0
+    # Its columns, if it knows them before its rows; and the key and time columns found.
     columns: Sequence[str] = ()
     found: Collection[str] = ()
     # Whether it may still raise RestartError.

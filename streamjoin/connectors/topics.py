@@ -71,7 +71,7 @@ class TopicSource(Source):
         self._cluster = await self._clusters.open(self.topic.brokers, stack)
 
     async def discover(self, *, may_restart: bool) -> None:
-        self.splits = await self.extents()
+        self.discovered_at, self.splits = self._cluster.now(), await self.extents()
         if not self.splits:
             raise JobError(f"there is no topic {self.topic.name} at {self.topic.brokers}")
 
@@ -83,6 +83,7 @@ class TopicSource(Source):
 
     async def reader(self) -> Reader:
         keys = self._request.declared.is_table or "_key" in self.metadata
+        keys = keys or self._request.devices_by_message_key
         return await self._cluster.reader(self.topic.name, keys=keys)
 
     def chunk(self, fetch: Fetch) -> Chunk | None:

@@ -20,6 +20,10 @@ class Decoded:
     # The messages that could not be read, by the reason; and those that hold nothing.
     unreadable: Mapping[str, Ints] = field(default_factory=dict)
     blank: Ints = field(default_factory=lambda: np.empty(0, np.int64))
+    # Where rows differ in their columns: those that the rows from a start to a stop have.
+    names_in: Callable[[int, int], list[str]] | None = None
+    # The messages whose columns have other types than those before, and so begin a batch.
+    cuts: Sequence[int] = ()
 
     @staticmethod
     def of(rows: pl.DataFrame) -> "Decoded":
@@ -31,6 +35,9 @@ class Decoded:
 
     def __len__(self) -> int:
         return len(self.message)
+
+    def names_of(self, start: int, stop: int) -> list[str]:
+        return self.names_in(start, stop) if self.names_in else self.names
 
     def take(self, names: Sequence[str], start: int, stop: int) -> pl.DataFrame:
         """Columns that it lacks are null."""

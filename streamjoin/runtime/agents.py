@@ -20,6 +20,7 @@ from streamjoin.runtime.exchange import Received
 from streamjoin.runtime.feeds import AnyFeed
 from streamjoin.runtime.graph import Emitted, Rejected, Watermarks
 from streamjoin.runtime.stats import Counts
+from streamjoin.runtime.step_size import StepSize
 from streamjoin.runtime.task import Step, Task
 
 _FETCHES_IN_HAND = 2
@@ -46,8 +47,8 @@ def pull(emitted: Iterator[Emitted]) -> tuple[list[Emitted], bool]:
 
 
 class Agents:
-    def __init__(self, task: Task, committer: Committer) -> None:
-        self.task, self.committer = task, committer
+    def __init__(self, task: Task, committer: Committer, size: StepSize) -> None:
+        self.task, self.committer, self._size = task, committer, size
         self._queues: dict[AnyFeed, asyncio.Queue[asyncio.Future[Arrival | Received]]] = {
             feed: asyncio.Queue(_FETCHES_IN_HAND) for feed in task.feeds.values()
         }
@@ -86,6 +87,7 @@ class Agents:
                     await self._stepped.wait()
                     continue
                 unread = sum(each.cursor < each.stop for each in partitions.values())
+                wanted = self._size.limited(feed.name, wanted)
                 fetch = await reader.fetch(
                     wanted, _HASTY_SECONDS if len(wanted) < unread else _PATIENT_SECONDS
                 )
@@ -127,7 +129,7 @@ class Agents:
         await self._step(Step(), snapshot=True, last=True)
 
     async def _take(self, feed: AnyFeed, arrival: Arrival | Received) -> None:
-        task, counts = self.task, Counts()
+        task, counts, began = self.task, Counts(), time.monotonic()
         step = task.admit(feed, arrival)
         own = next((each for each in task.inputs if each is feed), None)
         if own and own.reports and isinstance(arrival, Arrival):
@@ -138,6 +140,7 @@ class Agents:
         taken = task.take(step, feed, arrival)
         snapshot = not recorded and feed.finished
         await self._step(step, taken, counts, recorded=recorded, snapshot=snapshot)
+        self._size.took(feed.name, len(arrival.fetch.positions), time.monotonic() - began)
         self._warn_of_columns()
 
     async def _step(

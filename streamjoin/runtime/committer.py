@@ -3,6 +3,10 @@
 Batches are encoded on threads as they come and written in their order. A commit falls only
 between two steps, and no sooner than `commit_seconds` after the last, so a quiet topic is
 answered at once and a busy one in few transactions.
+
+A transaction must not stay open for as long as a step may take, so a step's batches are held back
+until it ends. If they are too many to hold, a job that stores no checkpoint commits them as they
+are. Any other writes on, and gives the step up before its transaction would time out.
 """
 
 import asyncio
@@ -11,7 +15,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from streamjoin.connectors.base import Membership, Writer
 from streamjoin.runtime import exchange
@@ -20,11 +24,14 @@ from streamjoin.runtime.journal import Journal, Json
 from streamjoin.runtime.parts import Envelope
 from streamjoin.runtime.progress import Summary
 from streamjoin.runtime.stats import Counts
+from streamjoin.runtime.step_size import LongStepError
 from streamjoin.runtime.task import Step, Task
 
 _BATCHES_IN_HAND = 6
 _SECONDS_BETWEEN_REPORTS = 1.0
 _LARGE_SNAPSHOT_BYTES = 16 << 20
+# How much of a transaction's time a step may use up, so that a snapshot still fits in the rest.
+_SHARE_OF_TIMEOUT = 0.5
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,11 @@ class Boundary:
     last: bool = False
     ended: bool = False
     snapshot: Awaitable[bytes] | None = None
+
+
+class _Pending(NamedTuple):
+    write: Callable[[], Awaitable[None]]
+    size: int
 
 
 @dataclass
@@ -66,16 +78,22 @@ async def _goes_apart(boundary: Boundary) -> bool:
 
 class Committer:
     def __init__(
-        self, task: Task, writer: Writer | None, log: Journal | None, member: Membership | None
+        self,
+        task: Task,
+        writer: Writer | None,
+        log: Journal | None = None,
+        member: Membership | None = None,
+        held_bytes: int = 0,
     ) -> None:
         self._task, self._writer, self._journal, self._member = task, writer, log, member
         self._context = task.context
         binding = task.context.binding
         self._sinks = {name: sink.within(writer) for name, sink in binding.outputs.items()}
         self._rejects = binding.rejects.within(writer)
-        self._queue: asyncio.Queue[Boundary | Callable[[], Awaitable[None]]] = asyncio.Queue(
-            _BATCHES_IN_HAND
-        )
+        self._queue: asyncio.Queue[Boundary | _Pending] = asyncio.Queue(_BATCHES_IN_HAND)
+        self._held: list[_Pending] = []
+        self._holds = bool(writer) and task.context.options.exactly_once
+        self._most_held, self._held_bytes = held_bytes, 0
         self._open = _Open()
         self._told: Summary | None = None
         self._why: Json = {}
@@ -85,7 +103,12 @@ class Committer:
         self.settled: Boundary | None = None
 
     async def put(self, item: Emitted | Boundary) -> None:
-        await self._queue.put(item if isinstance(item, Boundary) else self.prepare(item))
+        if isinstance(item, Boundary):
+            await self._queue.put(item)
+        else:
+            rows = item.rejects.raw if isinstance(item, Rejected) else item.batch.rows
+            size = int(rows.estimated_size()) if self._holds else 0
+            await self._queue.put(_Pending(self.prepare(item), size))
 
     def prepare(self, item: Emitted) -> Callable[[], Awaitable[None]]:
         """Begin to encode it. Returns what writes it."""
@@ -142,18 +165,50 @@ class Committer:
                         item = await self._queue.get()
             else:
                 item = await self._queue.get()
-            if isinstance(item, Boundary):
+            if isinstance(item, _Pending):
+                item = await self._take(item)
+                if item is None:
+                    continue
+            if item:
+                await self._release()
                 boundary = self._reach(item)
-            elif item:
-                self._open.boundary, self._open.dirty = None, True
-                await item()
-                continue
             assert boundary
             urgent = boundary.last or boundary.snapshot or not (self._open.dirty and self._writer)
             if urgent or item is None or time.monotonic() >= self._commit_due:
                 await self._commit(boundary)
                 if boundary.last:
                     return
+
+    async def _take(self, pending: _Pending) -> Boundary | None:
+        """Returns the end of the step, if it had to write all up to that."""
+        self._held.append(pending)
+        self._held_bytes += pending.size
+        if not (self._holds and self._writer):
+            await self._release()
+            return None
+        if self._held_bytes <= self._most_held:
+            return None
+        if self._open.boundary:
+            await self._commit(self._open.boundary)
+        deadline = time.monotonic() + self._writer.transaction_seconds * _SHARE_OF_TIMEOUT
+        await self._release()
+        if not self._journal:
+            await self._writer.commit()
+            return None
+        with suppress(TimeoutError):
+            while time.monotonic() < deadline:
+                async with asyncio.timeout(deadline - time.monotonic()):
+                    item = await self._queue.get()
+                if isinstance(item, Boundary):
+                    return item
+                await item.write()
+        raise LongStepError("a step made results for longer than a transaction may last")
+
+    async def _release(self) -> None:
+        held, self._held, self._held_bytes = self._held, [], 0
+        for pending in held:
+            self._open.boundary, self._open.dirty = None, True
+            await pending.write()
 
     def _reach(self, boundary: Boundary) -> Boundary:
         self._open.boundary = boundary

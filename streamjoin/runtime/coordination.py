@@ -56,7 +56,9 @@ class Coordinator:
 
     def look(self) -> Summary:
         """What our partitions now are. Unlike `agree`, it runs where they are moved on."""
-        return summarize(self._streams, self._idle, ending=self._ending or self.summary.ended)
+        ending, logs = self._ending or self.summary.ended, [f for f in self._streams if f.unbounded]
+        stops_at = min(feed.source.discovered_at for feed in logs) if self._goal else None
+        return summarize(self._streams, self._idle, ending=ending, stops_at=stops_at)
 
     def agree(self, own: Summary, now: int) -> Watermarks:
         """How far the graph may advance."""
@@ -89,7 +91,12 @@ class Coordinator:
     def _summaries(self) -> list[Summary]:
         if self._tasks == 1:
             return [self.summary]
-        return [self.peers.get(task, Summary()) for task in range(self._tasks)]
+        peers = (self.peers.get(task, Summary()) for task in range(self._tasks))
+        # What a task passed over on the way to another goal may have had rows since.
+        return [
+            replace(each, low=each.floor) if each.goal and each.goal != self._goal else each
+            for each in peers
+        ]
 
     def _round(self) -> int:
         """After round 1 every input row has been sent, and each further one drains a step."""

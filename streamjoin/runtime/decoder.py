@@ -1,7 +1,8 @@
 """From what a reader fetched to a batch: decoding, event time, keys and future stamps."""
 
-from collections.abc import Collection, Generator, Iterable, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -9,7 +10,7 @@ import polars as pl
 from streamjoin.connectors.base import Fetch
 from streamjoin.connectors.source import Request, Source
 from streamjoin.data import columns
-from streamjoin.data.batch import OFFSET_BITS, Batch, Rejects
+from streamjoin.data.batch import Batch, Rejects
 from streamjoin.formats import declared
 from streamjoin.formats.chunks import Chunk
 from streamjoin.formats.decoded import Decoded
@@ -17,7 +18,7 @@ from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Ints
 from streamjoin.operators.join.tables import MESSAGE_KEY
 from streamjoin.runtime.column_check import ColumnCheck, present
-from streamjoin.windows.durations import START
+from streamjoin.runtime.devices import Sightings
 
 _LONGEST_REPEATED = 2_000
 # A batch has a cell for every row and column, however few fields each message had.
@@ -35,11 +36,8 @@ class Arrival:
     skipped: int = 0
     # The columns met, and which of those that the source needs were among them.
     columns: Collection[str] = ()
-    found: Collection[str] = ()
-    # For each partition: the event time that it has reached, and with how many rows.
-    reached: dict[int, tuple[int, int]] = field(default_factory=dict)
-    # The event times of the rows that were not rejected.
-    times: Ints = field(default_factory=lambda: np.empty(0, np.int64))
+    found: set[str] = field(default_factory=set)
+    sightings: Sightings = field(default_factory=Sightings)
 
 
 class Decoder:
@@ -67,28 +65,41 @@ class Decoder:
             raw = json_rows.encode(chunk.decode().rows).cast(pl.Binary)
         if raw is not None:
             self._reject_unreadable(decoded, raw, arrival)
-        names, order = source.columns or decoded.names, self._order(decoded.message, fetch)
-        step = MOST_CELLS // (len(names) + 1)
+        order = self._order(decoded.message, fetch)
+        arrival.rows += len(decoded)
+        arrival.columns = [*decoded.names, *source.metadata]
+        seen: list[Sightings] = []
 
-        def batch(names: Sequence[str], start: int, stop: int, tell: Arrival) -> Batch:
+        def batch(names: Sequence[str], start: int, stop: int, *, first: bool = True) -> Batch:
+            """Only the `first` time that rows are made do they count for the arrival."""
             message, rows = decoded.message[start:stop], decoded.take(names, start, stop)
             own = None if raw is None else _raw_of(rows, message, raw)
             rows, time = self._with_extras(rows, fetch, message), np.zeros(len(rows), np.int64)
+            if first:
+                missing = self._check.missing
+                arrival.found |= {*(present(rows, request.needed) if missing else request.needed)}
             made = Batch(rows, time, order[start:stop], origin=source.origin, raw=own)
-            return _gathering(self._checked(made, message, tell), tell.rejects)
+            made = _gathering(self._checked(made, fetch), arrival.rejects if first else [])
+            if first and request.declared.time:
+                seen.append(self._sightings(made, fetch, message))
+            if not self._has_updates:
+                return made
+            # With the tombstones that lie before the next batch's messages.
+            messages = np.concatenate([[0], decoded.message[1:], [len(fetch.positions)]])
+            return _as_updates(made, fetch, messages[start], messages[stop or -1])
 
-        arrival.rows += len(decoded)
-        arrival.columns = [*decoded.names, *source.metadata]
-        if len(decoded) <= step or self._has_updates or raw is None:
-            arrival.batches = [batch(names, 0, len(decoded), arrival)]
-            return
-        # Validate only the key, time and declared columns first: the others cannot reject a row.
-        validated = json_rows.roots(names, [*request.needed, *request.declared.columns])
-        batch(validated, 0, len(decoded), arrival)
-        arrival.batches = (
-            batch(names, start, min(start + step, len(decoded)), Arrival(fetch))
-            for start in range(0, len(decoded), step)
-        )
+        spans = list(_spans(decoded, source.columns, bounded_size=raw is not None))
+        if len(spans) == 1:
+            arrival.batches = [batch(*spans[0])]
+        else:
+            # Validate only the key, time and declared columns first: no other can reject a row.
+            validated = [*request.needed, *request.declared.columns]
+            for start, stop in _runs(decoded):
+                batch(json_rows.roots(decoded.names, validated), start, stop)
+            arrival.batches = (batch(*span, first=False) for span in spans)
+        if seen:
+            parts = zip(*seen, strict=True)
+            arrival.sightings = Sightings(*map(np.concatenate, parts)) if seen[1:] else seen[0]
 
     def _reject_unreadable(self, decoded: Decoded, raw: pl.Series, arrival: Arrival) -> None:
         arrival.skipped = 0 if self._has_updates else raw.null_count()
@@ -114,11 +125,8 @@ class Decoder:
             rows = rows.with_columns(_timestamp=fetch.timestamps[message])
         return rows
 
-    def _checked(
-        self, batch: Batch, message: Ints, arrival: Arrival
-    ) -> Generator[Rejects, None, Batch]:
-        source, fetch, needed = self._request.declared, arrival.fetch, self._request.needed
-        arrival.found = present(batch.rows, needed) if self._check.missing else needed
+    def _checked(self, batch: Batch, fetch: Fetch) -> Generator[Rejects, None, Batch]:
+        source = self._request.declared
         rows, faults = declared.apply(batch.rows, source.columns)
         if source.time:
             # As it came, since a time that is declared a float would lose digits.
@@ -126,20 +134,58 @@ class Decoder:
             # A column of times has no offsets unless it has a zone, but text must.
             form = "iso" if self._as_text and str(read.form).startswith("datetime") else read.form
             batch, faults = replace(batch, time=read.values, form=form), read.faults | faults
-        if source.time and fetch.timestamps is not None:
-            stamps = fetch.timestamps[message].clip(max=fetch.at // 1_000_000 + 1)
-            limits = np.where(stamps < 0, fetch.at, np.minimum(stamps * 1_000_000, fetch.at))
-            faults["future"] = batch.time > limits + self._max_ahead
-            moved = np.where(
-                np.any(list(faults.values()), axis=0), START, np.minimum(batch.time, limits)
-            )
-            arrival.reached = _highest(batch.order[:, 0] >> OFFSET_BITS, moved)
+        if source.time and self._source.unbounded:
+            # By the clock that the step records: a message's timestamp may be what is wrong.
+            faults["future"] = batch.time > fetch.at + self._max_ahead
         if batch.raw is None and source.columns and any(map(np.any, faults.values())):
             # A reject must show the value that did not fit, not the null that took its place.
             batch = replace(batch, raw=json_rows.encode(batch.rows))
-        batch = yield from replace(batch, rows=rows).keyed(source.key, faults)
-        arrival.times = batch.time
-        return _as_updates(batch, fetch) if self._has_updates else batch
+        return (yield from replace(batch, rows=rows).keyed(source.key, faults))
+
+    def _sightings(self, batch: Batch, fetch: Fetch, message: Ints) -> Sightings:
+        """`message` is of the rows as they were before any was rejected."""
+        if not self._source.unbounded:
+            return Sightings(times=batch.time)
+        message = message if len(message) == len(batch) else _messages(batch, fetch)
+        stamps = np.full(len(batch), -1) if fetch.timestamps is None else fetch.timestamps[message]
+        keys = batch.key
+        if self._request.devices_by_message_key and fetch.keys is not None:
+            keys = pl.Series(fetch.keys)[message]
+        # Should an upgrade change Polars' hash, a stored device is at worst taken for a second one.
+        hashes = np.zeros(len(batch), np.int64) if keys is None else keys.hash().to_numpy()
+        devices, times = hashes.astype(np.int64), np.require(batch.time, requirements=["C", "W"])
+        return Sightings(batch.order[:, 0], times, stamps, devices)
+
+
+def _runs(decoded: Decoded) -> Iterable[tuple[int, int]]:
+    """The stretches of rows whose columns have the same types."""
+    cuts = np.searchsorted(decoded.message, decoded.cuts).tolist() if decoded.cuts else []
+    return list(pairwise(dict.fromkeys([0, *cuts, len(decoded)]))) or [(0, 0)]
+
+
+def _spans(
+    decoded: Decoded, known: Sequence[str], *, bounded_size: bool
+) -> Iterator[tuple[Sequence[str], int, int]]:
+    """Each batch's columns and rows. All have the `known` columns, if there are any."""
+
+    def halved(start: int, stop: int) -> Iterator[tuple[Sequence[str], int, int]]:
+        names, most = known or decoded.names, MOST_CELLS // max(stop - start, 1)
+        if len(names) >= most and not known:
+            names = decoded.names_of(start, stop)
+        if len(names) >= most and bounded_size and stop - start > 1:
+            yield from halved(start, (start + stop) // 2)
+            yield from halved((start + stop) // 2, stop)
+        else:
+            yield names, start, stop
+
+    for start, stop in _runs(decoded):
+        yield from halved(start, stop)
+
+
+def _messages(batch: Batch, fetch: Fetch) -> Ints:
+    """Which of the fetch's messages each row came from."""
+    by_position = np.argsort(fetch.positions, kind="stable")
+    return by_position[np.searchsorted(fetch.positions[by_position], batch.order[:, 0])]
 
 
 def _raw_of(rows: pl.DataFrame, message: Ints, raw: pl.Series) -> pl.Series:
@@ -170,28 +216,17 @@ def _texts(keys: pl.Series) -> pl.Series:
         )
 
 
-def _highest(partitions: Ints, times: Ints) -> dict[int, tuple[int, int]]:
-    if not len(times):
-        return {}
-    starts = np.flatnonzero(np.diff(partitions, prepend=-1))
-    counts, highest = np.diff(starts, append=len(times)), np.maximum.reduceat(times, starts)
-    return dict(
-        zip(
-            partitions[starts].tolist(),
-            zip(highest.tolist(), counts.tolist(), strict=True),
-            strict=True,
-        )
-    )
+def _as_updates(batch: Batch, fetch: Fetch, first: int, last: int) -> Batch:
+    """A table's rows, and the tombstones among messages [first, last), in their order.
 
-
-def _as_updates(batch: Batch, fetch: Fetch) -> Batch:
-    """A table's rows and tombstones in their order, each with the key of its message."""
+    Each has the key of its message.
+    """
     keys = pl.Series(fetch.keys).bin.encode("hex").alias(MESSAGE_KEY)
-    by_position = np.argsort(fetch.positions)
-    message = by_position[np.searchsorted(fetch.positions[by_position], batch.order[:, 0])]
+    message = _messages(batch, fetch)
     # A message without a key stands for its row's join key.
     owners = keys[message].fill_null(batch.key_texts().cast(pl.Binary).bin.encode("hex"))
     deleted = np.flatnonzero((pl.Series(fetch.content).is_null() & keys.is_not_null()).to_numpy())
+    deleted = deleted[(first <= deleted) & (deleted < last)]
     rows = columns.concat([batch.rows.with_columns(owners), keys[deleted].to_frame()])
     order = np.zeros((len(rows), 2), np.int64)
     key = batch.key_texts().extend_constant(None, len(deleted))

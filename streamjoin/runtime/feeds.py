@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from streamjoin.connectors.base import NO_STOP, Extent, Fetch, Reader
-from streamjoin.plan.nodes import Node
+from streamjoin.plan.plan import Plan
 from streamjoin.runtime import exchange
 from streamjoin.runtime.binding import Input, Until
 from streamjoin.runtime.decoder import Arrival, Decoder
@@ -14,7 +14,7 @@ from streamjoin.runtime.graph import Emitted, Graph, Rejected
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.progress import Partition, Partitions
 from streamjoin.runtime.store import Store
-from streamjoin.windows.durations import START
+from streamjoin.windows.durations import START, nanoseconds
 
 _Decoded = TypeVar("_Decoded", Arrival, Received)
 
@@ -70,10 +70,9 @@ class InputFeed(Feed[Arrival]):
     def __init__(
         self,
         name: str,
-        node: Node,
         bound: Input,
         decoder: Decoder,
-        lateness: int,
+        plan: Plan,
         until: Until,
         share: range,
         *,
@@ -82,7 +81,10 @@ class InputFeed(Feed[Arrival]):
         """It reads the partitions in `share`. Only one task `reports` the rows of a table."""
         source = bound.source
         timed = bool(bound.request.declared.time)
-        super().__init__(None if not timed else lateness if source.unbounded else 0)
+        lateness = nanoseconds(plan.lateness, "lateness") if source.unbounded else 0
+        super().__init__(lateness if timed else None)
+        self._idle = nanoseconds(plan.idle, "idle")
+        node = next(node for node, named in plan.names.items() if named == name)
         self.name, self.node, self.input, self.source = name, node, bound, source
         self.decoder, self._share, self.reports = decoder, share, reports
         self.unbounded, self.grows = source.unbounded, source.unbounded and until is Until.STOPPED
@@ -98,6 +100,9 @@ class InputFeed(Feed[Arrival]):
         for number, extent in self.source.splits.items():
             self.place(number, Partition(extent.first))
         super().resume(checkpoint)
+        for partition in self.partitions.values():
+            if partition.spoke_at is None:
+                partition.spoke_at = self.source.discovered_at
 
     @property
     def loading(self) -> bool:
@@ -124,12 +129,13 @@ class InputFeed(Feed[Arrival]):
     def admit(self, arrival: Arrival, watermark: int) -> None:
         fetch = arrival.fetch
         if self.unbounded:
-            self.update(fetch, arrival.reached)
+            self.update(fetch, self.follow(fetch, arrival.sightings, self._idle, watermark))
         else:
             watermark = watermark if self.lateness is not None else START
-            floor = self.source.floor(fetch, arrival.columns, arrival.times, watermark)
-            self.update(fetch, dict.fromkeys(fetch.marks, (floor, arrival.rows)))
+            floor = self.source.floor(fetch, arrival.columns, arrival.sightings.times, watermark)
+            self.update(fetch, fetch.marks)
             for number, mark in fetch.marks.items():
+                self.reach(self.partitions[number], floor, arrival.rows)
                 if mark.next >= mark.end:
                     self.partitions[number].stop = mark.next
         for number in range(fetch.partitions) if self.grows else ():
@@ -163,7 +169,7 @@ class ExchangeFeed(Feed[Received]):
         return exchange.unpack(fetch)
 
     def admit(self, arrival: Received, watermark: int) -> None:
-        self.update(arrival.fetch, {})
+        self.update(arrival.fetch)
 
     def deliver(self, arrival: Received, graph: Graph) -> Iterator[Emitted]:
         for edge, batch in arrival.batches:

@@ -1,7 +1,10 @@
 """How far each partition has got, and from that, the job's watermark.
 
 - A partition's watermark is its event time so far less the lateness. The job's is the lowest.
-- A partition that fetches have shown empty for `idle` stops holding the others back.
+- A partition that fetches have shown silent for `idle` stops holding the others back. Messages
+  that are rejected break no silence, nor do rows behind both the partition and the watermark.
+- A run that only catches up waits out no silence. It passes over a partition that has never had
+  a row, or that has had none since an earlier run read it, at least `idle` ago.
 - Once all are idle, the watermark moves on by the silence, as far as results are pending.
 - Silence of the whole job says nothing of any one partition. So when rows come again, every
   partition has `idle` to deliver its own before it is passed over.
@@ -11,14 +14,16 @@
 """
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from streamjoin.connectors.base import NO_STOP, Fetch
 from streamjoin.data.batch import OFFSET_BITS
+from streamjoin.runtime.devices import Devices, Sightings
 from streamjoin.windows.durations import END, SECOND, START
 
 _IDLENESS_LASTS = 10 * SECOND
@@ -37,10 +42,15 @@ class Partition:
     cursor: int = 0
     end: int = 0
     silence: int = 0
+    # The clock at its last fetch; and the same, if that showed it to have no more rows.
+    looked_at: int = START
     seen_at: int | None = None
     # (watermark, rows) of what it has delivered beyond the job's watermark.
     ahead: deque[tuple[int, int]] = field(default_factory=deque)
     rows_ahead: int = 0
+    devices: Devices = field(default_factory=Devices)
+    # The clock when it last broke its silence.
+    spoke_at: int | None = None
 
     def __post_init__(self) -> None:
         self.cursor = self.end = self.position
@@ -49,13 +59,21 @@ class Partition:
     def finished(self) -> bool:
         return self.position >= self.stop
 
+    def is_passed_over(self, since: int) -> bool:
+        silent = self.spoke_at is not None and self.spoke_at <= since
+        return self.finished and (silent or self.time == START)
+
     def stored(self) -> list[Any]:
-        return [self.position, self.time, {"epoch": self.epoch}]
+        extras = {"epoch": self.epoch, "devices": self.devices, "spoke at": self.spoke_at}
+        return [self.position, self.time, extras]
 
     @staticmethod
     def of(stored: Sequence[Any]) -> "Partition":
         extras = stored[2] if stored[2:] else {}
-        return Partition(stored[0], time=stored[1], epoch=extras.get("epoch", -1))
+        partition = Partition(stored[0], time=stored[1], epoch=extras.get("epoch", -1))
+        partition.devices = Devices(*extras.get("devices", ()))
+        partition.spoke_at = extras.get("spoke at")
+        return partition
 
 
 class Partitions:
@@ -75,27 +93,48 @@ class Partitions:
     def finished(self) -> bool:
         return all(partition.finished for partition in self.partitions.values())
 
-    def update(self, fetch: Fetch, reached: Mapping[int, tuple[int, int]]) -> None:
-        # Transaction markers move the offset on, but break no silence.
-        spoke = np.bincount(
-            fetch.positions >> OFFSET_BITS, minlength=max(fetch.marks, default=0) + 1
-        )
-        for number, (time, rows) in reached.items():
-            partition = self.partitions[number]
-            partition.time = max(partition.time, time)
-            if self.lateness is not None:
-                partition.ahead.append((self.watermark(partition), rows))
-                partition.rows_ahead += rows
+    def reach(self, partition: Partition, time: int, rows: int) -> None:
+        """It has delivered so many more rows, and got to that time."""
+        partition.time = max(partition.time, time)
+        if self.lateness is not None and rows:
+            partition.ahead.append((self.watermark(partition), rows))
+            partition.rows_ahead += rows
+
+    def follow(self, fetch: Fetch, seen: Sightings, idle: int, watermark: int) -> set[int]:
+        """Move the times of a log's partitions on. Returns those that broke their silence."""
+        numbers, spoke = seen.positions >> OFFSET_BITS, set()
+        starts = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(numbers)]
+        spans = {int(numbers[a]): slice(a, b) for a, b in pairwise(starts) if a < b}
+        for number, mark in fetch.marks.items():
+            partition, agreed, count = self.partitions[number], START, 0
+            if number in spans:
+                rows = Sightings(*(column[spans[number]] for column in seen))
+                if rows.times.max() >= min(watermark, partition.time + 1):
+                    spoke.add(number)
+                count = len(rows.times)
+                partition.devices, agreed = partition.devices.after(
+                    rows, fetch.at, idle, self.lateness or 0, at_end=mark.next >= mark.end
+                )
+            if count or mark.next >= mark.end:
+                agreed = max(agreed, partition.devices.unopposed(fetch.at, idle))
+            self.reach(partition, agreed, count)
+        return spoke
+
+    def update(self, fetch: Fetch, spoke: Collection[int] = ()) -> None:
         for number, mark in fetch.marks.items():
             partition = self.partitions[number]
             partition.position, partition.end = mark.next, mark.end
             partition.epoch = fetch.epochs.get(number, partition.epoch)
-            away = partition.seen_at is not None and fetch.in_touch_since > partition.seen_at
-            if spoke[number] or mark.next < mark.end or away:
-                partition.silence = 0
-            elif partition.seen_at is not None:
-                partition.silence += max(fetch.at - partition.seen_at, 0)
+            # Behind a backlog or an open transaction there may be rows, so the count stands still.
+            seen_at = partition.seen_at
             partition.seen_at = fetch.at if mark.next >= mark.end else None
+            if number in spoke:
+                partition.silence, partition.spoke_at = 0, fetch.at
+            elif fetch.in_touch_since > partition.looked_at:
+                partition.silence = 0
+            elif seen_at is not None and partition.seen_at is not None:
+                partition.silence += max(fetch.at - seen_at, 0)
+            partition.looked_at = fetch.at
 
     def wanted(self, pace: int, sharing: int) -> dict[int, tuple[int, int]]:
         """What to fetch, when the job has got to `pace` and has `sharing` partitions in all."""
@@ -141,8 +180,13 @@ class Summary:
         return Summary(**stored | {"goal": goal})
 
 
-def summarize(feeds: Iterable[Partitions], idle: int, *, ending: bool) -> Summary:
-    """If `ending`, a partition that has reached its stop will never have another row."""
+def summarize(
+    feeds: Iterable[Partitions], idle: int, *, ending: bool, stops_at: int | None = None
+) -> Summary:
+    """If `ending`, a partition that has reached its stop will never have another row.
+
+    A run that only catches up gives the clock at which its partitions' stops were their ends.
+    """
     low = floor = pace = silence = at = END
     high, ended = START, ending
     for feed in feeds:
@@ -152,12 +196,14 @@ def summarize(feeds: Iterable[Partitions], idle: int, *, ending: bool) -> Summar
                 continue
             watermark = feed.watermark(partition)
             floor = min(floor, watermark)
-            if partition.silence < idle:
+            if stops_at is not None and partition.is_passed_over(stops_at - idle):
+                continue
+            if partition.silence < idle or partition.seen_at is None:
                 low = min(low, watermark)
                 pace = pace if partition.finished else min(pace, watermark)
             else:
                 high, silence = max(high, watermark), min(silence, partition.silence)
-                at = min(at, partition.seen_at or 0)
+                at = min(at, partition.seen_at)
     return Summary(
         low, floor, pace, *((high, silence) if low == END else (START, END)), ended, at=at
     )

@@ -54,7 +54,7 @@ async def lay_out(context: Context, store: Store) -> bool:
             log.info("Changing the parallelism of %s from %d to %d", plan.name, before, count)
             for task in old:
                 await recover(task, await load(task, store.journal(task.index)))
-            await _drain(old, Committer(old[0], writer, None, None))
+            await _drain(old, Committer(old[0], writer))
         checkpoint = await _checkpoint(context, store, old)
         watermarks, shares = await asyncio.to_thread(_shares, [task.graph for task in old], count)
         totals = Counts()

@@ -108,7 +108,7 @@ class Stats:
         shown = printable(reason)
         advice = f"; {self._advice()}" if reason == "late" else ""
         if reason == "future":
-            advice = "; their time is over --max-ahead beyond the clock or their Kafka timestamp"
+            advice = "; their time is over --max-ahead beyond the clock"
         self.warn(
             reason.partition(":")[0],
             f"Rejecting rows of {source or operator} to {self.rejects_place}: {shown}{advice}",

@@ -78,8 +78,7 @@ class Task:
 
     def _input_feeds(self) -> Iterator[InputFeed]:
         binding, plan = self.context.binding, self.plan
-        nodes = {name: node for node, name in plan.names.items()}
-        lateness, ahead = (nanoseconds(getattr(plan, n), n) for n in ("lateness", "max_ahead"))
+        ahead = nanoseconds(plan.max_ahead, "max_ahead")
         as_text = any(sink.as_text for sink in binding.outputs.values())
         for turn, (name, request) in enumerate(requests(plan, self.context.options).items()):
             bound = binding.inputs[name]
@@ -88,9 +87,7 @@ class Task:
             first, stride = (0, 1) if bound.is_table else (self.index - turn, self.count)
             share = range(first % stride, END, stride)
             reports = not (bound.is_table and self.index)
-            yield InputFeed(
-                name, nodes[name], bound, decoder, lateness, binding.until, share, reports=reports
-            )
+            yield InputFeed(name, bound, decoder, plan, binding.until, share, reports=reports)
 
     def wanted(self, feed: AnyFeed) -> dict[int, tuple[int, int]]:
         sharing = sum(len(each.partitions) for each in self.streams) or 1

@@ -5,8 +5,15 @@ import hashlib
 import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import NamedTuple
 
-from streamjoin.connectors.base import FencedError, InterruptionError, LostInputError, Membership
+from streamjoin.connectors.base import (
+    FencedError,
+    InterruptionError,
+    LostInputError,
+    Membership,
+    Writer,
+)
 from streamjoin.errors import JobError, RestartError, RunError
 from streamjoin.runtime.agents import Agents
 from streamjoin.runtime.binding import Until
@@ -20,14 +27,25 @@ from streamjoin.runtime.record import check_record, update_record
 from streamjoin.runtime.recovery import check_ended, load, recover, reload_tables
 from streamjoin.runtime.rescale import lay_out
 from streamjoin.runtime.stats import Counts, log
+from streamjoin.runtime.step_size import LongStepError, StepSize
 from streamjoin.runtime.store import Store, open_transaction
 from streamjoin.runtime.task import Task
 
 _RETRY_SECONDS = 0.2
 # How long a task that is told to stop may take over its snapshot. Without one, it recovers.
 _GRACE_SECONDS = 20
+# The same for a task that stores nothing, and has only the results in hand to write.
+_SHORT_GRACE_SECONDS = 3
 # Steps that call a function of the user's, which may have effects that must not be repeated.
 _CALLING = ("map_batches", "map_rows", "apply")
+
+
+class _Started(NamedTuple):
+    task: Task
+    writer: Writer | None
+    journal: Journal | None = None
+    # Whether the task differs from what its journal would give.
+    changed: bool = False
 
 
 @asynccontextmanager
@@ -70,6 +88,7 @@ class Worker:
         self._stopping = asyncio.Event()
         self._store: Store | None = None
         self._made_the_job = False
+        self._calls = any(node.kind in _CALLING for node in context.job.names)
         # Whether its sources and sinks are open.
         self.opened = False
 
@@ -103,8 +122,7 @@ class Worker:
 
     async def _open(self, stack: AsyncExitStack) -> Membership | None:
         context, binding = self.context, self.context.binding
-        calls = any(node.kind in _CALLING for node in context.job.names)
-        await binding.open(stack, repeatable=not (calls or context.stats.listeners))
+        await binding.open(stack, repeatable=not (self._calls or context.stats.listeners))
         self.opened = True
         if not (binding.resumable and binding.home):
             return None
@@ -171,7 +189,9 @@ class Worker:
             else:
                 self._running[index].cancel()
         if ending:
-            await asyncio.wait(ending, timeout=_GRACE_SECONDS)
+            grace = _GRACE_SECONDS if self._store else _SHORT_GRACE_SECONDS
+            if (await asyncio.wait(ending, timeout=grace))[1] and not self._store:
+                log.warning("Stopping with results unwritten, after waiting %d s for them", grace)
         for index in indexes:
             task = self._running.pop(index)
             task.cancel()
@@ -196,13 +216,16 @@ class Worker:
 
     async def _supervise(self, index: int, member: Membership | None) -> bool:
         """Run a task, again after each interruption. Returns whether it came to its end."""
+        size = StepSize(cautious=self._calls)
         while True:
             agents = None
             try:
                 async with AsyncExitStack() as stack:
-                    agents, changed = await (
-                        self._resume(index, member, stack) if member else self._start(stack)
+                    task, writer, own, changed = await (
+                        self._resume(index, stack) if member else self._start(stack)
                     )
+                    committer = Committer(task, writer, own, member, size.held_bytes)
+                    agents = Agents(task, committer, size)
                     self.working[index] = agents
                     await agents.run(snapshot_first=changed)
                     return agents.task.done
@@ -225,6 +248,13 @@ class Worker:
                     log.warning("Task %d was fenced: %s", index, error)
                     member.resign(index)
                     return False
+                if isinstance(error, LongStepError):
+                    if size.held_bytes > self.context.max_state:
+                        raise RunError(
+                            f"{error}, and they do not fit in --max-state: allow more, or make "
+                            "fewer results of one row"
+                        ) from None
+                    size.overran()
                 log.warning("Task %d goes back to its last commit: %s", index, error)
                 self.context.stats.set_back(index, str(error))
             finally:
@@ -233,7 +263,7 @@ class Worker:
                     self.context.stats.tasks.pop(index, None)
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _start(self, stack: AsyncExitStack) -> tuple[Agents, bool]:
+    async def _start(self, stack: AsyncExitStack) -> _Started:
         """The one task of a job that stores nothing."""
         context, options = self.context, self.context.options
         task, writer = Task(context, context.plan_for(None)), None
@@ -245,12 +275,9 @@ class Worker:
         for feed in task.inputs:
             for number, start in (await feed.input.starts(options.start)).items():
                 feed.place(number, Partition(start))
-        return Agents(task, Committer(task, writer, None, None)), False
+        return _Started(task, writer)
 
-    async def _resume(
-        self, index: int, member: Membership, stack: AsyncExitStack
-    ) -> tuple[Agents, bool]:
-        """Also returns whether the task differs from what its journal would give."""
+    async def _resume(self, index: int, stack: AsyncExitStack) -> _Started:
         context, store, count = self.context, self._store, self.context.options.parallelism
         assert store
         while not (record := await store.record()) or record["tasks"] != count:
@@ -272,4 +299,4 @@ class Worker:
             await check_ended(task, history)
         if not index:
             await update_record(context, store, writer, record)
-        return Agents(task, Committer(task, writer, own, member)), changed
+        return _Started(task, writer, own, changed)

@@ -13,6 +13,7 @@ from pathlib import Path
 import polars as pl
 import pyarrow as pa
 
+from streamjoin.connectors.files.blocking import unbuffered
 from streamjoin.connectors.locations import STANDARD
 from streamjoin.data.batch import OFFSET_BITS
 from streamjoin.errors import JobError, RunError
@@ -101,7 +102,8 @@ def _on_disk(path: Path, cleanup: ExitStack) -> Path:
         if path.is_file():
             return path
     copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), path.name)
-    with copy.open("wb") as out, sys.stdin.buffer if path == STANDARD else path.open("rb") as pipe:
+    pipe = unbuffered(sys.stdin.buffer) if path == STANDARD else path.open("rb", 0)
+    with pipe, copy.open("wb") as out:
         shutil.copyfileobj(pipe, out, 1 << 20)
     return copy
 

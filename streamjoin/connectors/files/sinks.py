@@ -14,6 +14,7 @@ import polars as pl
 import pyarrow as pa
 
 from streamjoin.connectors.files import opening
+from streamjoin.connectors.files.blocking import abandonable, unbuffered
 from streamjoin.connectors.sink import Encoded, Sink
 from streamjoin.data import columns
 from streamjoin.errors import JobError, RunError
@@ -37,13 +38,13 @@ class StreamSink(Sink):
         return Encoded(json_rows.encode_lines(rows))
 
     async def write(self, content: Any) -> None:
-        await asyncio.to_thread(self._write, content)
+        await abandonable(self._write, content)
 
     def _write(self, content: Any) -> None:
         with _explained(self._name):
-            # With PYTHONUNBUFFERED, standard output may take only a part.
+            self._stream.flush()
             while len(content):
-                content = content[self._stream.write(content) or 0 :]
+                content = content[unbuffered(self._stream).write(content) or 0 :]
             self._stream.flush()
 
 
@@ -60,7 +61,7 @@ class AppendingSink(StreamSink):
 
     async def open(self, stack: AsyncExitStack, partitions: int | None) -> None:
         try:
-            self._stream = stack.enter_context(self._path.open("ab"))
+            self._stream = stack.enter_context(await abandonable(self._path.open, "ab", 0))
         except OSError as error:
             raise JobError(f"cannot write {self}: {error.strerror}") from None
 

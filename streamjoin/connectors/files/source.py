@@ -15,14 +15,14 @@ import polars as pl
 
 from streamjoin.connectors.base import NO_STOP, Extent, Fetch, Mark, Reader
 from streamjoin.connectors.files import opening
+from streamjoin.connectors.files.blocking import abandonable
 from streamjoin.connectors.files.opening import Files, Read
 from streamjoin.connectors.files.survey import survey
 from streamjoin.connectors.source import Request, Source
 from streamjoin.data.batch import Origin
-from streamjoin.errors import JobError, RestartError
+from streamjoin.errors import RestartError
 from streamjoin.formats import chunks
 from streamjoin.formats.chunks import Chunk
-from streamjoin.formats.json import json_scan
 from streamjoin.kernels.arrays import Ints
 from streamjoin.windows.durations import END, START
 
@@ -77,8 +77,6 @@ class _Chunked(Source):
         self.columns, self.found, self._floors = await survey(
             self._files.read, self._request, may_guess=may_guess
         )
-        if len(self.columns) > json_scan.MOST_COLUMNS:
-            raise JobError(f"{declared.name} has more than {json_scan.MOST_COLUMNS} columns")
         self.provisional = not self._floors
         end = NO_STOP if self.provisional else len(self._floors) - 1
         self.splits = {0: Extent(0, end, end)}
@@ -133,4 +131,4 @@ class FileSource(_Chunked):
 
     async def open(self, stack: AsyncExitStack) -> None:
         cleanup, reading = stack.enter_context(ExitStack()), self._request.reading
-        self._files = await asyncio.to_thread(opening.open_files, self._paths, reading, cleanup)
+        self._files = await abandonable(opening.open_files, self._paths, reading, cleanup)

@@ -9,15 +9,16 @@ from typing import NamedTuple
 from streamjoin.connectors.files.opening import Read
 from streamjoin.connectors.source import Request
 from streamjoin.formats.chunks import Chunk
-from streamjoin.formats.json import json_rows
+from streamjoin.formats.json import json_rows, json_scan
 from streamjoin.windows.durations import END, START
 
 _CHUNKS_IN_HAND = 2
 
 
 class Survey(NamedTuple):
+    # Empty if they are too many for every row to be given them all.
     columns: Sequence[str]
-    # With the paths into them, such as `device.id`, that the job needs and that were there.
+    # The key and time columns that were there, which may be paths such as `device.id`.
     found: Collection[str]
     # For each chunk, the earliest time in it or after it; and then END. Empty in a guess.
     floors: Sequence[int]
@@ -49,21 +50,35 @@ async def survey(read: Read, request: Request, *, may_guess: bool) -> Survey:
     paths = [*declared.time, *(name for name in declared.key if "." in name)]
     outer = [*paths, *filter(None, [declared.readings])]
     chunks = read({name[:end] for name in outer for end in range(len(name) + 1)})
-    seen: list[_Sighting] = []
+    columns: dict[str, None] = {}
+    found: set[str] = set()
+    earliest: list[int] = []
     working: deque[asyncio.Future[_Sighting]] = deque()
+
+    async def note() -> bool:
+        """Returns whether the chunk was in order."""
+        sighting = await working.popleft()
+        if len(columns) <= json_scan.MOST_COLUMNS:
+            columns.update(dict.fromkeys(sighting.columns))
+        found.update({*request.needed} & {*sighting.columns, *sighting.paths})
+        earliest.append(sighting.earliest)
+        return sighting.in_order
+
     guessing, loop = False, asyncio.get_running_loop()
     try:
         while not guessing and (chunk := await asyncio.to_thread(next, chunks, None)):
             working.append(loop.run_in_executor(None, _look, chunk, request, paths))
             if len(working) > _CHUNKS_IN_HAND:
-                seen.append(last := await working.popleft())
-                guessing = may_guess and len(seen) == 1 and last.in_order
-                guessing = guessing and {*request.needed} <= {*last.columns, *last.paths}
-        seen += [await each for each in working]
+                guessing = await note() and may_guess and found == {*request.needed}
+                may_guess = False
+        while working:
+            await note()
     finally:
         for each in working:
             each.cancel()
-    columns = list({name: None for each in seen for name in each.columns})
-    found = {*columns, *(path for each in seen for path in each.paths)}
-    backwards = accumulate([END, *(each.earliest for each in reversed(seen))], min)
-    return Survey(columns, found, () if guessing else list(backwards)[::-1])
+    floors = list(accumulate([END, *reversed(earliest)], min))[::-1]
+    if len(columns) > json_scan.MOST_COLUMNS:
+        return (
+            await survey(read, request, may_guess=False) if guessing else Survey((), found, floors)
+        )
+    return Survey(list(columns), found, () if guessing else floors)

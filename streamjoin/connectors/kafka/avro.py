@@ -1,11 +1,11 @@
-"""Avro on topics: a reader that hands on JSON, and a sink."""
+"""Avro on topics: a source that hands on JSON with its types, and a sink."""
 
 import asyncio
 import json
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,9 @@ from streamjoin.connectors.source import Request
 from streamjoin.connectors.topics import Clusters, TopicSink, TopicSource
 from streamjoin.data.batch import Origin, Rejects
 from streamjoin.errors import RunError
-from streamjoin.formats.avro import avro_rows
+from streamjoin.formats.avro import avro_rows, avro_types
 from streamjoin.formats.avro.avro_rows import FRAME_BYTES, MAGIC, Fields
+from streamjoin.formats.chunks import Chunk
 from streamjoin.formats.json import json_rows
 
 # By the bytes that frame a message. None for a schema that the registry does not have.
@@ -53,12 +54,23 @@ class Avro:
             await self._registry.close()
 
 
+@dataclass(frozen=True)
+class _TypedFetch(Fetch):
+    runs: avro_types.Runs = ()
+
+
 class AvroSource(TopicSource):
     registry: Registry | None = None
     schema: Any = None
 
     async def reader(self) -> Reader:
         return AvroReader(await super().reader(), self.origin, self.registry, self.schema)
+
+    def chunk(self, fetch: Fetch) -> Chunk | None:
+        chunk = super().chunk(fetch)
+        if not (chunk and isinstance(fetch, _TypedFetch)):
+            return chunk
+        return replace(chunk, decode=lambda: avro_types.typed(chunk.decode(), fetch.runs))
 
 
 class AvroReader:
@@ -89,14 +101,24 @@ class AvroReader:
     def _as_json(self, fetch: Fetch, schemas: _Schemas) -> Fetch:
         values, faults = fetch.content.to_pylist(), defaultdict(list)
         framing = 0 if self._bare else FRAME_BYTES
+        types = {
+            frame: avro_types.of(each.schema)
+            for frame, each in schemas.items()
+            if each and each.kind == "AVRO"
+        }
+        runs, count = avro_types.RunFinder(), 0
         for i, value in enumerate(values):
             if value is not None and value[:framing] in schemas:
                 read = _read(value[framing:], schemas[value[:framing]])
                 if isinstance(read, str):
                     faults[read].append(i)
-                else:
-                    values[i] = read
+                    continue
+                values[i] = read
+            if value is not None:
+                runs.add(count, types.get(value[:framing]))
+            count += 1
         fetch = replace(fetch, content=pa.array(values, pa.large_binary()))
+        fetch = _TypedFetch(**vars(fetch), runs=runs.runs)
         if not faults:
             return fetch
         raw, kept = pl.Series(fetch.content), np.ones(len(values), np.bool_)

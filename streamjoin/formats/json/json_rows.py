@@ -26,16 +26,21 @@ def decode(offsets: Ints, data: Bytes) -> Decoded:
         (json_scan.occurrences(data, offsets, ord(":")), len(json_scan.CELL_FIELDS)), np.int64
     )
     message = np.empty(json_scan.occurrences(data, offsets, ord("{")), np.int64)
-    spans = np.zeros((json_scan.MOST_COLUMNS + 1, len(json_scan.NAME_FIELDS)), np.int64)
     faults = np.zeros(len(offsets) - 1, np.int64)
-    rows, named, count = json_scan.scan(data, offsets, spans, cells, message, faults)
-    spelt = [_name(data[at : at + length].tobytes()) for at, length, *_ in spans[:named].tolist()]
+    spelt, rows, count = _scan(data, offsets, cells, message, faults)
+
+    def cells_of(start: int, stop: int) -> Ints:
+        row_of = cells[:count, json_scan.CELL_ROW]
+        return cells[bisect_left(row_of, start) : bisect_left(row_of, stop)]
+
+    def names_in(start: int, stop: int) -> list[str]:
+        found = np.unique(cells_of(start, stop)[:, json_scan.CELL_COLUMN]).tolist()
+        return [name for name in dict.fromkeys(spelt[i] for i in found) if name != _FAUST]
 
     def make(names: Sequence[str], start: int, stop: int) -> list[pl.Series]:
         slots, length = {name: i for i, name in enumerate(names)}, stop - start
         slot_of = np.array([slots[n] * length if n in slots else -1 for n in spelt], np.int64)
-        row_of = cells[:count, json_scan.CELL_ROW]
-        some = cells[bisect_left(row_of, start) : bisect_left(row_of, stop)]
+        some = cells_of(start, stop)
         size = some[-1, json_scan.CELL_END] - some[0, json_scan.CELL_START] if len(some) else 0
         place = partial(json_scan.place, data, some, slot_of, start)
         values = columns.placed(len(names) * length, int(size) * 4 // 3 + 1, place)
@@ -51,7 +56,31 @@ def decode(offsets: Ints, data: Bytes) -> Decoded:
             for fault in np.unique(faults[faults < 0]).tolist()
         },
         np.flatnonzero(faults == json_scan.BLANK),
+        names_in,
     )
+
+
+def _scan(
+    data: Bytes, offsets: Ints, cells: Ints, message: Ints, faults: Ints
+) -> tuple[list[str], int, int]:
+    """Returns the name of each column number, and how many rows and cells there are.
+
+    The limit on columns is each message's own, so the kernel starts afresh when its names are full.
+    """
+    spelt: list[str] = []
+    first = rows = count = 0
+    while first < len(faults):
+        spans = np.zeros((json_scan.MOST_COLUMNS + 1, len(json_scan.NAME_FIELDS)), np.int64)
+        read, new_rows, named, new_cells = json_scan.scan(
+            data, offsets[first:], spans, cells[count:], message[rows:], faults[first:]
+        )
+        if first:
+            message[rows : rows + new_rows] += first
+            cells[count : count + new_cells, json_scan.CELL_ROW] += rows
+            cells[count : count + new_cells, json_scan.CELL_COLUMN] += len(spelt)
+        spelt += (_name(data[at : at + size].tobytes()) for at, size, *_ in spans[:named].tolist())
+        first, rows, count = first + read, rows + new_rows, count + new_cells
+    return spelt, rows, count
 
 
 def _without_faust(column: pl.Series) -> pl.Series:
@@ -76,15 +105,26 @@ def spread(outer: Decoded, field: str) -> Decoded:
         faulty = np.concatenate(list(inner.unreadable.values()))
         unreadable[f"not an array of objects: {field}"] = outer.message[np.sort(faulty)]
 
+    def owners(start: int, stop: int) -> tuple[int, int]:
+        return (
+            (int(inner.message[start]), int(inner.message[stop - 1]) + 1)
+            if start < stop
+            else (0, 0)
+        )
+
+    def merged(shared: Sequence[str], own: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys([*(name for name in shared if name != field), *own]))
+
+    def names_in(start: int, stop: int) -> list[str]:
+        return merged(outer.names_of(*owners(start, stop)), inner.names_of(start, stop))
+
     def make(names: Sequence[str], start: int, stop: int) -> list[pl.Series]:
-        owner = inner.message[start:stop]
-        first, last = (int(owner[0]), int(owner[-1]) + 1) if len(owner) else (0, 0)
+        owner, (first, last) = inner.message[start:stop], owners(start, stop)
         shared, own = outer.take(names, first, last), inner.take(names, start, stop)
         return [_either(own[name], shared[name].gather(owner - first)) for name in names]
 
-    shared_names = [name for name in outer.names if name != field]
-    names = list(dict.fromkeys(shared_names + inner.names))
-    return Decoded(names, outer.message[inner.message], make, unreadable, outer.blank)
+    names, message = merged(outer.names, inner.names), outer.message[inner.message]
+    return Decoded(names, message, make, unreadable, outer.blank, names_in, outer.cuts)
 
 
 def roots(names: Iterable[str], paths: Collection[str]) -> list[str]:

@@ -230,8 +230,12 @@ def occurrences(data: Bytes, offsets: Ints, byte: int) -> int:
 @kernel
 def scan(
     data: Bytes, offsets: Ints, names: Ints, cells: Ints, message_of: Ints, faults: Ints
-) -> tuple[int, int, int]:
-    """Each message is an object, or an array of them. Returns how many rows, names and cells."""
+) -> tuple[int, int, int, int]:
+    """Each message is an object, or an array of them.
+
+    It stops before a message that has no room in `names` because of those before it. Returns how
+    many messages, rows, names and cells it got through.
+    """
     rows = named = count = 0
     for message in range(len(offsets) - 1):
         end = offsets[message + 1]
@@ -259,6 +263,8 @@ def scan(
                 if at < end and byte_at(data, at) == _CLOSE_ARRAY
                 else NOT_JSON
             )
+        if at == TOO_WIDE and before[1]:
+            return message, before[0], before[1], before[2]
         if at != end:
             start = offsets[message]
             framed = end - start > 5 and not byte_at(data, start) | byte_at(data, start + 1)
@@ -267,7 +273,7 @@ def scan(
             for column in range(named if named > before[1] else 0):
                 names[column, LEAD_LENGTH] = names[MOST_COLUMNS, LEAD_LENGTH] = 0
             rows, named, count = before
-    return rows, named, count
+    return len(offsets) - 1, rows, named, count
 
 
 @kernel
