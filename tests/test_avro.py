@@ -13,9 +13,11 @@ from confluent_kafka.schema_registry import Schema, SchemaReference, SchemaRegis
 from confluent_kafka.schema_registry import topic_subject_name_strategy as by_topic
 from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
+from polars.testing import assert_frame_equal
 
 import streamjoin as sj
 from streamjoin.connectors.kafka import registry as client
+from streamjoin.runtime.graph import Graph
 from tests.reading import run, write
 from tests.registry import PASSWORD, USER, Registry
 from tests.support import T, consume, create_topic, messages, produce, producer, write_jsonl
@@ -203,3 +205,32 @@ def test_results_are_split_to_fit_the_brokers_batches(broker, unique):
     assert consume(broker, unique) == rows[:7] + rows[8:]
     [reject] = consume(broker, f"{unique}.rejects")
     assert (reject["reason"].partition(":")[0], json.loads(reject["raw"])) == ("too large", rows[7])
+
+
+def test_avros_types_are_final_beside_other_schemas_and_json(broker, registry, unique):
+    typed = record(a="string", b=["null", "string"], n="long", x="double", on="boolean")
+    first = {"a": "12", "b": "NA", "n": 2**63 - 1, "x": 21.0, "on": True}
+    sent = serialized(registry, unique, typed, [first, first | {"b": None}])
+    sent += serialized(
+        registry, unique, record("Wider", a="string", more="int"), [{"a": "", "more": 1}]
+    )
+    sent += [
+        b"\0\0\0\1\0",
+        None,
+        *serialized(registry, unique, record("Other", a="long"), [{"a": 12}]),
+    ]
+    given, batches = create_topic(broker, unique), []
+    produce(broker, unique, [*sent, {"a": "12"}, {"a": 1}, sent[0]])
+
+    job = sj.Job("j", {"out": sj.source("in")})
+    with pytest.MonkeyPatch.context() as patched:
+        push = Graph.push
+        patched.setattr(Graph, "push", lambda *given: batches.append(given[2].rows) or push(*given))
+        job.run(inputs={"in": given}, until_end=True, schema_registry=registry.url)
+    assert [(rows["a"].dtype, value) for rows in batches for value in rows["a"]] == [
+        *((pl.String, text) for text in ("12", "12", "")),
+        (pl.Int64, 12),
+        *((pl.Binary, text) for text in (b'"12"', b"1")),
+        (pl.String, "12"),
+    ]
+    assert_frame_equal(batches[0].select(*first).head(1), pl.DataFrame([first]))

@@ -174,6 +174,7 @@ class FrameSink(Sink):
     def __init__(self, empty: pl.DataFrame | None = None) -> None:
         """`empty` is its frame if it gets no rows."""
         self._frames: list[pl.DataFrame] = []
+        self._whole = self._committed = False
         self._empty = pl.DataFrame() if empty is None else empty
 
     def __str__(self) -> str:
@@ -185,8 +186,16 @@ class FrameSink(Sink):
     async def write(self, content: Any) -> None:
         self._frames.append(content)
 
+    async def prepare(self, *, ended: bool) -> None:
+        self._whole = ended
+
+    async def commit(self) -> None:
+        self._committed = self._whole
+
     def discard(self) -> None:
         self._frames.clear()
 
     def frame(self) -> pl.DataFrame:
-        return columns.plain(columns.concat(self._frames)) if self._frames else self._empty
+        if not (self._committed and self._frames):
+            return self._empty
+        return columns.plain(columns.concat(self._frames))
