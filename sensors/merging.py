@@ -6,13 +6,14 @@ Frames have the columns `array`, `instant`, `sensor` and `value`, which may be n
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import polars as pl
 
 from streamjoin.errors import JobError, is_number
 
-ORDERS = ("reduce-merge", "merge-reduce", "reduce-normalize-merge", "normalize-merge-reduce")
-MERGES = ("mean", "median", "weighted", "min", "max")
+Order = Literal["reduce-merge", "merge-reduce", "reduce-normalize-merge", "normalize-merge-reduce"]
+Method = Literal["mean", "median", "weighted", "min", "max"]
 
 _TOGETHER = ("array", "instant")
 # Scales the median absolute deviation to the standard deviation of normal noise.
@@ -21,7 +22,7 @@ _NORMAL = 1.4826
 
 @dataclass(frozen=True)
 class Merging:
-    method: str = "mean"
+    method: Method = "mean"
     weights: Mapping[str, float] | None = None
     # A sensor is left out if it is further from its array's median than this many deviations,
     # and than the tolerance.
@@ -29,10 +30,6 @@ class Merging:
     tolerance: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.method not in MERGES:
-            raise JobError(f"merge is one of {', '.join(MERGES)}, not {self.method!r}")
-        if not isinstance(self.weights, Mapping | None):
-            raise JobError(f'weights are by sensor, as in {{"wall": 2}}, not {self.weights!r}')
         if (self.method == "weighted") != bool(self.weights):
             raise JobError("the merge `weighted` needs weights, and no other takes them")
         for sensor, weight in (self.weights or {}).items():

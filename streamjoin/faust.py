@@ -16,7 +16,7 @@ from streamjoin.api.stream import Names, Stream
 from streamjoin.connectors.kafka.security import Credentials
 from streamjoin.connectors.locations import Topic
 from streamjoin.errors import JobError
-from streamjoin.plan.nodes import Node, in_order
+from streamjoin.plan.nodes import Node
 
 __all__ = ["host", "source", "table"]
 
@@ -83,7 +83,7 @@ async def _bound(app: Any, job: Job, options: Mapping[str, Any]) -> dict[str, An
     if job.name == conf.id:
         raise JobError(f"the job and the Faust app are both {job.name}, and would share a group")
     brokers = ",".join(driver.server_list(conf.broker_consumer, driver.Transport.default_port))
-    nodes = in_order(stream.node for stream in job.outputs.values())
+    nodes = job.plan.names
     topics = [_topics[node] for node in nodes if node in _topics]
 
     def place(given: Any) -> Any:

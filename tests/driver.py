@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -12,6 +13,9 @@ from streamjoin.data import columns
 from streamjoin.data.batch import Batch
 from streamjoin.formats import python_rows
 from streamjoin.formats.json import json_rows
+from streamjoin.operators.keying import keyed
+from streamjoin.operators.projection import Projection
+from streamjoin.plan.optimiser import optimise
 from streamjoin.runtime import journal
 from streamjoin.runtime.graph import Graph, Result
 from streamjoin.state import checkpoint
@@ -37,14 +41,15 @@ def readings(rng, count, keys=3, span=60, step=1_000, missing=0.15):
     ]
 
 
-def batch_of(source, numbered):
+def batch_of(plan, node, numbered):
     texts = pl.Series([json.dumps(row).encode() for _, row in numbered], dtype=pl.Binary)
     rows = json_rows.decode(*columns.buffers(texts)).rows
     time = np.array([row["ts"] * MS for _, row in numbered], np.int64)
     order = np.array([(n, 0) for n, _ in numbered], np.int64).reshape(-1, 2)
-    with pytest.raises(StopIteration) as keyed:
-        next(Batch(rows, time, order, form="ms").keyed(source.key))
-    return keyed.value.value
+    with pytest.raises(StopIteration) as done:
+        next(keyed(Batch(rows, time, order, form="ms"), node.key, plan.key_text))
+    batch = done.value.value
+    return replace(batch, rows=Projection(plan.demands[node]).typed(batch.rows))
 
 
 def budget_for(seed):
@@ -69,10 +74,11 @@ def restored(old, new):
     return new
 
 
-def drive(job, inputs, seed, restores=0.3):
+def drive(job, inputs, seed, restores=0.3, rejects=None):
     """Each output's rows. The watermark is as high as it can be with no row late."""
+    plan = optimise(job.plan, resumes=False)
     rng, budget = random.Random(seed), budget_for(seed)
-    graph = Graph(job.plan, budget, bounded=True)
+    graph = Graph(plan, budget, bounded=True)
     disorder, largest = rng.choice([0, 3_000, 10**12]), rng.choice([1, 5, 30, 1_000])
     nodes = [node for node in graph.names if node.source]
     queues = {
@@ -86,17 +92,20 @@ def drive(job, inputs, seed, restores=0.3):
 
     def collect(emitted):
         for each in emitted:
+            if rejects is not None and not isinstance(each, Result):
+                rejects.extend(each.rejects.rows(each.operator).to_dicts())
+                continue
             assert isinstance(each, Result), each.rejects.rows(each.operator).to_dicts()
             outputs[each.output] += python_rows.to_dicts(each.batch.rows)
 
     # As a file does, every input tells its columns first.
     for node, queue in queues.items():
         if queue:
-            collect(graph.push(node, batch_of(node.source, queue[:1]).slice(0, 0)))
+            collect(graph.push(node, batch_of(plan, node, queue[:1]).slice(0, 0)))
     watermark = START
     while waiting := [node for node in nodes if queues[node]]:
         node, size = rng.choice(waiting), rng.randint(1, largest)
-        collect(graph.push(node, batch_of(node.source, queues[node][:size])))
+        collect(graph.push(node, batch_of(plan, node, queues[node][:size])))
         del queues[node][:size]
         if rng.random() < 0.8:
             watermark = min(
@@ -104,7 +113,7 @@ def drive(job, inputs, seed, restores=0.3):
             )
         collect(graph.advance(watermark))
         if rng.random() < restores and budget.checkpointed:
-            graph = restored(graph, Graph(job.plan, budget, bounded=True))
+            graph = restored(graph, Graph(plan, budget, bounded=True))
     collect(graph.advance(END))
     return outputs
 

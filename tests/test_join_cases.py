@@ -58,7 +58,7 @@ def test_tuple_windows_count_by_key_or_by_stream():
 
 def fed(graph, name, rows):
     (node,) = (node for node in graph.names if node.source and node.source.name == name)
-    return list(graph.push(node, batch_of(node.source, list(enumerate(rows)))))
+    return list(graph.push(node, batch_of(graph.plan, node, list(enumerate(rows)))))
 
 
 def test_amjoin_clears_a_bit_when_its_last_row_expires_and_then_probes_nothing():

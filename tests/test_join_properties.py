@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 
 import streamjoin as sj
+from streamjoin.operators.join import handshake
 from streamjoin.operators.join.handshake import meetings
 from tests.driver import assert_same, drive, readings
 
@@ -185,11 +186,11 @@ def test_the_handshake_needs_a_remedy_and_each_finds_every_pair_once(packets, se
 
 
 def test_the_handshake_without_a_remedy_misses_rows(monkeypatch):
-    monkeypatch.setattr("streamjoin.plan.joins.REMEDIES", (None, "gaps", "twice"))
     frame = pl.DataFrame({"k": "k", "ts": [1_800_000_000] * 40, "n": range(40)})
 
     def pairs(remedy):
-        job = sj.Job("j", {"out": joined(2, {"within": 1}, algorithm="handshake", remedy=remedy)})
+        monkeypatch.setattr(handshake, "meetings", lambda p, s, _: meetings(p, s, remedy))
+        job = sj.Job("j", {"out": joined(2, {"within": 1}, algorithm="handshake")})
         return sorted(job.collect(a=frame, b=frame)["out"].select("a_n", "b_n").rows())
 
     everything = list(itertools.product(range(40), repeat=2))

@@ -14,7 +14,7 @@ from decimal import Decimal
 import polars as pl
 import pytest
 
-from streamjoin.data import columns
+from streamjoin.data import columns, json_objects
 from streamjoin.formats import chunks, times
 from streamjoin.formats.json import json_rows
 from tests.reading import read, write
@@ -88,7 +88,7 @@ def test_messages_are_read_as_python_reads_them(seed):
         texts = [mutated(rng, text) if rng.random() < 0.6 else text for text in texts]
         decoded = json_rows.decode(*columns.buffers(pl.Series(texts)))
         found = [[] for _ in texts]
-        for message, row in zip(decoded.message, json_rows.encode(decoded.rows), strict=True):
+        for message, row in zip(decoded.message, json_objects.encode(decoded.rows), strict=True):
             assert "\n" not in row
             found[message].append(present(json.loads(row, parse_constant=pytest.fail)))
         for message in (each for some in decoded.unreadable.values() for each in some):

@@ -32,7 +32,7 @@ async def through(stream, values, together=True):
 @pytest.mark.parametrize(
     ("expression", "values", "expected"),
     [
-        (V * 2, [21, 21.5, "21.5", None, "NA", "warm", True], [42, 43, 43, None, None]),
+        (V * 2, [21, 21.5, "21.5", None, "NA", "warm", True], [42, 43, 43, None, None, 2]),
         (V.clip(0.5, 1.5), [0, 1, 2, 1.25], [0.5, 1, 1.5, 1.25]),
         (V + V, ["21.5", "ab", 2], [43, "abab", 4]),
         (V == "7", [7, "7", "007", None], [True, True, False, None]),
@@ -144,7 +144,7 @@ def test_a_file_in_any_order_gives_the_result_of_the_sorted_file(tmp_path, monke
         (lambda: SOURCE.filter(V.mean() < V), "depends on other rows"),
         (lambda: SOURCE.with_columns(V.cum_sum()), "depends on other rows"),
         (lambda: SOURCE.filter(lambda row: True), "not a Polars expression"),
-        (lambda: SOURCE.map_rows("f"), "takes a function"),
+        (lambda: SOURCE.map_rows("f"), "must be a function"),
         (lambda: sj.source("in").reduce("1m", n=sj.count()), "needs event time"),
         (lambda: sj.Job("j", {}), "outputs by name"),
         (lambda: sj.Job("no spaces", {"out": SOURCE}), "cannot name a job"),

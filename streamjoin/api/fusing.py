@@ -3,11 +3,11 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
+from streamjoin.api.arguments import checked
 from streamjoin.api.stream import Names, Stream, names
 from streamjoin.errors import JobError, checking
-from streamjoin.operators.arrays import SENSOR, Merge, Normalize, Readings
-from streamjoin.plan.nodes import Node
-from streamjoin.sensors.merging import ORDERS, Merging
+from streamjoin.plan.arrays import SENSOR, Merge, Normalize, Readings
+from streamjoin.sensors.merging import Merging, Method, Order
 from streamjoin.sensors.scales import Scale, scale_of
 from streamjoin.windows import aggregates, spans
 from streamjoin.windows.aggregates import Aggregate
@@ -15,16 +15,17 @@ from streamjoin.windows.durations import DAY, Duration, positive, spell
 from streamjoin.windows.kinds import Size, Window
 
 
+@checked
 def fuse(
     *inputs: Stream,
     value: Names,
     window: Size,
-    order: str,
+    order: Order,
     sensor: str | None = None,
     slide: Duration | None = None,
     align: Duration | None = None,
     reduce: Callable[[str], Aggregate] = aggregates.mean,
-    merge: str | None = None,
+    merge: Method | None = None,
     weights: Mapping[str, float] | None = None,
     normalize: Mapping[str, Scale | tuple[float, float]] = {},
     outliers: float | None = None,
@@ -46,50 +47,26 @@ def fuse(
     _check(inputs, names(value), sensor, order, kind, tick, bool(scales))
     rules: dict[str, Collection[str]] = {"normalization rule": scales} if scales else {}
     rules |= {"weight": weights} if weights else {}
-    stream, key = _readings(inputs, sensor, names(value), rules), inputs[0].key
+    called, nodes = tuple(each.name for each in inputs), tuple(each.node for each in inputs)
+    stream, key = (
+        inputs[0].then(Readings(nodes, called, sensor, names(value), rules)),
+        inputs[0].key,
+    )
     if drop_duplicates:
         stream = stream.key_by(*key, SENSOR).drop_duplicates().key_by(*key)
     for step in order.split("-"):
         if step == "normalize":
-            node = Node(step, ", ".join(scales), (stream.node,), lambda _: Normalize(scales))
-            stream = Stream(
-                replace(node, placement=stream.node.placement), stream.name, key, stream.time
-            )
+            stream = stream.then(Normalize((stream.node,), scales))
         elif step == "merge":
-            stream = _merged(stream, merging, tick if order.endswith("reduce") else 1, order)
+            later = order.endswith("reduce")
+            stream = stream.then(Merge((stream.node,), merging, tick if later else 1, later))
         elif order.startswith("reduce"):
             by_sensor = stream.key_by(*key, SENSOR)
             stream = by_sensor.reduce(window, slide=slide, value=reduce("value")).key_by(*key)
         else:
             counted = replace(aggregates.distinct(SENSOR), finish=spans.distinct)
             stream = stream.reduce(window, slide=slide, value=reduce("value"), sensors=counted)
-    return Stream(stream.node, stream.name, key, "window_end")
-
-
-def _readings(
-    inputs: tuple[Stream, ...],
-    sensor: str | None,
-    values: tuple[str, ...],
-    rules: Mapping[str, Collection[str]],
-) -> Stream:
-    called, keys = [each.name for each in inputs], [each.key for each in inputs]
-    node = Node(
-        "readings",
-        f"{', '.join(values)}{f' of {sensor}' if sensor else ''}",
-        tuple(each.node for each in inputs),
-        lambda setup: Readings(called, keys, sensor, values, rules, setup),
-        key=(sensor,) if sensor else (),
-    )
-    return Stream(node, called[0], keys[0], inputs[0].time)
-
-
-def _merged(stream: Stream, merging: Merging, tick: int, order: str) -> Stream:
-    return stream.keeping(
-        "merge",
-        merging.method + (f", aligned to {spell(tick)}" if tick > 1 else ""),
-        lambda setup: Merge(merging, tick, setup, reduced_later=order.endswith("reduce")),
-        uses_order=False,
-    )
+    return Stream(stream.node, stream.name, "window_end")
 
 
 def _check(
@@ -111,8 +88,6 @@ def _check(
         raise JobError(
             "give one value column and a sensor column, or a value column for each sensor"
         )
-    if order not in ORDERS:
-        raise JobError(f"order is one of {', '.join(ORDERS)}, not {order!r}")
     if scaled != ("normalize" in order):
         raise JobError(f"the order {order} {'takes no' if scaled else 'needs'} normalization rules")
     if window.kind != "time":

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 
 import polars as pl
 
+from streamjoin.api.arguments import checked
 from streamjoin.api.sources import Table
 from streamjoin.api.stream import Stream
 from streamjoin.errors import JobError, checking
-from streamjoin.operators import expressions
-from streamjoin.operators.join.operator import Join
-from streamjoin.plan.joins import JoinPlan, JoinWindow
-from streamjoin.plan.nodes import Node, Placement
+from streamjoin.plan import terms
+from streamjoin.plan.joins import Algorithm, How, Join, JoinPlan, JoinWindow, Remedy, Scope
 from streamjoin.windows.durations import Duration
 
 
+@checked
 def join(
     *inputs: Stream | Table,
     within: Duration | None = None,
@@ -21,14 +21,14 @@ def join(
     after: Duration | None = None,
     slide: Duration | None = None,
     last: int | None = None,
-    scope: str = "key",
+    scope: Scope = "key",
     asof: bool = False,
     forget: Duration | None = None,
-    how: str = "inner",
+    how: How = "inner",
     band: Mapping[str, float] = {},
     where: pl.Expr | None = None,
-    algorithm: str = "auto",
-    remedy: str = "twice",
+    algorithm: Algorithm = "auto",
+    remedy: Remedy = "twice",
     threads: int | None = None,
 ) -> Stream:
     """One row from each input, with equal keys, within a window.
@@ -66,25 +66,11 @@ def join(
         window,
         how,
         dict(band),
-        None if where is None else expressions.check(where),
+        None if where is None else terms.check(where),
         algorithm,
         remedy,
         threads,
         of_windows=any(stream.time == "window_end" for stream in streams),
     )
     plan.check()
-    key = plan.keys[0]
-    needs: Placement = "key" if key and window.per_key else "first"
-    needs = "any" if window.kind == "lookup" else needs
-    node = Node(
-        "join",
-        f"{' and '.join(plan.names)}{' by ' if key else ''}{', '.join(key)}, {plan}",
-        tuple(each.node for each in ordered),
-        lambda setup: Join(plan, setup),
-        stateful=True,
-        uses_order=bool(window.last),
-        needs=needs,
-        placement=streams[0].node.placement if needs == "any" else needs,
-        plan=plan,
-    )
-    return Stream(node, "_".join(plan.names), key, plan.time)
+    return Stream(Join(tuple(each.node for each in ordered), plan), "_".join(plan.names), plan.time)

@@ -1,13 +1,12 @@
 """The public names, which users reach as `streamjoin.NAME`."""
 
 from streamjoin.api.fusing import fuse
-from streamjoin.api.job import Job, Results
+from streamjoin.api.job import Job, Results, explain
 from streamjoin.api.joins import join
 from streamjoin.api.sources import Table, source, table
 from streamjoin.api.stream import Reduced, Stream
 from streamjoin.api.testing import MemoryTopics, in_memory
 from streamjoin.errors import JobError, RunError
-from streamjoin.plan.explain import explain
 from streamjoin.producers.simulation import Sensors
 from streamjoin.sensors.scales import Bands, Range, ZScore
 from streamjoin.windows.aggregates import (

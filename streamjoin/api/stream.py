@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import polars as pl
 
+from streamjoin.api import running
+from streamjoin.api.arguments import checked
 from streamjoin.errors import JobError, checking
-from streamjoin.operators import expressions, rowwise
-from streamjoin.operators.base import Operator, Setup
-from streamjoin.operators.waiting import DropDuplicates
-from streamjoin.operators.window.build import build
-from streamjoin.plan.nodes import Node, Placement
+from streamjoin.plan import keyed, rowwise, terms
+from streamjoin.plan.nodes import Node
+from streamjoin.plan.plan import Plan
 from streamjoin.plan.reductions import Application, Fill, Reduction
 from streamjoin.windows import aggregates
 from streamjoin.windows.aggregates import Aggregate
@@ -33,47 +33,49 @@ class Stream:
     node: Node = field(repr=False)
     # What a join puts in front of this stream's columns.
     name: str
-    key: tuple[str, ...]
     # The column that event time came from.
     time: str | None
 
-    def named(self, name: str) -> "Stream":
+    @property
+    def key(self) -> tuple[str, ...]:
+        return self.node.key
+
+    @checked
+    def named(self, name: str) -> Self:
         """The same rows under another name, which a join puts in front of their columns."""
         return replace(self, name=name)
 
     def filter(self, condition: pl.Expr) -> "Stream":
         """The rows for which a Polars expression is true."""
-        expressions.check(condition)
-        return self._then("filter", str(condition), lambda _: rowwise.Filter(condition, self.key))
+        return self.then(rowwise.Filter((self.node,), terms.check(condition)))
 
     def select(self, *columns: str | pl.Expr, **named: str | pl.Expr) -> "Stream":
         """Only these columns and expressions, and the key."""
-        return self._compute("select", columns, named)
+        return self.then(rowwise.Select((self.node,), _expressions(columns, named)))
 
     def with_columns(self, *columns: pl.Expr, **named: str | pl.Expr) -> "Stream":
         """These expressions as new columns, or in place of those with their names."""
-        return self._compute("with_columns", columns, named)
+        return self.then(rowwise.WithColumns((self.node,), _expressions(columns, named)))
 
+    @checked
     def map_batches(self, function: Callable[[pl.DataFrame], pl.DataFrame]) -> "Stream":
         """Rows through a function of a DataFrame, which may be of any length.
 
         The frame has a column `_row`. A function that drops, adds or reorders rows must keep it.
         """
-        return self._map("map_batches", function, lambda _: rowwise.MapBatches(function, self.key))
+        return self.then(rowwise.MapBatches((self.node,), function))
 
+    @checked
     def map_rows(self, function: Callable[[dict[str, Any]], Any]) -> "Stream":
         """Each row, as a dict, through a function that returns a dict, a list of them, or None."""
-        return self._map("map_rows", function, lambda _: rowwise.MapRows(function, self.key))
+        return self.then(rowwise.MapRows((self.node,), function))
 
     def key_by(self, *columns: str, **computed: pl.Expr) -> "Stream":
         """The same rows with another key; given nothing, with none."""
-        stream, key = (
-            self.with_columns(**computed) if computed else self,
-            names([*columns, *computed]),
-        )
-        keyed = stream._then("key_by", ", ".join(key), lambda _: rowwise.KeyBy(key), moved=True)
-        return replace(keyed, node=replace(keyed.node, key=key), key=key)
+        stream = self.with_columns(**computed) if computed else self
+        return self.then(rowwise.KeyBy((stream.node,), names([*columns, *computed])))
 
+    @checked
     def key_by_place(self, region: str, sensor: str, *, detailed: Collection[object]) -> "Stream":
         """Keyed by region, and by sensor too in the `detailed` regions. Elsewhere it is "all"."""
         chosen = pl.col(region).cast(pl.String).is_in([str(each) for each in detailed])
@@ -82,8 +84,9 @@ class Stream:
 
     def drop_duplicates(self) -> "Stream":
         """Of the rows with one key and time, only the first. Rows wait for the watermark."""
-        return self.keeping("drop_duplicates", "", DropDuplicates, uses_order=True)
+        return self.then(keyed.DropDuplicates((self.node,)))
 
+    @checked
     def reduce(
         self,
         window: Size | None = None,
@@ -107,10 +110,11 @@ class Stream:
                     None if early is None else positive(early, "early"),
                     fill,
                     END if max_gap is None else positive(max_gap, "max_gap"),
-                    times=("window_start", "window_end", self.time or ""),
+                    times=tuple(n for n, each in self.node.schema.fields.items() if each.time),
                 )
             )
 
+    @checked
     def apply(
         self,
         function: Callable[..., Any],
@@ -137,68 +141,33 @@ class Stream:
                 None if early is None else positive(early, "early"),
             )
         application.check()
-        stream = self.keeping(
-            "apply", str(application), lambda setup: build(application, setup), uses_order=True
-        )
-        return Stream(replace(stream.node, plan=application), self.name, self.key, "window_end")
+        return replace(self.then(keyed.Apply((self.node,), application)), time="window_end")
+
+    @checked
+    def collect(
+        self, given: Any = None, /, *, timezone: str = "UTC", **inputs: Any
+    ) -> pl.DataFrame:
+        """Its rows, from DataFrames or files given by their sources' names; of one, without it.
+
+        Rejected rows go to standard error.
+        """
+        plan = Plan.of("collect", {"rows": self.node}, timezone=timezone)
+        if given is not None:
+            if len(sources := {node.source.name for node in plan.names if node.source}) > 1:
+                raise JobError(f"give each input by its name: {', '.join(sorted(sources))}")
+            inputs = {sources.pop(): given} | inputs
+        return running.collect(plan, inputs)["rows"]
+
+    def then(self, node: Node) -> "Stream":
+        """The stream that a next step makes of it."""
+        if node.stateful and self.time is None:
+            raise JobError(f"{node.kind} needs event time: give {self.name} a time column")
+        return Stream(node, self.name, self.time)
 
     def _reduced(self, reduction: Reduction) -> "Reduced":
         reduction.check()
-        stream = self.keeping(
-            "rollup" if reduction.rollup else "reduce",
-            str(reduction),
-            lambda setup: build(reduction, setup),
-            uses_order=reduction.uses_order,
-        )
-        node = replace(stream.node, rollup=reduction.rollup, plan=reduction)
-        return Reduced(node, self.name, self.key, "window_end", reduction)
-
-    def keeping(
-        self, kind: str, text: str, make: Callable[[Setup], Operator], *, uses_order: bool
-    ) -> "Stream":
-        """A step that keeps state for each key, by event time."""
-        if self.time is None:
-            raise JobError(f"{kind} needs event time: give {self.name} a time column")
-        place: Placement = "key" if self.key else "first"
-        node = Node(
-            kind,
-            ", ".join(filter(None, [f"by {', '.join(self.key)}" if self.key else "", text])),
-            (self.node,),
-            make,
-            stateful=True,
-            uses_order=uses_order,
-            needs=place,
-            placement=place,
-        )
-        return Stream(node, self.name, self.key, self.time)
-
-    def _then(
-        self, kind: str, text: str, make: Callable[[Setup], Operator], *, moved: bool = False
-    ) -> "Stream":
-        """A step without state. If keys may have `moved`, rows are no longer with their task."""
-        placement = "any" if moved and self.node.placement == "key" else self.node.placement
-        node = Node(kind, text, (self.node,), make, placement=placement)
-        return Stream(node, self.name, self.key, self.time)
-
-    def _compute(self, kind: str, plain: Sequence[Any], named: Mapping[str, Any]) -> "Stream":
-        def checked(each: Any) -> pl.Expr:
-            return expressions.check(pl.col(each) if isinstance(each, str) else each)
-
-        made = [*map(checked, plain), *(checked(each).alias(name) for name, each in named.items())]
-        outputs = {
-            e.meta.output_name(raise_if_undetermined=False) for e in made if not e.meta.is_column()
-        }
-        return self._then(
-            kind,
-            ", ".join(map(str, made)),
-            lambda _: rowwise.Compute(made, self.key, keep=kind == "with_columns"),
-            moved=bool(outputs & {None, *self.key}),
-        )
-
-    def _map(self, kind: str, function: object, make: Callable[[Setup], Operator]) -> "Stream":
-        if not callable(function):
-            raise JobError(f"{kind} takes a function, not {function!r}")
-        return self._then(kind, getattr(function, "__name__", "a function"), make, moved=True)
+        node = self.then(keyed.Reduce((self.node,), reduction)).node
+        return Reduced(node, self.name, "window_end", reduction)
 
 
 @dataclass(frozen=True)
@@ -209,9 +178,17 @@ class Reduced(Stream):
         """The same aggregates over longer windows, from these windows' states."""
         with checking():
             coarser = Window.of(window)
-        for each in (self.reduction.window, coarser):
+        finer = self.reduction
+        for each in (finer.window, coarser):
             if each.kind != "time" or each.overlapped:
                 raise JobError(
                     f"a rollup is from and to time windows that do not overlap, not {each}"
                 )
-        return self._reduced(self.reduction.rolled_up(coarser))
+        return self._reduced(finer.rolled_up(coarser))
+
+
+def _expressions(plain: Sequence[Any], named: Mapping[str, Any]) -> tuple[pl.Expr, ...]:
+    def read(each: Any) -> pl.Expr:
+        return terms.check(pl.col(each) if isinstance(each, str) else each)
+
+    return (*map(read, plain), *(read(each).alias(name) for name, each in named.items()))

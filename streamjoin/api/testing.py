@@ -5,38 +5,41 @@ import json
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Self
 
 import polars as pl
 
+from streamjoin.api.arguments import check, checked, taking
 from streamjoin.api.job import Job
 from streamjoin.connectors.memory import MemoryCluster
-from streamjoin.data import columns
+from streamjoin.data import columns, json_objects
 from streamjoin.errors import JobError, checking
 from streamjoin.formats import python_rows
-from streamjoin.formats.json import json_rows
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.options import Options
 from streamjoin.runtime.worker import Worker
 from streamjoin.windows.durations import Duration, nanoseconds
 
 Message = Mapping[str, Any] | str | bytes | None
-_BROKERS = "memory"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryOptions(Options):
+    brokers: str | None = "memory"
+    commit_seconds: float = 0
+    # Of every input, or of each by its name.
+    partitions: int | Mapping[str, int] = 1
+    # Where the clock starts. The default is the present.
+    now: datetime | None = None
 
 
 class MemoryTopics:
     """What `in_memory` returns. Each call returns when the job has done all that it can."""
 
-    def __init__(
-        self,
-        job: Job,
-        partitions: int | Mapping[str, int],
-        now: datetime | None,
-        options: dict[str, Any],
-    ) -> None:
-        self._job, self._partitions = job, partitions
-        self._options: dict[str, Any] = {"brokers": _BROKERS, "commit_seconds": 0} | options
+    def __init__(self, job: Job, options: MemoryOptions) -> None:
+        self._job, self._options, now = job, options, options.now
         self.cluster = MemoryCluster(
             time.time_ns() if now is None else round(now.timestamp() * 1e6) * 1_000
         )
@@ -58,12 +61,10 @@ class MemoryTopics:
                     trial.conclude()
 
     async def _start(self) -> None:
-        context = Context.of(
-            self._job.plan, Options(**self._options), lambda *_: nullcontext(self.cluster)
-        )
+        context = Context.of(self._job.plan, self._options, lambda *_: nullcontext(self.cluster))
         for source in (each.source for each in context.binding.inputs.values()):
             if place := source.topic:
-                count, name = self._partitions, source.origin.source
+                count, name = self._options.partitions, source.origin.source
                 await self.cluster.create(
                     place.name, count if isinstance(count, int) else count.get(name, 1)
                 )
@@ -71,6 +72,7 @@ class MemoryTopics:
         self._running = asyncio.create_task(self.worker.run())
         await self.settle()
 
+    @checked
     async def send(
         self,
         topic: str,
@@ -87,7 +89,7 @@ class MemoryTopics:
         if not 0 <= partition < len(self._log(topic)):
             raise JobError(f"{topic} has no partition {partition}: pass partitions= to in_memory")
         if isinstance(rows, pl.DataFrame):
-            values = json_rows.encode(columns.foreign(rows))
+            values = json_objects.encode(columns.foreign(rows))
         else:
             values = pl.Series(
                 [_bytes(row) for row in ([rows] if isinstance(rows, Mapping) else rows)],
@@ -104,11 +106,13 @@ class MemoryTopics:
             self.cluster.advance(nanoseconds(duration, "duration"))
         await self.settle()
 
+    @checked
     async def restart(self, job: Job | None = None, *, crash: bool = False, **options: Any) -> None:
         """Stop the job and resume it, perhaps changed. A crash leaves no final snapshot."""
+        check(MemoryOptions, **options)
         self._running.cancel() if crash else self.worker.stop()
         await asyncio.wait([self._running])
-        self._job, self._options = job or self._job, self._options | options
+        self._job, self._options = job or self._job, replace(self._options, **options)
         await self._start()
 
     async def finished(self) -> None:
@@ -178,12 +182,7 @@ def _bytes(message: Message) -> bytes | None:
     return (message if isinstance(message, str) else python_rows.dumps(message)).encode()
 
 
-def in_memory(
-    job: Job,
-    *,
-    partitions: int | Mapping[str, int] = 1,
-    now: datetime | None = None,
-    **options: Any,
-) -> MemoryTopics:
-    """The job, running on in-memory topics, for `async with`. The clock starts at `now`."""
-    return MemoryTopics(job, partitions, now, options)
+@taking(MemoryOptions)
+def in_memory(job: Job, options: MemoryOptions) -> MemoryTopics:
+    """The job, running on in-memory topics, for `async with`."""
+    return MemoryTopics(job, options)

@@ -36,8 +36,13 @@ def execute(job: "Job", settings: dict[str, Any], **places: Any) -> None:
         given["max_state"] = options.size(given["max_state"])
     if (load := click.get_current_context().obj) is not None:
         from streamjoin.plan.explain import explain
+        from streamjoin.plan.optimiser import optimise
+        from streamjoin.runtime.options import Options
+        from streamjoin.runtime.requests import configured
 
-        click.echo(explain(job, parallelism=given["parallelism"], **load))
+        tasks = given["parallelism"]
+        plan = optimise(configured(job.plan, Options(**given)), resumes=tasks > 1)
+        click.echo(explain(plan, parallelism=tasks, **load))
         return
     worker = job.worker(**places, **given)
     logs.about["job"] = job.name

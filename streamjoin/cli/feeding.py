@@ -4,7 +4,6 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,11 @@ import polars as pl
 from streamjoin.api.job import Job
 from streamjoin.api.stream import Stream
 from streamjoin.connectors.base import InterruptionError
-from streamjoin.connectors.places import Connectors
+from streamjoin.connectors.places import Connectors, connect_kafka
 from streamjoin.connectors.sink import Encoded, Sink
 from streamjoin.connectors.topics import Clusters
 from streamjoin.errors import RunError
-from streamjoin.operators.base import Output
-from streamjoin.operators.waiting import InOrder
+from streamjoin.plan.keyed import Sort
 from streamjoin.producers.pacing import Pacer, when_due
 from streamjoin.producers.placement import place
 from streamjoin.producers.simulation import Sensors
@@ -28,7 +26,7 @@ _DUE = "(event time)"
 
 
 def sink_at(place: object) -> tuple[Sink, Clusters]:
-    connectors = Connectors(Clusters())
+    connectors = Connectors(Clusters(connect_kafka))
     return connectors.sink(place), connectors.clusters
 
 
@@ -81,15 +79,6 @@ async def simulate(
     await asyncio.gather(*(feed(sensors, sink) for sensors, sink in outputs))
 
 
-class _Sort(InOrder):
-    def advance(self, watermark: int) -> Output:
-        self.watermark = watermark
-        for batch in self._release(watermark):
-            for at in range(0, len(batch), 1 << 16):
-                some = batch.slice(at, at + (1 << 16))
-                yield replace(some, rows=some.rows.with_columns(pl.Series(_DUE, some.time)))
-
-
 class Paced(Sink):
     """Passes each row on to `sink` at its time, at so many event seconds a second."""
 
@@ -113,5 +102,5 @@ class Paced(Sink):
 
 def in_time_order(recording: Stream, timezone: str) -> Job:
     """A job whose one output, named as it is, is for a `Paced` sink."""
-    ordered = recording.keeping("sort", "", _Sort, uses_order=True)
+    ordered = recording.then(Sort((recording.node,), _DUE))
     return Job("replay", {"replay": ordered}, timezone=timezone)

@@ -33,6 +33,21 @@ def _per_input(name: str, metavar: str, text: str) -> Callable[[Any], Any]:
     )
 
 
+def _types(_: click.Context, __: click.Parameter, given: Sequence[str]) -> Any:
+    """By an input's name, or "" for all, the types in values that are `[NAME=]COL:TYPE,...`."""
+    kinds = {kind.__name__: kind for kind in (float, int, str, bool)}
+    types: dict[str, dict[str, type]] = {}
+    for text in given:
+        ((name, declared),) = _by_name(_, __, [text]).items()
+        for column, _colon, kind in (each.rpartition(":") for each in listed(declared)):
+            if not column or kind not in kinds:
+                raise JobError(
+                    f"--columns takes NAME:TYPE,... with {', '.join(kinds)}, not {text!r}"
+                )
+            types.setdefault(name, {})[column] = kinds[kind]
+    return types
+
+
 # Each becomes the run option of its name.
 file_forms = together(
     click.option(
@@ -42,6 +57,13 @@ file_forms = together(
     ),
     _per_input("--time-format", "FORMAT", "Such as '%d/%m/%Y %H:%M'. Default: ISO 8601 or epoch."),
     _per_input("--readings", "FIELD", "The JSON field whose array holds a message's rows."),
+    click.option(
+        "--columns",
+        metavar="[NAME=]COL:TYPE,...",
+        multiple=True,
+        callback=_types,
+        help="Declare columns float, int, str or bool. Default: by their use.",
+    ),
     _per_input("--encoding", "CODEC", "Of text files, such as cp1252. Default: UTF-8."),
     _per_input("--decimal", "MARK", "In CSV: point or comma (the other groups digits), or either."),
 )

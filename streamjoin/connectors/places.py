@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Mapping
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from streamjoin.connectors.base import Cluster
 from streamjoin.connectors.files.opening import is_device
 from streamjoin.connectors.files.sinks import AppendingSink, FileSink, StreamSink
 from streamjoin.connectors.files.source import FileSource, FrameSource
@@ -19,6 +20,12 @@ from streamjoin.formats.suffixes import input_format
 
 if TYPE_CHECKING:
     from streamjoin.connectors.kafka.avro import Avro
+
+
+def connect_kafka(brokers: str, client_config: Any = None) -> AbstractAsyncContextManager[Cluster]:
+    from streamjoin.connectors.kafka.cluster import KafkaCluster
+
+    return KafkaCluster(brokers, client_config)
 
 
 class Connectors:

@@ -15,6 +15,7 @@ import polars as pl
 from streamjoin.connectors.base import Extent, Fetch, Reader
 from streamjoin.connectors.locations import Topic
 from streamjoin.data.batch import Origin
+from streamjoin.data.keys import KeyText
 from streamjoin.formats import times
 from streamjoin.formats.chunks import Chunk
 from streamjoin.formats.decoded import Decoded
@@ -22,6 +23,7 @@ from streamjoin.formats.json import json_rows
 from streamjoin.formats.source import Reading
 from streamjoin.formats.source import Source as Declaration
 from streamjoin.kernels.arrays import Ints
+from streamjoin.plan.schema import Demand
 from streamjoin.windows.durations import START
 
 # What a message has besides its value, as columns.
@@ -34,9 +36,9 @@ class Request:
 
     declared: Declaration
     reading: Reading
-    # The columns that the job uses, of any input.
-    used: frozenset[str]
+    demand: Demand
     timezone: str
+    key_text: KeyText
 
     @property
     def needed(self) -> list[str]:

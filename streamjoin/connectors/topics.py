@@ -13,14 +13,13 @@ from streamjoin.connectors.base import Cluster, Extent, Fetch, Reader, Writer
 from streamjoin.connectors.locations import Topic
 from streamjoin.connectors.sink import Encoded, Sink
 from streamjoin.connectors.source import METADATA, Request, Source
-from streamjoin.data import columns
+from streamjoin.data import columns, json_objects
 from streamjoin.data.batch import Origin, Rejects
 from streamjoin.data.keys import murmur2
 from streamjoin.errors import JobError
 from streamjoin.formats import chunks
 from streamjoin.formats.chunks import Chunk
 from streamjoin.formats.decoded import Decoded
-from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Ints
 
 # Given the brokers and the client's properties.
@@ -28,16 +27,10 @@ Connect = Callable[[str, Any], AbstractAsyncContextManager[Cluster]]
 _FRAMING = 128
 
 
-def connect_kafka(brokers: str, client_config: Any = None) -> AbstractAsyncContextManager[Cluster]:
-    from streamjoin.connectors.kafka.cluster import KafkaCluster
-
-    return KafkaCluster(brokers, client_config)
-
-
 class Clusters(dict[str, Cluster]):
     """Those that a run has connected to, by their brokers."""
 
-    def __init__(self, connect: Connect = connect_kafka, client_config: Any = None) -> None:
+    def __init__(self, connect: Connect, client_config: Any = None) -> None:
         self._connect, self._config = connect, client_config
 
     async def open(self, brokers: str, stack: AsyncExitStack) -> Cluster:
@@ -59,7 +52,7 @@ class TopicSource(Source):
     def __init__(self, topic: Topic, request: Request, clusters: Clusters) -> None:
         self.topic, self._request, self._clusters = topic, request, clusters
         self.origin = Origin(request.declared.name, is_topic=True)
-        self.metadata = METADATA & {*request.used, *request.needed}
+        self.metadata = METADATA & request.reading.named
 
     def identities(self) -> Collection[Hashable]:
         return [self.topic]
@@ -136,10 +129,10 @@ class TopicSink(Sink):
         return own
 
     def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded:
-        return self.pack(rows, keys, json_rows.objects(rows))
+        return self.pack(rows, keys, json_objects.objects(rows))
 
     def encode_placed(self, rows: pl.DataFrame, keys: pl.Series | None, places: Ints) -> Encoded:
-        return self.pack(rows, keys, json_rows.objects(rows), places)
+        return self.pack(rows, keys, json_objects.objects(rows), places)
 
     def pack(
         self,
@@ -159,7 +152,7 @@ class TopicSink(Sink):
         fits, rejects = np.asarray(sizes <= self._limit - _FRAMING), []
         if not fits.all():
             reason = f"too large: {self.topic.name} takes {self._limit:,} bytes"
-            rejects = [Rejects(reason, None, None, json_rows.encode(rows.filter(~fits)))]
+            rejects = [Rejects(reason, None, None, json_objects.encode(rows.filter(~fits)))]
             values, places = pl.Series(values).filter(fits), places[fits]
             texts = None if keys is None else keys.filter(fits)
         return Encoded(self._writer.pack(places, texts, values, min(self._limit, 1 << 20)), rejects)

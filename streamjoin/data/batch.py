@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from streamjoin.data import columns
-from streamjoin.data.keys import key_text
-from streamjoin.formats.json import json_rows
+from streamjoin.data import columns, json_objects
 from streamjoin.kernels.arrays import Flags, Ints
 
 # Names of ours in a table that also holds the user's columns. Saved state that has a KEY column
@@ -119,17 +117,24 @@ class Batch:
         """A stream without a key is one with a single key."""
         return columns.repeated("", len(self)) if self.key is None else self.key
 
-    def without(
+    def rejected(
         self, faults: Mapping[str, Flags], late_by: int = 0
-    ) -> Generator[Rejects, None, "Batch"]:
-        """Yield the flagged rows, each for the first reason that it has, and return the rest."""
+    ) -> Generator[Rejects, None, Flags]:
+        """Yield the flagged rows, each for its first reason, and return which they are."""
         dropped = np.zeros(len(self), np.bool_)
         for reason, flagged in faults.items():
             if flagged.any() and len(rows := np.flatnonzero(flagged & ~dropped)):
-                raw = json_rows.encode(self.rows[rows]) if self.raw is None else self.raw[rows]
+                raw = json_objects.encode(self.rows[rows]) if self.raw is None else self.raw[rows]
                 positions = self.order[rows, 0] if self.origin else None
                 yield Rejects(reason, self.origin, positions, raw, late_by)
                 dropped |= flagged
+        return dropped
+
+    def without(
+        self, faults: Mapping[str, Flags], late_by: int = 0
+    ) -> Generator[Rejects, None, "Batch"]:
+        """The same, but return the other rows."""
+        dropped = yield from self.rejected(faults, late_by)
         return self.take(np.flatnonzero(~dropped)) if dropped.any() else self
 
     def on_time(self, deadlines: Ints, watermark: int) -> Generator[Rejects, None, "Batch"]:
@@ -138,15 +143,6 @@ class Batch:
         if earliest >= watermark:
             return self
         return (yield from self.without({"late": deadlines < watermark}, watermark - earliest))
-
-    def keyed(
-        self, names: Sequence[str], faults: Mapping[str, Flags] = {}
-    ) -> Generator[Rejects, None, "Batch"]:
-        """Rows with other `faults` go in the same pass, since each pass copies the batch."""
-        key = key_text([json_rows.column(self.rows, name) for name in names]) if names else None
-        if key is not None and key.has_nulls():
-            faults = {**faults, f"no key: {', '.join(names)}": key.is_null().to_numpy()}
-        return (yield from replace(self, key=key).without(faults))
 
     def to_table(self) -> pl.DataFrame:
         ours: dict[str, Any] = {KEY: self.key_texts(), TIME: self.time}

@@ -307,6 +307,17 @@ def plain(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.with_columns(text(each) if each.dtype == JSON else each for each in settled)
 
 
+def untyped(rows: pl.DataFrame) -> pl.DataFrame:
+    """Rows whose types were only those of their batch, as undeclared columns. Times stay times."""
+
+    def loosened(column: pl.Series) -> pl.Series:
+        if column.dtype.is_float() or column.dtype in (pl.Int64, pl.Int32, pl.UInt32):
+            return exact(column)[0]
+        return column if column.dtype.is_temporal() or is_untyped(column) else to_json(column)
+
+    return frame(map(loosened, rows), len(rows))
+
+
 def foreign(rows: pl.DataFrame) -> pl.DataFrame:
     """A frame made elsewhere. Its bytes become Base64 text, since Binary means JSON here."""
     wrapped = (column for column in rows if isinstance(column.dtype, pl.BaseExtension))

@@ -1,6 +1,6 @@
 """Keys: their text, and a dictionary from that text to small whole numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
+from streamjoin.data.numbers import NUMBER
 from streamjoin.kernels import bytewise
 from streamjoin.kernels.arrays import Bytes, Flags, Ints, grown
 from streamjoin.kernels.compiling import kernel
@@ -15,13 +16,45 @@ from streamjoin.kernels.compiling import kernel
 _SEPARATOR = "\x1f"
 
 
+KeyText = Callable[[Sequence[pl.Series]], pl.Series]
+
+
 def key_text(parts: Sequence[pl.Series]) -> pl.Series:
     """One text for each row's key columns. Null where any of them is absent or empty."""
-    texts = []
-    for part in parts:
-        text = columns.text(part.fill_nan(None) if part.dtype.is_float() else part)
-        empty = text == ""
-        texts.append(text.set(empty.fill_null(False), None) if empty.any() else text)
+    return _joined([_whole_if_it_can_be(part, _text(part)) for part in parts])
+
+
+def key_text_of_format_1(parts: Sequence[pl.Series]) -> pl.Series:
+    """In which 7.0 is not 7. State that was stored under such keys is found only by them."""
+    return _joined([_text(part) for part in parts])
+
+
+def _text(part: pl.Series) -> pl.Series:
+    text = columns.text(part.fill_nan(None) if part.dtype.is_float() else part)
+    empty = text == ""
+    return text.set(empty.fill_null(False), None) if empty.any() else text
+
+
+def _whole_if_it_can_be(part: pl.Series, text: pl.Series) -> pl.Series:
+    """The number 7.0 as 7. The text "7.0" stays."""
+    if part.dtype == columns.JSON:
+        if (quoted := part.bin.starts_with(b'"')).all():
+            return text
+    elif not (part.dtype.is_float() or part.dtype in (NUMBER, pl.Decimal)):
+        return text
+    if text.cast(pl.Int64, strict=False).null_count() == text.null_count():
+        return text
+    # A float may have lost digits that the text still has, so it serves only for such as 1e+20.
+    floats = text.cast(pl.Float64, strict=False)
+    exponent = text.str.contains("[eE]") & (floats == floats.floor())
+    whole = (
+        floats.set(~exponent.fill_null(False), None).cast(pl.Int128, strict=False).cast(pl.String)
+    )
+    whole = whole.fill_null(text.str.replace(r"^(-?\d+)\.0+$", "$1")).replace("-0", "0")
+    return text.zip_with(quoted.fill_null(True), whole) if part.dtype == columns.JSON else whole
+
+
+def _joined(texts: Sequence[pl.Series]) -> pl.Series:
     if len(texts) == 1:
         return texts[0]
     # Escaped, so that different columns never join into the same text.

@@ -115,7 +115,7 @@ def parquet_rows(path: Path, only: Collection[str] | None) -> Iterator[Chunk]:
     with pyarrow.parquet.ParquetFile(path) as file:
         yield from frame_rows(_from_arrow(pa.Table.from_batches([], file.schema_arrow)))
         names = file.schema_arrow.names
-        wanted = None if only is None else [name for name in names if name in only] or names[:1]
+        wanted = None if only is None else json_rows.roots(names, only) or names[:1]
         held: list[pl.DataFrame] = []
         first = 1
         for batch in file.iter_batches(CHUNK_ROWS, columns=wanted, use_threads=False):

@@ -3,19 +3,20 @@
 import dataclasses
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from streamjoin.data import columns
+from streamjoin.data import columns, numbers
 from streamjoin.errors import JobError
 from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Flags
 
 Schema = Mapping[str, type] | type
 _TYPES = (float, int, str, bool)
+DTYPES = {float: pl.Float64(), int: pl.Int64(), str: pl.String(), bool: pl.Boolean()}
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -59,17 +60,41 @@ def _required(kind: Any) -> Any:
     return others[0] if len(others) == 1 else kind
 
 
-def apply(rows: pl.DataFrame, kinds: Mapping[str, type]) -> tuple[pl.DataFrame, dict[str, Flags]]:
-    """The rows in those types, and the ones with a value that is not of its type."""
+def apply(
+    rows: pl.DataFrame, kinds: Mapping[str, type], times: Collection[str] = ()
+) -> tuple[pl.DataFrame, dict[str, Flags]]:
+    """The rows in those types, and the ones with a value that is not of its type.
+
+    Columns of `times` may lose digits, since event time is read before.
+    """
     faults = {}
     for name, kind in kinds.items():
         column = json_rows.column(rows, name)
-        typed = _as(column, kind).alias(name)
-        if typed.null_count() > column.null_count():
-            unfit = typed.is_null().to_numpy() & ~columns.is_missing(column)
+        typed, unfit = converted(column, kind)
+        if unfit.any():
             faults[f"not {kind.__name__}: {name}"] = unfit
+        if kind is float and name not in times and (rounded := _rounded(column, typed)).any():
+            faults[f"not float: {name} has more digits than a float holds; declare it int"] = (
+                rounded
+            )
         rows = rows.with_columns(typed)
     return rows, faults
+
+
+def converted(column: pl.Series, kind: type) -> tuple[pl.Series, Flags]:
+    """The column in that type, and which values do not fit it and are now null."""
+    typed = _as(column, kind).alias(column.name)
+    if typed.null_count() == column.null_count():
+        return typed, np.zeros(len(column), np.bool_)
+    return typed, typed.is_null().to_numpy() & ~columns.is_missing(column)
+
+
+def _rounded(column: pl.Series, floats: pl.Series) -> Flags:
+    rounded = columns.flags(floats.abs() >= numbers.EXACT_FLOATS)
+    if not rounded.any():
+        return rounded
+    wholes = numbers.wholes(columns.exact(column)[0])
+    return columns.flags(wholes != floats.cast(pl.Int128, strict=False))
 
 
 def _as(column: pl.Series, kind: type) -> pl.Series:
@@ -78,10 +103,12 @@ def _as(column: pl.Series, kind: type) -> pl.Series:
     if kind is bool:
         words = columns.text(column).str.to_lowercase()
         return words.replace_strict(_BOOLEANS, default=None, return_dtype=pl.Boolean)
-    values, bad = columns.numbers(column)
     if kind is float:
+        values, bad = columns.numbers(column)
         return pl.Series(np.where(bad, np.nan, values), nan_to_null=True)
+    exact = columns.exact(column)[0]
     # 21.0 is whole too, where a float holds it exactly.
-    exact = (values == np.floor(values)) & (np.abs(values) < 2**53)
-    whole = pl.Series(np.where(exact, values, np.nan), nan_to_null=True).cast(pl.Int64)
-    return columns.text(column).cast(pl.Int64, strict=False).fill_null(whole)
+    values = numbers.floats(exact).to_numpy()
+    fits = (values == np.floor(values)) & (np.abs(values) < numbers.EXACT_FLOATS)
+    whole = pl.Series(np.where(fits, values, np.nan), nan_to_null=True).cast(pl.Int64)
+    return numbers.wholes(exact).fill_null(whole)

@@ -18,7 +18,7 @@ def frame_of(given: Any, name: str) -> pl.DataFrame:
         objects = (column for column in rows if column.dtype == pl.Object)
         return rows.with_columns(python_rows.column(c.name, c.to_list()) for c in objects)
     if isinstance(given, list | tuple) and all(isinstance(row, Mapping) for row in given):
-        return python_rows.from_dicts(given)
+        return columns.untyped(python_rows.from_dicts(given))
     try:
         if type(given).__module__.partition(".")[0] == "pandas":
             return _from_pandas(given)

@@ -34,5 +34,9 @@ class Reading:
     named: frozenset[str] = frozenset()
     # The columns that are text whatever they hold.
     texts: frozenset[str] = frozenset()
+    # Those whose text, where the format has no types, is an undeclared value.
+    undeclared: frozenset[str] = frozenset()
+    # If it uses no others: the columns, and paths into them, that it does.
+    only: frozenset[str] | None = None
     encoding: str | None = None
     decimal: str | None = None

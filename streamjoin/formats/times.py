@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import polars as pl
@@ -18,7 +18,8 @@ from streamjoin.formats import time_scan
 from streamjoin.kernels.arrays import Flags, Ints
 from streamjoin.windows.durations import EARLIEST, END, LATEST, UNITS
 
-EPOCH_UNITS = ("s", "ms", "us", "ns")
+Unit = Literal["s", "ms", "us", "ns"]
+EPOCH_UNITS: tuple[str, ...] = get_args(Unit)
 
 _CLOCK_CHANGE, _UNFIT = -5, -6
 _REASONS = {
@@ -154,7 +155,7 @@ def _time_of_day(parts: Sequence[pl.Expr]) -> pl.Expr:
     return " " + pl.when(clock.str.contains(":", literal=True)).then(clock).otherwise(clock + ":00")
 
 
-def instant(option: str, text: str, timezone: str) -> int:
+def instant(option: str, text: str | datetime, timezone: str) -> int:
     """One time that an option gives."""
     given = read(pl.Series(option, [text]), timezone)
     if given.faults:

@@ -6,20 +6,18 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from streamjoin.data import columns
+from streamjoin.data import columns, json_objects
 from streamjoin.data.batch import Batch, Rejects
-from streamjoin.data.keys import key_text
 from streamjoin.formats import times
 from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Ints
 from streamjoin.operators.base import Operator, Output, Setup
 from streamjoin.operators.values import BatchValues
 from streamjoin.operators.waiting import InOrder
+from streamjoin.plan.arrays import SENSOR
 from streamjoin.sensors.merging import Merging, by_sensor
 from streamjoin.sensors.scales import Scale, normalize
 from streamjoin.windows.durations import END, START
-
-SENSOR = "(sensor)"
 
 
 class Readings(Operator):
@@ -40,19 +38,17 @@ class Readings(Operator):
     ) -> None:
         """`rules` has, for each kind of rule that a sensor must have, the sensors that do."""
         self._names, self._keys, self._sensor, self._values = names, keys, sensor, values
+        self._key_text = setup.key_text
         self._rules, self._order_width = rules, max(setup.order_widths)
-
-    def needs(self, port: int) -> Sequence[str]:
-        return [*self._values, *filter(None, [self._sensor])]
 
     def process(self, port: int, batch: Batch) -> Output:
         pairs = zip(self._keys[port], self._keys[0], strict=True)
         labels = [json_rows.column(batch.rows, own).alias(name) for own, name in pairs]
         order = np.pad(batch.order, ((0, 0), (0, self._order_width - batch.order.shape[1])))
-        raw = json_rows.encode(batch.rows) if batch.raw is None else batch.raw
+        raw = json_objects.encode(batch.rows) if batch.raw is None else batch.raw
         for column in self._values:
             if self._sensor:
-                sensors = key_text([json_rows.column(batch.rows, self._sensor)])
+                sensors = self._key_text([json_rows.column(batch.rows, self._sensor)])
             else:
                 name = column if len(self._values) > 1 else self._names[port]
                 sensors = columns.repeated(name, len(batch))
@@ -157,4 +153,6 @@ class Merge(InOrder):
         if "window_end" not in shown:
             instants = outliers["instant"].to_numpy()
             shown = shown.with_columns(times.write("time", instants, batch.form, self._timezone))
-        return Rejects("outlier", None, None, json_rows.encode(shown), details=outliers["sensor"])
+        return Rejects(
+            "outlier", None, None, json_objects.encode(shown), details=outliers["sensor"]
+        )

@@ -11,12 +11,14 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import polars as pl
 
 from streamjoin.data.batch import Batch, Rejects
+from streamjoin.data.keys import KeyText, key_text
+from streamjoin.plan.schema import Schema
 from streamjoin.state.store import StateStore
 from streamjoin.windows.durations import START
 
@@ -35,6 +37,8 @@ class Setup:
     timezone: str = "UTC"
     # The width of `Batch.order` on each input.
     order_widths: tuple[int, ...] = ()
+    inputs: tuple[Schema, ...] = ()
+    key_text: KeyText = key_text
     # Whether an operator further on needs the order of our rows, our watermark, or our states.
     ranked: bool = False
     watched: bool = False
@@ -48,14 +52,6 @@ class Operator(ABC):
     watermark = START
     # How far `passed()` may trail the watermark, where that has a bound.
     lag = 0
-
-    def needs(self, port: int) -> Sequence[str]:
-        """The columns that it uses of an input."""
-        return ()
-
-    def origin_of(self, column: str) -> tuple[int, str] | None:
-        """The input and the column of it that a column of ours carries, if it is one of those."""
-        return None
 
     @abstractmethod
     def process(self, port: int, batch: Batch) -> Output: ...

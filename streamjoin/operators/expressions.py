@@ -1,212 +1,224 @@
-"""Polars expressions on columns that have no type yet.
+"""Evaluating a Polars expression, so that a row's result or rejection depends on that row alone.
 
-Rows are grouped by the kinds of value that they hold, and each group is read in the first types
-that the expression accepts. So a row's result, or its rejection, depends on that row alone.
+Typed columns go to Polars as they are. An undeclared one is read as the plan says its use needs,
+and where that leaves values of several kinds, such as 21 and 21.5, each kind is evaluated apart.
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import islice, product
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from streamjoin.data import columns
-from streamjoin.data.columns import BOOLEAN, FRACTION, JSON, NULL, QUOTED_NUMBER, TEXT, WHOLE
+from streamjoin.data import columns, numbers
 from streamjoin.errors import JobError
 from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Flags, Ints
+from streamjoin.operators import kinds
 from streamjoin.operators.base import TRIAL_ROWS
+from streamjoin.plan import terms
+from streamjoin.plan.programs import Program
+from streamjoin.plan.schema import Schema, Use
 
-_Reading = type[pl.DataType] | None  # None reads a column in the type that it has or implies
-_TYPED = len(columns.KINDS)
-_NESTED = columns.OBJECT, columns.ARRAY
-_MOST_ATTEMPTS = 64
-_NO_SUCH_FIELD = "no such field"
+_UNDECIDED = ("any", "choice", "numeric", "difference")
+# A result for some rows, or why they have none.
+_Outcome = tuple[Ints, pl.DataFrame | str]
 
 
-def check(expression: object) -> pl.Expr:
-    """Refuse what looks at other rows, since its result would depend on where a batch ends."""
-    if not isinstance(expression, pl.Expr):
-        raise JobError(f'{expression!r} is not a Polars expression such as pl.col("value") > 0')
-    meta = expression.meta
-    # Polars cannot say this of selectors and Python functions, which pass.
-    with suppress(pl.exceptions.PolarsError):
-        if not (meta.is_row_separable() and (meta.is_length_preserving() or not meta.root_names())):
-            raise JobError(
-                f"{expression} depends on other rows than its own: use reduce for aggregates, "
-                "and give a format when parsing times"
-            )
-    return expression
+class _Group(NamedTuple):
+    """Rows whose values are of the same kinds: all columns as they came, and its own as read."""
+
+    given: Mapping[str, pl.Series]
+    members: Ints
+    inputs: pl.DataFrame
 
 
 class Expression:
-    def __init__(self, expression: pl.Expr, keys: Sequence[str] = ()) -> None:
-        self._expression, self._keys = expression, keys
-        self._many = expression.meta.has_multiple_outputs()
-        self.needs = [] if self._many else list(dict.fromkeys(expression.meta.root_names()))
-        self._readings: dict[tuple[object, ...], tuple[_Reading, ...] | str] = {}
+    # How its result is read.
+    use: Use = "carried"
+
+    def __init__(self, expression: pl.Expr, schema: Schema, timezone: str) -> None:
+        """`schema` is that of its input."""
+        self.term, self._schema, self._timezone = terms.parse(expression), schema, timezone
+        self._is_selection = expression.meta.is_column_selection(allow_aliasing=True)
+        self._names = list(dict.fromkeys(expression.meta.root_names()))
+        self._selectors = [each for each in self.term.walk() if each.operation == "Selector"]
+        self._programs: dict[tuple[object, ...], Program] = {}
+        self._attempts: dict[tuple[object, ...], int | str] = {}
         self._failures: int | None = 0
-        # Polars would round the bounds of `clip(0.5, 1.5)` for whole numbers, and take `+` on
-        # quoted numbers for concatenation, so the expression's own words decide what comes first.
-        fractional = "dyn float" in str(expression)
-        numeric = re.search(r"dyn (int|float)|\) [+<>]=? \(|_horizontal", str(expression))
-        whole = [pl.Float64, pl.Int64] if fractional else [pl.Int64, pl.Float64]
-        self._choices: dict[int, Sequence[_Reading]] = {
-            NULL: [pl.Float64, pl.String, pl.Boolean, pl.Int64],
-            WHOLE: [*whole, pl.String],
-            FRACTION: [pl.Float64, pl.String],
-            TEXT: [pl.String],
-            QUOTED_NUMBER: [pl.Float64, pl.String] if numeric else [pl.String, pl.Float64],
-            BOOLEAN: [pl.Boolean],
-        }
 
     def evaluate(self, rows: pl.DataFrame) -> tuple[pl.DataFrame, dict[str, Flags]]:
         """The result for each row, which is null for those flagged with why they have none."""
-        inputs = rows
-        if not self._many:
-            found = [json_rows.column(rows, name) for name in self.needs]
-            inputs = pl.DataFrame(found or None, height=len(rows))
-        if self._expression.meta.is_column_selection(allow_aliasing=True):
-            return self._select(inputs), {}
+        given = rows.to_dict() if self._selectors else {}
+        given |= {name: json_rows.column(rows, name) for name in self._names}
+        program = self._program(given)
+        if self._is_selection and self.use == "carried":
+            return columns.frame(given.values(), len(rows)).select(self.term.expression), {}
+        values = {name: kinds.Values({0: column}) for name, column in given.items()}
+        guards: dict[str, pl.Expr] = {}
+        for alias, (name, need) in program.inputs.items():
+            read = kinds.read(given[name], need, self._schema[name], self._timezone, program.words)
+            values[alias] = read
+            for what, unfit in read.faults.items():
+                if unfit.any():
+                    flags = f"{alias} {what}"
+                    values[flags] = kinds.Values({0: pl.Series(unfit)})
+                    guard = pl.col(flags) & program.guards.reached.get(alias, True)
+                    guards[f"{name} {what}"] = guards.get(f"{name} {what}", False) | guard
         faults: dict[str, Flags] = {}
         results, places = [], []
-        for kinds, members in self._groups(inputs):
-            group = inputs if len(members) == len(rows) else inputs[members]
-            for part, outcome in self._attempt(kinds, group, members):
-                if isinstance(outcome, str):
-                    reason = f"cannot evaluate: {outcome}"
-                    faults.setdefault(reason, np.zeros(len(rows), np.bool_))[part] = True
-                    outcome = self._nulls(len(part))
-                results.append(outcome)
-                places.append(part)
-        self._judge(faults, len(rows))
-        if len(results) < 2:
-            return results[0] if results else self._nulls(0), faults
-        back = np.empty(len(rows), np.int64)
-        back[np.concatenate(places)] = np.arange(len(rows))
-        return columns.concat(results)[back], faults
-
-    def _select(self, inputs: pl.DataFrame) -> pl.DataFrame:
-        picks = {
-            tuple(
-                pl.DataFrame(schema=dict.fromkeys(inputs.columns, t))
-                .select(self._expression)
-                .columns
+        for group in kinds.groups([each.kinds for each in values.values()], len(rows)):
+            members = np.arange(len(rows)) if group is None else group
+            inputs = columns.frame(
+                (v.take(group).alias(n) for n, v in values.items()), len(members)
             )
-            for t in ([JSON, pl.Float64, pl.Int64, pl.String] if self._many else [])
-        }
-        if len(picks) > 1:
-            raise JobError(f"{self._expression} picks columns by type, which varies: name them")
-        return inputs.select(self._expression)
+            for some, outcome in self._outcomes(program, guards, _Group(given, members, inputs)):
+                for part, final in _unrounded(program, given, some, outcome):
+                    if isinstance(final, str):
+                        faults.setdefault(final, np.zeros(len(rows), np.bool_))[part] = True
+                    else:
+                        results.append(final)
+                        places.append(part)
+        faults = {f"cannot evaluate: {self.term}: {why}": flags for why, flags in faults.items()}
+        self._judge(faults, len(rows))
+        return self._assembled(program, results, places, len(rows)), faults
 
-    def _groups(self, inputs: pl.DataFrame) -> Iterator[tuple[tuple[int, ...], Ints]]:
-        if not len(inputs):
-            return
-        kinds = [self._kinds(column) for column in inputs]
-        nested = [c for c, k in zip(inputs, kinds, strict=True) if np.isin(k, _NESTED).any()]
-        mixed = [each for each in kinds if each.min() != each.max()]
-        groups = [np.arange(len(inputs))]
-        for each in mixed:
-            groups = [g[each[g] == k] for g in groups for k in np.flatnonzero(np.bincount(each[g]))]
-        for shapes in map(_shapes, nested):
-            groups = [g[shapes[g] == shape] for g in groups for shape in np.unique(shapes[g])]
-        for group in groups:
-            yield tuple(int(each[group[0]]) for each in kinds), group
+    def _program(self, given: Mapping[str, pl.Series]) -> Program:
+        types = tuple((name, column.dtype) for name, column in given.items())
+        if types not in self._programs:
+            fields = {name: replace(self._schema[name], dtype=dtype) for name, dtype in types}
+            self._programs[types] = Program.of(self.term, Schema(fields), self.use)
+        return self._programs[types]
 
-    def _kinds(self, column: pl.Series) -> Ints:
-        if column.dtype in (JSON, pl.String):
-            return columns.kinds(column, () if column.name in self._keys else columns.MISSING)
-        whole = column.dtype.is_signed_integer()
-        return np.full(len(column), NULL if column.dtype == pl.Null else WHOLE if whole else _TYPED)
+    def _outcomes(
+        self, program: Program, guards: dict[str, pl.Expr], group: _Group
+    ) -> Iterator[_Outcome]:
+        given, members, inputs = group
+        dtypes = [inputs.schema[alias] for alias in program.loose]
+        if not isinstance(
+            attempt := self._attempt(program, _Group(given, members[:0], inputs.clear())), str
+        ):
+            guards = guards | program.guards.conversions
+            guards |= program.guards.overflows if pl.Int64 in dtypes else {}
+            yield from _run(program, guards, _attempted(program, group, attempt), members)
+        elif attempt and pl.Null not in dtypes and len(members):
+            yield members, attempt
 
-    def _attempt(
-        self, kinds: tuple[int, ...], group: pl.DataFrame, members: Ints
-    ) -> Iterator[tuple[Ints, pl.DataFrame | str]]:
-        nested = any(kind in _NESTED for kind in kinds)
-        signature = (*kinds, *group.columns, *group.dtypes)
-        if nested or signature not in self._readings:
-            self._readings[signature] = self._choose(kinds, group.head(1))
-        readings = self._readings[signature]
-        if readings == _NO_SUCH_FIELD:
-            yield members, self._nulls(len(group))
-            return
-        try:
-            if isinstance(readings, str):
-                raise pl.exceptions.SchemaError(readings)
-            result = self._run(_read(group, kinds, readings))
-        except pl.exceptions.PolarsError as error:
-            # One value may be at fault, such as text that is no date, so find it by halves.
-            if len(group) > 1 and not isinstance(readings, str):
-                half = len(group) // 2
-                yield from self._attempt(kinds, group[:half], members[:half])
-                yield from self._attempt(kinds, group[half:], members[half:])
-            elif set(kinds) == {NULL}:
-                yield members, self._nulls(len(group))
-            else:
-                yield members, f"{self._expression}: {_gist(error)}"
-        else:
-            yield members, result
+    def _attempt(self, program: Program, empty: _Group) -> int | str:
+        """The first reading of these kinds that Polars accepts; or why not, if that is a fault."""
+        types = (program, *(empty.inputs.schema[alias] for alias in program.loose))
+        if types not in self._attempts:
+            refusals = []
+            for attempt in range(_ATTEMPTS):
+                try:
+                    _attempted(program, empty, attempt).select(program.expression)
+                except pl.exceptions.PolarsError as error:
+                    refusals.append(error)
+                else:
+                    break
+            # An object that lacks a field has no value there, as a row that lacks a column has.
+            lacks = refusals and isinstance(refusals[0], pl.exceptions.StructFieldNotFoundError)
+            failed = len(refusals) == _ATTEMPTS
+            self._attempts[types] = attempt if not failed else "" if lacks else _gist(refusals[0])
+        return self._attempts[types]
 
-    def _choose(self, kinds: tuple[int, ...], sample: pl.DataFrame) -> tuple[_Reading, ...] | str:
-        """The first types that the expression accepts, or why it refused the most natural."""
-        refusal = ""
-        choices = product(*(self._choices.get(kind, [None]) for kind in kinds))
-        for readings in islice(choices, _MOST_ATTEMPTS):
-            try:
-                self._run(_read(sample, kinds, readings).clear())
-            except pl.exceptions.StructFieldNotFoundError:
-                return _NO_SUCH_FIELD
-            except pl.exceptions.PolarsError as error:
-                refusal = refusal or _gist(error)
-            else:
-                return readings
-        return refusal
+    def _assembled(
+        self, program: Program, results: list[pl.DataFrame], places: list[Ints], length: int
+    ) -> pl.DataFrame:
+        if not results:
+            return pl.DataFrame(schema=dict.fromkeys(program.outputs, pl.Null)).clear(length)
+        if program.varies:
+            # So that later steps too go by each value, and not by its batch.
+            results = [columns.untyped(each) for each in results]
+        if len(results) == 1 and len(places[0]) == length:
+            return results[0]
+        back = np.full(length, sum(map(len, results)))
+        back[np.concatenate(places)] = np.arange(sum(map(len, results)))
+        whole = columns.concat([*results, results[0].clear(1)])
+        return columns.take(whole, columns.index(back))
 
-    def _run(self, inputs: pl.DataFrame) -> pl.DataFrame:
-        result = inputs.select(self._expression)
-        if len(result) != len(inputs):
-            result = result[np.zeros(len(inputs), np.int64)]
-        return columns.foreign(result)
-
-    def _nulls(self, rows: int) -> pl.DataFrame:
-        if self._many:
-            return pl.DataFrame(height=rows)
-        return pl.DataFrame(schema={self._expression.meta.output_name(): pl.Null}).clear(rows)
+    def trusted(self) -> None:
+        """Never take it for a mistake in the job, however many rows it fails on."""
+        self._failures = None
 
     def _judge(self, faults: dict[str, Flags], rows: int) -> None:
         if self._failures is None or not rows:
             return
-        failed = sum(int(flagged.sum()) for flagged in faults.values())
-        self._failures = self._failures + rows if failed == rows else None
+        failed = bool(faults) and np.any(list(faults.values()), axis=0).all()
+        self._failures = self._failures + rows if failed else None
         if self._failures and self._failures >= TRIAL_ROWS:
             raise JobError(f"{next(iter(faults))} (on each of the first {self._failures:,} rows)")
 
 
-def _shapes(column: pl.Series) -> Ints:
-    """Equal numbers for JSON values that differ only in their texts and digits."""
-    emptied = column.cast(pl.String).str.replace_all(
-        r'("(?:[^"\\]|\\.)*":)|"(?:[^"\\]|\\.)*(")|-?\d+', "$1$2 "
-    )
-    return emptied.rank("dense").fill_null(0).to_numpy()
+_AS_PLANNED, _AS_LOCAL_TIMES, _AS_TEXT = range(_ATTEMPTS := 3)
+
+
+def _attempted(program: Program, group: _Group, attempt: int) -> pl.DataFrame:
+    """Polars compares no local time with one that has a zone, and no number with text."""
+    (given, members, inputs), changed = group, []
+    for alias in program.loose if attempt != _AS_PLANNED else ():
+        column, (name, (use, _)) = inputs[alias], program.inputs[alias]
+        if attempt == _AS_LOCAL_TIMES and column.dtype == pl.Datetime:
+            changed.append(column.dt.replace_time_zone(None))
+        elif attempt == _AS_TEXT and use in _UNDECIDED and not column.dtype.is_nested():
+            text = columns.text(given[name][members])
+            changed.append(
+                (column.cast(pl.String) if column.dtype == pl.Null else text).alias(alias)
+            )
+    return inputs.with_columns(changed) if changed else inputs
+
+
+def _run(
+    program: Program, guards: Mapping[str, pl.Expr], inputs: pl.DataFrame, members: Ints
+) -> Iterator[_Outcome]:
+    checks = [guard.alias(why) for why, guard in guards.items()]
+    try:
+        # A lazy query does only once what the expression and its guards share.
+        result = inputs.lazy().select(program.expression, *checks).collect()
+    except pl.exceptions.PolarsError as error:
+        if len(inputs) > 1:
+            # One value may be at fault, so find it by halves.
+            half = len(inputs) // 2
+            yield from _run(program, guards, inputs[:half], members[:half])
+            yield from _run(program, guards, inputs[half:], members[half:])
+        elif len(inputs):
+            yield members, _gist(error)
+        return
+    if len(result) != len(inputs):
+        result = result[np.zeros(len(inputs), np.int64)]
+    made = columns.frame((column for column in result if column.name not in guards), len(result))
+    faults = {why: columns.flags(result[why]) for why in guards}
+    yield from _apart(faults, members, made if program.carries else columns.foreign(made))
+
+
+def _apart(faults: Mapping[str, Flags], members: Ints, result: pl.DataFrame) -> Iterator[_Outcome]:
+    good = np.ones(len(members), np.bool_)
+    for why, flagged in faults.items():
+        if (flagged := flagged & good).any():
+            yield members[flagged], why
+            good &= ~flagged
+    yield (members, result) if good.all() else (members[good], result.filter(good))
+
+
+def _unrounded(
+    program: Program, given: Mapping[str, pl.Series], members: Ints, outcome: pl.DataFrame | str
+) -> Iterator[_Outcome]:
+    """Refuse a long whole number that came out as a float, as from `id.fill_null(0.5)`."""
+    if isinstance(outcome, str) or not (program.chosen and outcome.dtypes == [pl.Float64]):
+        yield members, outcome
+        return
+    result, faults = outcome.to_series(), {}
+    for name in program.chosen if (result.abs() >= numbers.EXACT_FLOATS).any() else ():
+        whole = numbers.wholes(columns.exact(given[name][members])[0])
+        rounded = (whole.cast(pl.Float64) == result) & (
+            result.cast(pl.Int128, strict=False) != whole
+        )
+        why = f"a float would round {name}: write whole numbers beside it, or cast it to pl.Float64"
+        faults[why] = columns.flags(rounded)
+    yield from _apart(faults, members, outcome)
 
 
 def _gist(error: Exception) -> str:
     return re.sub(r" for \d+ out of \d+ values.*", "", str(error).partition("\n")[0])
-
-
-def _read(group: pl.DataFrame, kinds: Sequence[int], readings: Sequence[_Reading]) -> pl.DataFrame:
-    read = []
-    for column, kind, dtype in zip(group, kinds, readings, strict=True):
-        if dtype is None:
-            read.append(columns.typed(column))
-        elif kind == NULL:
-            read.append(pl.Series(column.name, dtype=dtype).clear(len(group)))
-        elif kind == BOOLEAN:
-            read.append(column == b"true")
-        else:
-            quoted = kind in (TEXT, QUOTED_NUMBER)
-            column = columns.text(column) if quoted or column.dtype == JSON else column
-            read.append(column.cast(dtype))
-    return pl.DataFrame(read or None, height=len(group))

@@ -9,9 +9,9 @@ from streamjoin.data import columns
 from streamjoin.formats import times
 from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Flags, Floats, Ints
+from streamjoin.operators import exact
+from streamjoin.operators.exact import Pairs
 from streamjoin.operators.expressions import Expression
-from streamjoin.operators.window import exact
-from streamjoin.operators.window.exact import Pairs
 from streamjoin.windows.aggregates import Column
 from streamjoin.windows.durations import END, UNITS
 from streamjoin.windows.layout import identity

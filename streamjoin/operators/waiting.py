@@ -122,12 +122,24 @@ class InOrder(Stateful):
 class DropDuplicates(InOrder):
     """Of the rows with one key and time, keeps the first."""
 
-    def origin_of(self, column: str) -> tuple[int, str] | None:
-        return 0, column
-
     def advance(self, watermark: int) -> Output:
         self.watermark = watermark
         for batch in self._release(watermark):
             rows = pl.DataFrame({KEY: batch.key_texts(), TIME: batch.time})
             first = rows.select(pl.struct(pl.all()).is_first_distinct().arg_true()).to_series()
             yield replace(batch.take(first.to_numpy()), origin=None)
+
+
+class Sort(InOrder):
+    def __init__(self, time_as: str, setup: Setup) -> None:
+        super().__init__(setup)
+        self._time_as = time_as
+
+    def advance(self, watermark: int) -> Output:
+        self.watermark = watermark
+        for batch in self._release(watermark):
+            for at in range(0, len(batch), 1 << 16):
+                some = batch.slice(at, at + (1 << 16))
+                yield replace(
+                    some, rows=some.rows.with_columns(pl.Series(self._time_as, some.time))
+                )

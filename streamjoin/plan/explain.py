@@ -1,18 +1,20 @@
-"""What a job will do, in words: its graph, its algorithms, and the state that a load makes."""
+"""What a job will do, in words: its graph, types and algorithms, and the state of a load."""
 
 import math
 from dataclasses import dataclass
 
-from streamjoin.api.job import Job
-from streamjoin.operators.base import Setup
-from streamjoin.plan.joins import JoinPlan
+from streamjoin.plan.joins import Join, JoinPlan
+from streamjoin.plan.keyed import Windowed
 from streamjoin.plan.nodes import Node
-from streamjoin.plan.reductions import Application, Reduction
-from streamjoin.runtime.graph import Graph
+from streamjoin.plan.plan import Plan
+from streamjoin.plan.schema import Demand
 from streamjoin.windows.durations import END, SECOND, nanoseconds
 
 # A stored row of a few short columns, and a key, with the structures that find them.
 _ROW_BYTES, _KEY_BYTES = 170, 100
+_TYPES = dict.fromkeys(["real", "float"], "number") | dict.fromkeys(
+    ["carried", "presence", "any", "choice", "numeric", "difference"], ""
+)
 
 
 @dataclass(frozen=True)
@@ -21,41 +23,55 @@ class _Load:
     lateness: float
 
 
-def explain(job: Job, *, rate: float = 1_000, keys: int = 1_000, parallelism: int = 1) -> str:
-    """`rate` is the rows a second of each input, spread evenly over `keys`."""
-    graph = Graph(job.plan, shared=parallelism > 1)
-    load = _Load(keys, nanoseconds(job.lateness, "lateness") / SECOND)
+def explain(plan: Plan, rate: float, keys: int, parallelism: int) -> str:
+    load = _Load(keys, nanoseconds(plan.lateness, "lateness") / SECOND)
     lines = [
-        f"{job.name}: lateness {job.lateness}, idle {job.idle}, timezone {job.timezone}",
+        f"{plan.name}: lateness {plan.lateness}, idle {plan.idle}, timezone {plan.timezone}",
         f"State is estimated for {rate:,g} rows a second on each input, over {keys:,} keys.",
     ]
     rates: dict[Node, float] = {}
-    for node, name in graph.names.items():
+    for node, name in plan.names.items():
         given = [rates[each] for each in node.inputs] or [rate]
-        rates[node], size = sum(given), 0.0
+        rates[node], size = sum(given), given[0] * load.lateness * _ROW_BYTES
         notes: list[str] = []
-        if isinstance(node.plan, JoinPlan):
+        if node.source:
+            notes = [f"reads {_columns(node, plan.demands[node])}"]
+        elif isinstance(node, Join):
             rates[node], size, notes = _join(node.plan, given, load)
-        elif isinstance(node.plan, Reduction | Application):
-            rates[node], size, notes = _reduce(node.plan, graph.setups[node], given[0], load)
-        elif node.stateful:
-            size = given[0] * load.lateness * _ROW_BYTES
+            notes += [f"where {term}" for term in node.terms]
+        elif isinstance(node, Windowed):
+            rates[node], size, notes = _window(plan, node, given[0], load)
+            notes += [f"computes {term}" for term in node.terms]
         if node.stateful:
             notes.append(f"state: {_amount(size)}")
         if node.needs == "first":
             notes.append("cannot be split by key, so it runs as one task at any parallelism")
-        if any(consumer is node for consumer, _ in graph.cut):
+        if parallelism > 1 and any(consumer is node for consumer, _ in plan.exchanged):
             notes.append("its rows come through the exchange topic")
-        notes += [f"written to {out}" for out, stream in job.outputs.items() if stream.node is node]
-        inputs = (
-            f" of {', '.join(graph.names[each] for each in node.inputs)}" if node.inputs else ""
-        )
-        lines += [
-            "",
-            f"{name}{inputs}: {node.text}".rstrip(": "),
-            *(f"    {note}" for note in notes),
-        ]
+        notes += [f"written to {output}" for output, end in plan.outputs.items() if end is node]
+        inputs = f" of {', '.join(plan.names[each] for each in node.inputs)}" if node.inputs else ""
+        lines += ["", f"{name}{inputs}: {node.text}".rstrip(": "), *(f"    {n}" for n in notes)]
     return "\n".join(lines)
+
+
+def _columns(source: Node, demand: Demand) -> str:
+    """With the types that they take from their uses, where the input has none of its own."""
+    assert source.source
+    uses: dict[str, set[str]] = {name: {"key"} for name in source.key}
+    for name in source.source.time:
+        uses.setdefault(name, set()).add("time")
+    for name, use in sorted(demand.uses):
+        uses.setdefault(name, set()).update({_TYPES.get(use, use)} - {""})
+    uses |= {name: {f"declared {kind.__name__}"} for name, kind in source.source.columns.items()}
+    named = [f"{name} ({', '.join(sorted(each)) or 'as it comes'})" for name, each in uses.items()]
+    rest = "carries every column as it comes" if demand.rest else "nothing else"
+    return (
+        f"{', '.join(named)}, and {rest}"
+        if named
+        else "every column as it comes"
+        if demand.rest
+        else "no column"
+    )
 
 
 def _join(plan: JoinPlan, rates: list[float], load: _Load) -> tuple[float, float, list[str]]:
@@ -81,13 +97,11 @@ def _join(plan: JoinPlan, rates: list[float], load: _Load) -> tuple[float, float
 _FOR_EVER = "keeps something for each key for ever, unless given forget"
 
 
-def _reduce(
-    reduction: Reduction | Application, setup: Setup, rate: float, load: _Load
-) -> tuple[float, float, list[str]]:
-    window, keys = reduction.window, load.keys if reduction.key else 1
+def _window(plan: Plan, node: Windowed, rate: float, load: _Load) -> tuple[float, float, list[str]]:
+    window, keys = node.spec.window, load.keys if node.key else 1
     waiting = rate * load.lateness
     if window.on_grid:
-        grid = window.grid(setup.timezone)
+        grid = window.grid(plan.timezone)
         first = grid.first_open(1_800_000_000 * SECOND)
         slide = (grid.end(first + 100) - grid.end(first)) / 100 / SECOND
         size = window.extents()[0].length / SECOND if window.overlapped else slide
@@ -102,9 +116,8 @@ def _reduce(
         span = window.extents()[0].length / SECOND if window.size not in (None, "all") else 0
         rows = states = max(rate * span, keys) + waiting
         results = rate if window.kind == "trailing" else min(rate, keys * SECOND / window.silence)
-    pane, row = reduction.state_bytes(setup.order_widths[0], setup.ranked)
-    notes = [_FOR_EVER] if reduction.endless else []
-    return results, states * pane + rows * row + keys * _KEY_BYTES, notes
+    pane, row = node.spec.state_bytes(plan.order_widths[node.inputs[0]], node in plan.ranked)
+    return results, states * pane + rows * row + keys * _KEY_BYTES, [_FOR_EVER] * node.spec.endless
 
 
 def _amount(size: float) -> str:

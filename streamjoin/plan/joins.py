@@ -1,19 +1,28 @@
 """What a join is asked to do, checked when it is declared, and which algorithm does it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import cached_property
+from typing import Literal, get_args
 
 import polars as pl
 
 from streamjoin.errors import JobError
+from streamjoin.plan import terms, uses
+from streamjoin.plan.nodes import Node, Placement, Reads
+from streamjoin.plan.schema import Demand, Field, Schema, TimeSpelling
+from streamjoin.plan.terms import Term
 from streamjoin.windows.durations import END, Duration, nanoseconds, positive, spell
 
 MOST_INPUTS = 16
-HASHED = ("symmetric-hash", "mjoin", "amjoin")
-ALGORITHMS = (*HASHED, "handshake", "sort-merge", "nested-loop")
-HOWS = ("inner", "left", "full")
-REMEDIES = ("twice", "gaps")
+How = Literal["inner", "left", "full"]
+Scope = Literal["key", "stream"]
+Remedy = Literal["twice", "gaps"]
+Algorithm = Literal[
+    "auto", "symmetric-hash", "mjoin", "amjoin", "handshake", "sort-merge", "nested-loop"
+]
+ALGORITHMS = get_args(Algorithm)[1:]
+HASHED = ALGORITHMS[:3]
 
 
 @dataclass(frozen=True)
@@ -52,8 +61,8 @@ class JoinWindow:
         allowed = ({"before", "after"}, {"within", "slide"}, {"within", "last"}, {"within", "asof"})
         if not any(given <= each for each in allowed):
             raise JobError(f"{' and '.join(sorted(given))} do not go together in one join")
-        if scope not in ("key", "stream") or (scope == "stream" and last is None):
-            raise JobError("scope is key or stream, and goes with last")
+        if scope == "stream" and last is None:
+            raise JobError("scope goes with last")
         if inputs == 1:
             if given:
                 raise JobError("a join of one stream with tables has no window")
@@ -127,20 +136,13 @@ class JoinPlan:
                 f"{n}: {', '.join(k) or 'none'}" for n, k in zip(self.names, self.keys, strict=True)
             )
             raise JobError(f"a join's inputs need keys of as many columns, and have {keys}")
-        for name, value, choices in (
-            ("how", self.how, HOWS),
-            ("algorithm", self.algorithm, ("auto", *ALGORITHMS)),
-            ("remedy", self.remedy, REMEDIES),
-        ):
-            if value not in choices:
-                raise JobError(f"{name} is one of {', '.join(choices)}, not {value!r}")
         for column, width in self.bands.items():
             if not (isinstance(width, int | float) and 0 <= width < float("inf")):
                 raise JobError(f"the band on {column} is a number from 0 up, not {width!r}")
         if self.threads is not None and not 1 <= self.threads <= 256:
             raise JobError(f"threads is a number from 1 to 256, not {self.threads}")
         for column in () if self.where is None else self.where.meta.root_names():
-            if not (self.origin_of(column) or column in (*self.keys[0], self.time)):
+            if not (self.origins(column) or column in (*self.keys[0], self.time)):
                 prefixes = ", ".join(f"{name}_" for name in self.names)
                 raise JobError(f"where uses {column!r}, but a join's columns begin with {prefixes}")
         if self.streams == 1 and self.how == "full":
@@ -157,13 +159,13 @@ class JoinPlan:
                 f"these can: {', '.join(('auto', *able))}"
             )
 
-    def origin_of(self, column: str) -> tuple[int, str] | None:
-        """The input and the column of it that a result's column carries."""
+    def origins(self, column: str) -> list[tuple[int, str]]:
+        """The inputs and their columns that a result's column may carry, the longest name first."""
         owners = [name for name in self.names if column.startswith(f"{name}_")]
-        if not owners or column in (*self.keys[0], self.time):
-            return None
-        owner = max(owners, key=len)
-        return self.names.index(owner), column[len(owner) + 1 :]
+        if column in (*self.keys[0], self.time):
+            return []
+        owners.sort(key=len, reverse=True)
+        return [(self.names.index(owner), column[len(owner) + 1 :]) for owner in owners]
 
     def _able(self) -> tuple[str, ...]:
         if self.streams != 2:
@@ -189,3 +191,71 @@ class JoinPlan:
         bands = [f"band {column}={width:g}" for column, width in self.bands.items()]
         tables = [f"table {name}" for name in self.names[self.streams :]]
         return ", ".join([self.how, self.window.text, *bands, *tables])
+
+
+@dataclass(frozen=True, eq=False)
+class Join(Node):
+    plan: JoinPlan
+    kind = "join"
+    stateful = holds_rows = True
+
+    @property
+    def text(self) -> str:
+        by = f" by {', '.join(self.key)}" if self.key else ""
+        return f"{' and '.join(self.plan.names)}{by}, {self.plan}"
+
+    @cached_property
+    def terms(self) -> Sequence[Term]:
+        return [] if self.plan.where is None else [terms.parse(self.plan.where)]
+
+    @cached_property
+    def schema(self) -> Schema:
+        plan, first = self.plan, self.inputs[0].schema
+        # A key's columns are the first input's, unless the row is another's that met nothing.
+        fields = {name: first[name] if plan.how != "full" else Field() for name in self.key}
+        if plan.time and plan.time not in fields:
+            fields[plan.time] = Field(time=TimeSpelling(first.epoch_unit))
+        for name, each in zip(plan.names, self.inputs, strict=True):
+            own = each.schema.fields.items()
+            fields |= {f"{name}_{column}": field for column, field in own if column not in each.key}
+        rest = any(each.schema.rest for each in self.inputs)
+        return Schema(fields, rest, first.epoch_unit).keyed(self.key)
+
+    @property
+    def needs(self) -> Placement:
+        if self.plan.window.kind == "lookup":
+            return "any"
+        return "key" if self.key and self.plan.window.per_key else "first"
+
+    @property
+    def uses_order(self) -> bool:
+        return bool(self.plan.window.last)
+
+    def order_width(self, inputs: Sequence[int], ranked: bool) -> int:
+        return (sum(inputs[: self.plan.streams]) + len(inputs)) * ranked
+
+    def reads(self, port: int) -> Reads:
+        for term in self.terms:
+            for name, use in uses.reads(term, self.schema, "bool"):
+                yield from ((own, use) for owner, own in self.origins(name)[:1] if owner == port)
+        if port < self.plan.streams or self.plan.streams == 1:
+            yield from ((name, "float") for name in self.plan.bands)
+
+    def origins(self, column: str) -> Sequence[tuple[int, str]]:
+        return self.plan.origins(column)
+
+    def wants_all(self, wanted: Demand) -> bool:
+        return wanted.rest or any(map(uses.has_selector, self.terms))
+
+    def demand(self, port: int, wanted: Demand) -> Demand:
+        where = [each for term in self.terms for each in uses.reads(term, self.schema, "bool")]
+        # A table counts in the bands whose columns it has.
+        bands = Demand.of((name, "float") for name in self.plan.bands)
+        return super().demand(port, wanted | Demand.of(where)) | bands
+
+    def filtered_through(self, port: int) -> bool:
+        """Not where a row also pushes others out of a window, or keeps its key remembered."""
+        plan, window = self.plan, self.plan.window
+        if plan.how == "full" or window.kind == "tuple" or window.forget < END:
+            return False
+        return port == 0 or (plan.how == "inner" and window.kind != "asof" and port < plan.streams)

@@ -1,34 +1,149 @@
-"""A job as it is declared: nodes that say how to make operators, and nothing that runs."""
+"""A step of a job, as frozen data. `operators/build.py` makes the operator that does it."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from hashlib import sha256
+from typing import ClassVar, Literal
 
+from streamjoin.data.batch import SOURCE_ORDER_WIDTH
+from streamjoin.formats.declared import DTYPES
 from streamjoin.formats.source import Source
-from streamjoin.operators.base import Operator, Setup
+from streamjoin.plan.schema import Demand, Field, Schema, TimeSpelling, Use
+from streamjoin.plan.terms import Term
 
 # Which task has a row when a job has several: the one of its key, the first, or any.
 Placement = Literal["key", "first", "any"]
+Reads = Iterator[tuple[str, Use]]
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    kind: str
-    # What it does, in words. For a node with state, a job may resume only while this is the same.
-    text: str
-    inputs: tuple["Node", ...] = ()
-    make: Callable[[Setup], Operator] | None = None
-    source: Source | None = None
-    stateful: bool = False
-    # Whether its results depend on the order of rows of equal time, and whether it merges states.
-    uses_order: bool = False
-    rollup: bool = False
-    # Where it needs its input rows to be, and where its own are.
-    needs: Placement = "any"
-    placement: Placement = "any"
-    # The columns that it takes as keys, and more for `explain` to say.
-    key: tuple[str, ...] = ()
-    plan: object = None
+    """By default, a step that passes on the rows of one input, with all their columns."""
+
+    inputs: tuple["Node", ...]
+    stateful: ClassVar[bool] = False
+    # Whether it keeps whole rows, which are therefore cut down to the columns that are used.
+    holds_rows: ClassVar[bool] = False
+
+    @property
+    def kind(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def text(self) -> str:
+        """What it does, in words. A step with state resumes only while this is the same."""
+        return ""
+
+    @property
+    def terms(self) -> Sequence[Term]:
+        """The expressions that it evaluates."""
+        return ()
+
+    @property
+    def source(self) -> Source | None:
+        return None
+
+    @cached_property
+    def key(self) -> tuple[str, ...]:
+        return self.inputs[0].key
+
+    @cached_property
+    def schema(self) -> Schema:
+        return self.inputs[0].schema
+
+    @cached_property
+    def signature(self) -> str:
+        """The same in any process for steps that are written alike, on inputs that are."""
+        parts = self.kind, self.text, *map(str, self.terms), *(i.signature for i in self.inputs)
+        return sha256(repr(parts).encode()).hexdigest()[:16]
+
+    @property
+    def needs(self) -> Placement:
+        """Where its input rows must be."""
+        return ("key" if self.key else "first") if self.stateful else "any"
+
+    @cached_property
+    def placement(self) -> Placement:
+        """Where its own rows are."""
+        before = self.inputs[0].placement if self.inputs else "any"
+        if self.needs != "any":
+            return self.needs
+        return "any" if before == "key" and self.changes_key else before
+
+    @property
+    def changes_key(self) -> bool:
+        return False
+
+    @property
+    def uses_order(self) -> bool:
+        """Whether its results depend on the order of rows of equal time."""
+        return False
+
+    def order_width(self, inputs: Sequence[int], ranked: bool) -> int:
+        """Of `Batch.order`, given its inputs', and whether a later step uses it."""
+        return max(inputs, default=SOURCE_ORDER_WIDTH)
+
+    def reads(self, port: int) -> Reads:
+        """The columns that it uses of an input, beside the key."""
+        yield from ()
+
+    def origins(self, column: str) -> Sequence[tuple[int, str]]:
+        """The inputs and their columns that a column of ours may carry, the likeliest first."""
+        return [(0, column)]
+
+    def wants_all(self, wanted: Demand) -> bool:
+        """Whether it needs every column of its inputs."""
+        return wanted.rest
+
+    def demand(self, port: int, wanted: Demand) -> Demand:
+        """What it needs of an input, when later steps want this of it."""
+        passed = [
+            (origin, use)
+            for name, use in wanted.uses
+            for owner, origin in self.origins(name)
+            if owner == port
+        ]
+        key: list[tuple[str, Use]] = [(name, "key") for name in self.inputs[port].key]
+        return Demand.of([*passed, *key, *self.reads(port)], rest=self.wants_all(wanted))
+
+    def filtered_through(self, port: int) -> bool:
+        """Whether dropping a row of this input drops the results that carry it, and no more."""
+        return False
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Node):
+    """Reads an input."""
+
+    declared: Source
+
+    @property
+    def source(self) -> Source:
+        return self.declared
+
+    @property
+    def kind(self) -> str:
+        return "table" if self.source.is_table else "source"
+
+    @property
+    def text(self) -> str:
+        key = f"key {', '.join(self.key)}" if self.key else ""
+        time = f"time {', '.join(self.source.time)}" if self.source.time else ""
+        return ", ".join(filter(None, [self.source.name, key, time]))
+
+    @cached_property
+    def key(self) -> tuple[str, ...]:
+        return self.source.key
+
+    @cached_property
+    def schema(self) -> Schema:
+        source = self.source
+        fields = {name: Field(DTYPES[kind]) for name, kind in source.columns.items()}
+        if len(source.time) == 1:
+            spelling = TimeSpelling(source.time_unit, source.time_format)
+            fields[source.time[0]] = replace(fields.get(source.time[0], Field()), time=spelling)
+        return Schema(fields, epoch_unit=source.time_unit).keyed(self.key)
 
 
 def in_order(ends: Iterable[Node]) -> dict[Node, str]:
@@ -39,9 +154,13 @@ def in_order(ends: Iterable[Node]) -> dict[Node, str]:
         if node not in named:
             for each in node.inputs:
                 visit(each)
-            earlier = sum(other.kind == node.kind for other in named)
-            named[node] = f"{node.kind}-{earlier + 1}" if earlier else node.kind
+            named[node] = numbered(node.kind, named)
 
     for end in ends:
         visit(end)
     return named
+
+
+def numbered(kind: str, earlier: Iterable[Node]) -> str:
+    count = sum(other.kind == kind for other in earlier)
+    return f"{kind}-{count + 1}" if count else kind

@@ -1,20 +1,117 @@
-"""A whole job as the runtime reads it."""
+"""A whole job as the runtime reads it, and what follows from how its nodes are connected."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
-from streamjoin.plan.nodes import Node
-from streamjoin.windows.durations import Duration
+from streamjoin.data.keys import KeyText, key_text
+from streamjoin.errors import checking
+from streamjoin.plan.keyed import Reduce
+from streamjoin.plan.nodes import Node, in_order
+from streamjoin.plan.schema import Demand
+from streamjoin.windows.durations import Duration, nanoseconds, positive, zone
+
+# A node, and which of its inputs.
+Port = tuple[Node, int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     name: str
     outputs: Mapping[str, Node]
     # Every node after its inputs, with the name that its state is stored under.
     names: dict[Node, str]
-    keys: Mapping[Node, tuple[str, ...]]
-    lateness: Duration
-    idle: Duration
-    max_ahead: Duration
-    timezone: str
+    lateness: Duration = "1m"
+    idle: Duration = "1m"
+    max_ahead: Duration = "1h"
+    timezone: str = "UTC"
+    key_text: KeyText = key_text
+
+    @staticmethod
+    def of(name: str, outputs: Mapping[str, Node], **timing: Any) -> "Plan":
+        plan = Plan(name, outputs, in_order(outputs.values()), **timing)
+        with checking():
+            nanoseconds(plan.lateness, "lateness")
+            nanoseconds(plan.max_ahead, "max_ahead")
+            positive(plan.idle, "idle")
+            zone(plan.timezone)
+        for node in plan.names:
+            if isinstance(node, Reduce):
+                node.check_nesting(plan.timezone)
+        return plan
+
+    @cached_property
+    def consumers(self) -> Mapping[Node, list[Port]]:
+        consumers: dict[Node, list[Port]] = {node: [] for node in self.names}
+        for node in self.names:
+            for port, each in enumerate(node.inputs):
+                consumers[each].append((node, port))
+        return consumers
+
+    def upstream_of(self, matters: Callable[[Node], bool]) -> set[Node]:
+        found: set[Node] = set()
+        for node in reversed(self.names):
+            if matters(node) or node in found:
+                found.update(node.inputs)
+        return found
+
+    @cached_property
+    def ranked(self) -> set[Node]:
+        """The nodes whose rows' order at equal times a later step depends on."""
+        return self.upstream_of(lambda node: node.uses_order)
+
+    @cached_property
+    def order_widths(self) -> Mapping[Node, int]:
+        widths: dict[Node, int] = {}
+        for node in self.names:
+            widths[node] = node.order_width([widths[i] for i in node.inputs], node in self.ranked)
+        return widths
+
+    @cached_property
+    def demands(self) -> Mapping[Node, Demand]:
+        """What later steps and the outputs want of each node's rows. The rest is never made."""
+        demands = {node: Demand(rest=node in self.outputs.values()) for node in self.names}
+        for node in reversed(self.names):
+            for port, each in enumerate(node.inputs):
+                demands[each] |= node.demand(port, demands[node])
+        return demands
+
+    @cached_property
+    def required(self) -> Mapping[Node, list[str]]:
+        """The columns that the job reads, each at the node where it must first appear.
+
+        Later would not do, since a join's rows may lack an input.
+        """
+        required: dict[Node, dict[str, None]] = {}
+        for node in self.names:
+            for port, maker in enumerate(node.inputs):
+                for column, _ in node.reads(port):
+                    at = maker
+                    while at.inputs and (origins := at.origins(column)):
+                        at, column = at.inputs[origins[0][0]], origins[0][1]
+                    required.setdefault(at, {})[column] = None
+        return {node: list(columns) for node, columns in required.items()}
+
+    @cached_property
+    def edges(self) -> Mapping[str, Port]:
+        """The streams into steps with state, by names that outlast changes to the other steps."""
+        return {
+            f"{name}/{port}": (node, port)
+            for node, name in self.names.items()
+            for port, each in enumerate(node.inputs)
+            if node.stateful and not is_table(each)
+        }
+
+    @cached_property
+    def exchanged(self) -> Mapping[Port, str]:
+        """The edges whose rows go through the exchange, when the job has several tasks."""
+        return {
+            (node, port): edge
+            for edge, (node, port) in self.edges.items()
+            if node.needs not in ("any", node.inputs[port].placement)
+        }
+
+
+def is_table(node: Node) -> bool:
+    return node.source is not None and node.source.is_table

@@ -11,15 +11,14 @@ import polars as pl
 from streamjoin.data.columns import JSON
 from streamjoin.data.numbers import NUMBER
 from streamjoin.errors import JobError
-from streamjoin.operators import expressions
+from streamjoin.plan import terms
+from streamjoin.plan.schema import Use
 from streamjoin.windows.aggregates import Aggregate, Column, Part
 from streamjoin.windows.durations import END, spell
 from streamjoin.windows.kinds import Window
 from streamjoin.windows.layout import Layout
 
 Fill = Literal["null", "previous", "linear"]
-# What is needed of an undeclared column: a number, its value as it came, or whether it has one.
-Use = Literal["number", "value", "presence"]
 # A column's type; None where that is not known.
 Type = pl.DataType | None
 
@@ -127,7 +126,7 @@ class Reduction:
                 )
         for read, _ in self.reads:
             if not isinstance(read, str):
-                expressions.check(read)
+                terms.check(read)
         if self.fill not in (None, *get_args(Fill)):
             raise JobError(f"fill is one of {', '.join(get_args(Fill))}, not {self.fill!r}")
         if self.fill and window.kind != "time":
@@ -220,7 +219,9 @@ def _use(part: Part, place: int, layout: Layout) -> Use:
     carried = layout.carries(part) and place == len(part.columns) - 1
     compared_as_time = layout.carries(part) and layout.is_time(part.columns[place])
     as_text = part.kind in ("tally", "labels", "texts")
-    return "value" if carried or compared_as_time or as_text else "number"
+    if carried or compared_as_time or as_text:
+        return "carried"
+    return "number" if part.typed else "float"
 
 
 def is_text(dtype: Type) -> bool:

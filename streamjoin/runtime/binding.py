@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from datetime import datetime
 from enum import Enum, auto
 from typing import Any
 
@@ -14,7 +15,7 @@ from streamjoin.connectors.source import Request, Source
 from streamjoin.connectors.topics import Clusters
 from streamjoin.errors import JobError
 from streamjoin.formats import times
-from streamjoin.plan.joins import JoinPlan
+from streamjoin.plan.joins import Join
 from streamjoin.plan.plan import Plan
 from streamjoin.runtime.column_check import ColumnCheck
 from streamjoin.runtime.options import Options, for_input
@@ -51,7 +52,7 @@ class Input:
         if self.source.columns:
             self.check.conclude()
 
-    async def starts(self, start: str) -> dict[int, int]:
+    async def starts(self, start: str | datetime) -> dict[int, int]:
         """Where a new job starts, given `--from`."""
         splits = self.source.splits
         if not self.is_endless_stream or start == "earliest":
@@ -196,8 +197,7 @@ def _check(plan: Plan, options: Options, binding: Binding, endless: list[str]) -
             "parallelism is for jobs from topics to topics; others use every core as it is"
         )
     if binding.until is not Until.END and any(
-        isinstance(node.plan, JoinPlan) and node.plan.window.kind == "bounded"
-        for node in plan.names
+        isinstance(node, Join) and node.plan.window.kind == "bounded" for node in plan.names
     ):
         raise JobError(
             f"a join without a window would keep all of the topic {endless[0]} for ever: "

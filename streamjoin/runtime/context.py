@@ -3,14 +3,18 @@
 import os
 import socket
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from streamjoin.connectors.topics import Clusters, Connect, connect_kafka
+from streamjoin.connectors.places import connect_kafka
+from streamjoin.connectors.topics import Clusters, Connect
+from streamjoin.data.keys import key_text_of_format_1
+from streamjoin.plan.optimiser import optimise
 from streamjoin.plan.plan import Plan
 from streamjoin.runtime.binding import Binding, bind
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.options import Options
+from streamjoin.runtime.requests import configured
 from streamjoin.runtime.stats import Stats
 from streamjoin.state.budget import Budget
 from streamjoin.windows.durations import nanoseconds
@@ -31,16 +35,28 @@ class Context:
     @staticmethod
     def of(job: Plan, options: Options, connect: Connect = connect_kafka) -> "Context":
         clusters = Clusters(connect, options.client_config)
+        declared = configured(job, options)
+        job = optimise(declared, resumes=True)
         binding = bind(job, options, clusters)
+        # Only the binding tells whether the job resumes. One that does not may share more.
+        shared = job if binding.resumable else optimise(declared, resumes=False)
+        if len(shared.names) < len(job.names):
+            job, binding = shared, bind(shared, options, clusters)
         stats = Stats(nanoseconds(job.lateness, "lateness"), str(binding.rejects))
-        max_state = options.max_state or _available_memory() // 2
+        max_state = int(options.max_state or 0) or _available_memory() // 2
         folder = Path(options.spill_dir) if options.spill_dir else None
         budget = Budget(checkpointed=True) if binding.resumable else Budget(max_state, folder)
         return Context(job, options, clusters, binding, stats, max_state, budget)
 
     def plan_for(self, record: Json | None) -> Plan:
         """The plan that tasks run, given the job's stored record if it has one."""
+        if record and began_in_format_1(record):
+            return replace(self.job, key_text=key_text_of_format_1)
         return self.job
+
+
+def began_in_format_1(record: Json) -> bool:
+    return bool(record.get("first format", 1) == 1)
 
 
 def _available_memory() -> int:

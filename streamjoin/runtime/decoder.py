@@ -7,9 +7,10 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
+from streamjoin.data import json_objects
 from streamjoin.connectors.base import Fetch
 from streamjoin.connectors.source import Request, Source
-from streamjoin.data import columns
+from streamjoin.data import columns, json_objects
 from streamjoin.data.batch import Batch, Rejects
 from streamjoin.formats import declared
 from streamjoin.formats.chunks import Chunk
@@ -17,6 +18,8 @@ from streamjoin.formats.decoded import Decoded
 from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Ints
 from streamjoin.operators.join.tables import MESSAGE_KEY
+from streamjoin.operators.keying import keyed
+from streamjoin.operators.projection import Projection
 from streamjoin.runtime.column_check import ColumnCheck, present
 from streamjoin.runtime.devices import Sightings
 
@@ -49,6 +52,7 @@ class Decoder:
         """Results may be written `as_text`."""
         self._source, self._request, self._check = source, request, check
         self._max_ahead, self._as_text = max_ahead, as_text
+        self._projection = Projection(request.demand)
         self._has_updates = request.declared.is_table and source.unbounded
 
     def decode(self, fetch: Fetch) -> Arrival:
@@ -62,7 +66,7 @@ class Decoder:
         decoded = request.decoded(chunk)
         raw = None if chunk.raw is None else pl.Series(chunk.raw)
         if raw is None and decoded.unreadable:
-            raw = json_rows.encode(chunk.decode().rows).cast(pl.Binary)
+            raw = json_objects.encode(chunk.decode().rows).cast(pl.Binary)
         if raw is not None:
             self._reject_unreadable(decoded, raw, arrival)
         order = self._order(decoded.message, fetch)
@@ -88,7 +92,11 @@ class Decoder:
             messages = np.concatenate([[0], decoded.message[1:], [len(fetch.positions)]])
             return _as_updates(made, fetch, messages[start], messages[stop or -1])
 
-        spans = list(_spans(decoded, source.columns, bounded_size=raw is not None))
+        known = source.columns
+        if raw is not None and (only := request.reading.only) is not None:
+            # Without its text, a rejected row is shown by its columns, which cost nothing to take.
+            known = json_rows.roots(known or decoded.names, only)
+        spans = list(_spans(decoded, known, bounded_size=raw is not None))
         if len(spans) == 1:
             arrival.batches = [batch(*spans[0])]
         else:
@@ -127,7 +135,7 @@ class Decoder:
 
     def _checked(self, batch: Batch, fetch: Fetch) -> Generator[Rejects, None, Batch]:
         source = self._request.declared
-        rows, faults = declared.apply(batch.rows, source.columns)
+        rows, faults = declared.apply(batch.rows, source.columns, source.time)
         if source.time:
             # As it came, since a time that is declared a float would lose digits.
             read = self._request.times(batch.rows)
@@ -139,8 +147,10 @@ class Decoder:
             faults["future"] = batch.time > fetch.at + self._max_ahead
         if batch.raw is None and source.columns and any(map(np.any, faults.values())):
             # A reject must show the value that did not fit, not the null that took its place.
-            batch = replace(batch, raw=json_rows.encode(batch.rows))
-        return (yield from replace(batch, rows=rows).keyed(source.key, faults))
+            batch = replace(batch, raw=json_objects.encode(batch.rows))
+        batch = replace(batch, rows=rows)
+        batch = yield from keyed(batch, source.key, self._request.key_text, faults)
+        return replace(batch, rows=self._projection.typed(batch.rows))
 
     def _sightings(self, batch: Batch, fetch: Fetch, message: Ints) -> Sightings:
         """`message` is of the rows as they were before any was rejected."""
@@ -195,7 +205,7 @@ def _raw_of(rows: pl.DataFrame, message: Ints, raw: pl.Series) -> pl.Series:
     shared = (np.bincount(message) > 1)[message]
     long = (raw.bin.size()[message] > _LONGEST_REPEATED) & pl.Series(shared)
     own = raw[message]
-    return json_rows.encode(rows).cast(pl.Binary).zip_with(long, own) if long.any() else own
+    return json_objects.encode(rows).cast(pl.Binary).zip_with(long, own) if long.any() else own
 
 
 def _gathering(steps: Generator[Rejects, None, Batch], rejects: list[Rejects]) -> Batch:

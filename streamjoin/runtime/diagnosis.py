@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from streamjoin.plan.joins import JoinPlan
+from streamjoin.plan.joins import Join, JoinPlan
 from streamjoin.plan.nodes import Node
 from streamjoin.runtime.progress import Partition
 from streamjoin.runtime.stats import lasting, log, moment, printable
@@ -169,7 +169,7 @@ class Diagnosis:
         if upstream or not given:
             return upstream
         step = f"{name} ({node.text})" if node.text else name
-        if isinstance(node.plan, JoinPlan) and node.plan.how == "inner":
+        if isinstance(node, Join) and node.plan.how == "inner":
             if self._mismatches.get(node, (0,))[0] != traffic.given[node]:
                 self._mismatches[node] = traffic.given[node], self._mismatch(node, node.plan, mark)
             if mismatch := self._mismatches[node][1]:
@@ -177,7 +177,7 @@ class Diagnosis:
         operator = task.graph.operators[node]
         if operator.pending() > operator.watermark:
             return self._wait(step)
-        if isinstance(node.plan, JoinPlan):
+        if isinstance(node, Join):
             return Reason("condition", f"keys are in common, but no rows meet {step}")
         if node.stateful:
             return Reason("window", f"{step} needs more rows for its next result")

@@ -145,6 +145,9 @@ class InputFeed(Feed[Arrival]):
     def deliver(self, arrival: Arrival, graph: Graph) -> Iterator[Emitted]:
         for rejects in arrival.rejects if self.reports else ():
             yield Rejected(self.name, rejects)
+        if (check := graph.column_checks.get(self.node)) and check.missing:
+            # Its batches have only the columns that are used, and a mistake is told with all.
+            check.see([*self.source.columns, *arrival.columns], (), 0)
         for batch in arrival.batches:
             yield from graph.push(self.node, batch)
 

@@ -4,42 +4,47 @@ import re
 from difflib import ndiff
 
 from streamjoin.errors import JobError
+from streamjoin.plan.keyed import Windowed
 from streamjoin.plan.nodes import Node
-from streamjoin.runtime.binding import Until
 from streamjoin.runtime.context import Context
-from streamjoin.runtime.graph import Graph
 from streamjoin.runtime.journal import Json
+
+_COMPUTING = " computing "
 
 
 def fingerprint(context: Context) -> list[str]:
     """All that gives a job's stored state its meaning. Steps without state may change."""
-    graph = Graph(context.job, bounded=context.binding.until is Until.END)
-    lines = [f"timezone {context.job.timezone}"]
+    plan = context.job
+    lines = [f"timezone {plan.timezone}"]
 
     def behind(node: Node) -> list[str]:
-        kept = node.stateful or node.source
-        return (
-            [graph.names[node]] if kept else [name for each in node.inputs for name in behind(each)]
-        )
+        if node.stateful or node.source:
+            return [plan.names[node]]
+        return [name for each in node.inputs for name in behind(each)]
 
-    for node, name in graph.names.items():
+    for node, name in plan.names.items():
         if node.source:
-            where = context.binding.inputs[name].source.describe()
-            lines.append(f"{name} from {where}: {node.text}")
+            lines.append(
+                f"{name} from {context.binding.inputs[name].source.describe()}: {node.text}"
+            )
         elif node.stateful:
             inputs = ", ".join(name for each in node.inputs for name in behind(each))
             # How the state is laid out also depends on whether a later step needs its order.
-            width = graph.stateful[name].order_width
-            lines.append(f"{name} of {inputs}: {node.text} [order {width}]")
+            line = f"{name} of {inputs}: {node.text} [order {plan.order_widths[node]}]"
+            computed = ", ".join(map(str, node.terms)) if isinstance(node, Windowed) else ""
+            lines.append(line + _COMPUTING * bool(computed) + computed)
     return lines
 
 
 def check_unchanged(context: Context, record: Json | None) -> None:
     if not record:
         return
-    # Format 1 also gave the width of a window's state.
-    stored = [re.sub(r", state \d+]$", "]", line) for line in record["fingerprint"]]
-    if stored != (now := fingerprint(context)):
+    stored, now = record["fingerprint"], fingerprint(context)
+    if record["format"] == 1:
+        # It gave the width of a window's state, and not its expressions.
+        stored = [re.sub(r", state \d+\]$", "]", line) for line in stored]
+        now = [re.sub(rf"(\[order \d+\]){_COMPUTING}.*", r"\1", line, flags=re.S) for line in now]
+    if stored != now:
         changes = [line for line in ndiff(stored, now) if line[0] in "+-"]
         told = "; ".join(
             ("was " if line[0] == "-" else "is now ") + repr(line[2:]) for line in changes

@@ -1,13 +1,15 @@
 """A job's operators, wired together. Like them it does no I/O and reads no clock."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from streamjoin.data.batch import OURS, SOURCE_ORDER_WIDTH, Batch, Rejects
+from streamjoin.data.batch import Batch, Rejects
 from streamjoin.operators.base import Operator, Output, Setup, State, Stateful
+from streamjoin.operators.build import build
+from streamjoin.operators.projection import Projection
 from streamjoin.plan.nodes import Node
-from streamjoin.plan.plan import Plan
+from streamjoin.plan.plan import Plan, is_table
 from streamjoin.runtime.column_check import ColumnCheck, present
 from streamjoin.runtime.traffic import Traffic
 from streamjoin.state.budget import Budget
@@ -52,7 +54,6 @@ class Watermarks(NamedTuple):
 
 
 Emitted = Result | Rejected | Sent
-Port = tuple[Node, int]
 
 
 class Graph:
@@ -65,25 +66,17 @@ class Graph:
         bounded: bool = False,
     ) -> None:
         """If `shared` with other tasks, edges into state that is placed elsewhere are cut."""
-        self.names = job.names
+        self.plan, self.names, self._consumers = job, job.names, job.consumers
         self._outputs = {
-            node: [n for n, s in job.outputs.items() if s is node] for node in self.names
+            node: [n for n, end in job.outputs.items() if end is node] for node in self.names
         }
-        self._consumers: dict[Node, list[Port]] = {node: [] for node in self.names}
-        for node in self.names:
-            for port, each in enumerate(node.inputs):
-                self._consumers[each].append((node, port))
-        # The inputs of operators with state, by names that outlast changes to the other steps.
-        self.edges: dict[str, Port] = {
-            f"{name}/{port}": (node, port)
-            for node, name in self.names.items()
-            for port, each in enumerate(node.inputs)
-            if shared and node.stateful and not _is_table(each)
-        }
-        self.cut = {
-            (node, port): edge
-            for edge, (node, port) in self.edges.items()
-            if node.needs not in ("any", node.inputs[port].placement)
+        self.edges = job.edges if shared else {}
+        self.cut = job.exchanged if shared else {}
+        # Rows that are to be held or sent first lose the columns that only other steps want.
+        self._projections = {
+            (node, port): Projection(node.demand(port, job.demands[node]))
+            for node, port in job.edges.values()
+            if node.holds_rows or (node, port) in self.cut
         }
         # Cut or not, these take the lowest watermark of all tasks. So every task's copy of an
         # operator reaches the same one, and their states can be dealt out anew.
@@ -93,85 +86,62 @@ class Graph:
             if _follows_state(node.inputs[port])
         }
         self.operators: dict[Node, Operator] = {}
-        self.setups: dict[Node, Setup] = {}
         # How far each node's input may trail the job's watermark.
         self._trail: dict[Node, int] = {}
         self.stores = {name: StateStore(budget) for n, name in self.names.items() if n.stateful}
-        self._build(job.timezone, bounded)
+        self._build(job, bounded)
         self.stateful = {
             self.names[n]: op for n, op in self.operators.items() if isinstance(op, Stateful)
         }
-        self.column_checks = self._column_checks()
-        self.watermark = START
-        self.traffic = Traffic()
-        self.rows_kept = 0
-        self._told: set[tuple[str, str]] = set()
-
-    def _build(self, timezone: str, bounded: bool) -> None:
-        ranked: set[Node] = set()
-        watched: set[Node] = set()
-        for node in reversed(self.names):
-            if node.uses_order or node in ranked:
-                ranked.update(node.inputs)
-            if node.stateful or node in watched:
-                watched.update(node.inputs)
-        widths, lags = {}, {}
-        for node in self.names:
-            widths[node], lags[node] = SOURCE_ORDER_WIDTH, 0
-            if node.make is None:
-                continue
-            setup = Setup(
-                timezone,
-                tuple(widths[each] for each in node.inputs),
-                ranked=node in ranked,
-                watched=node in watched,
-                rolled_up=any(consumer.rollup for consumer, _ in self._consumers[node]),
-                bounded=bounded,
-                state=self.stores.get(self.names[node]) or StateStore(),
-            )
-            self.setups[node] = setup
-            operator = self.operators[node] = node.make(setup)
-            widths[node] = (
-                operator.order_width if isinstance(operator, Stateful) else max(setup.order_widths)
-            )
-            self._trail[node] = max(lags[each] for each in node.inputs)
-            lags[node] = self._trail[node] + operator.lag
-
-    def _column_checks(self) -> dict[Node, ColumnCheck]:
-        """Each column is looked for where it first appears: a join's rows may lack an input."""
-        needed: dict[Node, list[str]] = {}
-        for node, operator in self.operators.items():
-            for port, maker in enumerate(node.inputs):
-                for column in operator.needs(port):
-                    at = maker
-                    while at.make and (origin := self.operators[at].origin_of(column)):
-                        at, column = at.inputs[origin[0]], origin[1]
-                    needed.setdefault(at, []).append(column)
-        return {
+        self.column_checks = {
             node: ColumnCheck(
                 node.source.name if node.source else f"the result of {self.names[node]}", columns
             )
-            for node, columns in needed.items()
+            for node, columns in job.required.items()
         }
+        self.watermark = START
+        self.traffic = Traffic()
+        self.rows_kept = 0
+        self._told: set[tuple[str, str | None, str | None]] = set()
+
+    def _build(self, job: Plan, bounded: bool) -> None:
+        watched, lags = job.upstream_of(lambda node: node.stateful), dict.fromkeys(self.names, 0)
+        for node in (node for node in self.names if not node.source):
+            setup = Setup(
+                job.timezone,
+                tuple(job.order_widths[each] for each in node.inputs),
+                tuple(each.schema for each in node.inputs),
+                job.key_text,
+                ranked=node in job.ranked,
+                watched=node in watched,
+                rolled_up=any(consumer.kind == "rollup" for consumer, _ in self._consumers[node]),
+                bounded=bounded,
+                state=self.stores.get(self.names[node]) or StateStore(),
+            )
+            operator = self.operators[node] = build(node, setup)
+            self._trail[node] = max(lags[each] for each in node.inputs)
+            lags[node] = self._trail[node] + operator.lag
 
     def push(self, node: Node, batch: Batch) -> Iterator[Emitted]:
         """Send a node's rows on to all that take them."""
-        if (trial := self.column_checks.get(node)) and trial.missing:
-            trial.see(batch.rows.columns, present(batch.rows, trial.missing), len(batch))
+        if (check := self.column_checks.get(node)) and check.missing:
+            check.see(batch.rows.columns, present(batch.rows, check.missing), len(batch))
         self.traffic.leaves(node, batch)
         for name in self._outputs[node]:
             yield Result(name, batch)
         for consumer, port in self._consumers[node]:
             if batch.early and consumer.stateful:
                 continue
-            if (consumer, port) in self.cut:
-                edge = self.cut[consumer, port]
-                shape = {(edge, name) for name in (*batch.rows.columns, f"{OURS}{batch.form}")}
+            own = batch
+            if projection := self._projections.get((consumer, port)):
+                own = replace(batch, rows=projection.pruned(batch.rows))
+            if edge := self.cut.get((consumer, port)):
+                shape = {(edge, batch.form, name) for name in (None, *own.rows.columns)}
                 news = not shape <= self._told
                 self._told |= shape
-                yield Sent(edge, batch, consumer.needs == "key", news)
+                yield Sent(edge, own, consumer.needs == "key", news)
             else:
-                yield from self.feed(consumer, port, batch)
+                yield from self.feed(consumer, port, own)
 
     def feed(self, node: Node, port: int, batch: Batch) -> Iterator[Emitted]:
         self.traffic.enters(node, port, batch)
@@ -198,15 +168,15 @@ class Graph:
             passed = [
                 min(remote.get((node, port), END), self._passed(each))
                 for port, each in enumerate(node.inputs)
-                if not _is_table(each)
+                if not is_table(each)
             ]
             reached = max(min(passed), operator.watermark)
             yield from self._route(node, operator.advance(reached))
             if isinstance(operator, Stateful):
                 operator.tidy()
                 self._fit(node)
-        for trial in self.column_checks.values() if self.ended else ():
-            trial.conclude()
+        for check in self.column_checks.values() if self.ended else ():
+            check.conclude()
 
     @property
     def ended(self) -> bool:
@@ -254,10 +224,6 @@ class Graph:
 def lowest(sent: Sequence[Mapping[str, int]]) -> dict[str, int]:
     """Of every task's `sent_watermarks`."""
     return {edge: min(each.get(edge, START) for each in sent) for edge in sent[0]}
-
-
-def _is_table(node: Node) -> bool:
-    return node.kind == "table"
 
 
 def _follows_state(node: Node) -> bool:

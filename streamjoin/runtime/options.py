@@ -3,14 +3,15 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from streamjoin.errors import JobError
-from streamjoin.formats import times
+from streamjoin.formats import declared, times
 from streamjoin.runtime.exchange import KEY_GROUPS
+from streamjoin.windows.durations import Duration
 
-GUARANTEES = ("exactly-once", "at-least-once")
 DECIMALS = ("point", "comma", "either")
 
 # One value for all inputs, or values by an input's name, with "" for the rest.
@@ -27,7 +28,7 @@ def _all(option: ByInput) -> list[str]:
     return [str(value) for value in values if value is not None]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
     # Where an input or output that is not bound below is the topic of its own name.
     brokers: str | None = None
@@ -38,9 +39,11 @@ class Options:
     rejects: Any = None
     # For sources that do not say: the unit of epoch times, the format of others, and the field
     # whose array holds a message's rows.
-    time_unit: str | None = None
+    time_unit: times.Unit | None = None
     time_format: ByInput = None
     readings: ByInput = None
+    # By an input's name, with "" for all: the types of its columns, as a source's `columns`.
+    columns: Mapping[str, declared.Schema] = field(default_factory=dict)
     # Of text files, and of the numbers in CSV.
     encoding: ByInput = None
     decimal: ByInput = None
@@ -49,23 +52,26 @@ class Options:
     # The path of the schema of messages that are Avro without a registry's framing.
     avro_schema: ByInput = None
     # How results are written to topics; and for Avro, the path of a schema to keep to.
-    output_format: str | None = None
+    output_format: Literal["json", "avro"] | None = None
     output_schema: str | Path | None = None
     # Stop at the offsets that are last now: as the end of the job, or to be resumed.
     until_end: bool = False
     catch_up: bool = False
     # Where a new job starts on its topics: "earliest", "latest" or a time.
-    start: str = "earliest"
+    start: str | datetime = "earliest"
     parallelism: int = 1
-    guarantee: str = "exactly-once"
+    guarantee: Literal["exactly-once", "at-least-once"] = "exactly-once"
     accept_changes: bool = False
     # In bytes. The default is half the available memory.
-    max_state: int | None = None
+    max_state: float | None = None
     # Where state beyond that goes. The default is a temporary folder.
     spill_dir: str | Path | None = None
     # A Kafka client's properties, or the path of a file of them.
     client_config: Any = field(default=None, repr=False)
     commit_seconds: float = 0.1
+    # Where to serve /metrics, /healthz and the live page; and when the job counts as stuck.
+    http: int | str | None = None
+    stuck_after: Duration = "1m"
 
     def __post_init__(self) -> None:
         if self.until_end and self.catch_up:
@@ -74,8 +80,6 @@ class Options:
             )
         if not 1 <= self.parallelism <= KEY_GROUPS:
             raise JobError(f"parallelism is from 1 to {KEY_GROUPS}, not {self.parallelism}")
-        if self.guarantee not in GUARANTEES:
-            raise JobError(f"guarantee is {' or '.join(GUARANTEES)}, not {self.guarantee!r}")
         self._check_forms()
 
     def _check_forms(self) -> None:
@@ -88,8 +92,6 @@ class Options:
                 raise JobError(f"{encoding!r} is no encoding, as cp1252 and utf-16 are") from None
         if wrong := [each for each in _all(self.decimal) if each not in DECIMALS]:
             raise JobError(f"decimal is one of {', '.join(DECIMALS)}, not {wrong[0]!r}")
-        if self.output_format not in (None, "json", "avro"):
-            raise JobError(f"output_format is json or avro, not {self.output_format!r}")
         if self.output_schema is not None and self.output_format == "json":
             raise JobError("--output-schema is for --output-format avro")
         if self.writes_avro and self.output_schema is None and not self.registry_url:
@@ -97,7 +99,14 @@ class Options:
 
     def by_input(self) -> list[Mapping[str, Any]]:
         """The options that are given for inputs by name."""
-        options = self.time_format, self.readings, self.encoding, self.decimal, self.avro_schema
+        options = (
+            self.columns,
+            self.time_format,
+            self.readings,
+            self.encoding,
+            self.decimal,
+            self.avro_schema,
+        )
         return [option for option in options if isinstance(option, Mapping)]
 
     @property

@@ -66,7 +66,11 @@ async def recover(task: Task, history: History) -> bool:
                 readers[recorded.feed] = await task.feeds[recorded.feed].reader()
                 stack.push_async_callback(readers[recorded.feed].close)
             repeated = await _repeat(task, recorded, readers)
-            if repeated.rows != recorded.rows and not changed:
+            # Format 1 counted the rows that are now filtered out before they are kept or sent.
+            kinds = (
+                ("in", "out") if meta.get("format", 1) == 1 else {*repeated.rows, *recorded.rows}
+            )
+            if any(repeated.rows[kind] != recorded.rows[kind] for kind in kinds) and not changed:
                 changed = True
                 _report_change(task, recorded, repeated)
     return changed

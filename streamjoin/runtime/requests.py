@@ -3,37 +3,59 @@
 from dataclasses import replace
 
 from streamjoin.connectors.source import Request
+from streamjoin.formats import declared
 from streamjoin.formats.source import Reading
+from streamjoin.plan.nodes import Node, Scan
+from streamjoin.plan.optimiser import rebuilt
 from streamjoin.plan.plan import Plan
-from streamjoin.runtime.graph import Graph
 from streamjoin.runtime.options import Options, for_input
 
 
-def requests(plan: Plan, options: Options) -> dict[str, Request]:
-    """By the names of the plan's source nodes."""
-    checks = Graph(plan).column_checks
-    used = frozenset(name for check in checks.values() for name in check.missing)
-    later_keys = {key for node in plan.names if not node.source for key in node.key}
-    made = {}
-    for node, name in plan.names.items():
+def configured(plan: Plan, options: Options) -> Plan:
+    """With what the run's options say of the sources that do not say it themselves."""
+
+    def completed(_: Node, node: Node) -> Node:
         if not (source := node.source):
-            continue
-        declared = replace(
+            return node
+        types = options.columns.get("", {}), options.columns.get(source.name, {})
+        source = replace(
             source,
             time_unit=source.time_unit or options.time_unit,
             time_format=source.time_format or for_input(options.time_format, source.name),
             readings=source.readings or for_input(options.readings, source.name),
+            columns=declared.types_of(types[0])
+            | declared.types_of(types[1])
+            | dict(source.columns),
         )
-        own = checks[node].missing if node in checks else ()
-        needed, keys = dict.fromkeys([*source.key, *source.time, *own]), {*source.key, *later_keys}
-        # After a join, a column goes by `<input>_<column>`.
-        named = {column.removeprefix(f"{source.name}_") for column in used | keys}
+        return Scan((), source)
+
+    return rebuilt(plan, completed)
+
+
+def requests(plan: Plan, options: Options) -> dict[str, Request]:
+    """By the names of the plan's source nodes."""
+    reads = {
+        each for node in plan.names for port in range(len(node.inputs)) for each in node.reads(port)
+    }
+    made = {}
+    for node, name in plan.names.items():
+        if not (source := node.source):
+            continue
+        demand = plan.demands[node]
+        # A column may reach a step through a function, and after a join is `<input>_<column>`.
+        unseen = {(column.removeprefix(f"{source.name}_"), use) for column, use in reads}
+        uses = demand.uses | (unseen if demand.rest else set())
+        needed = dict.fromkeys([*source.key, *source.time, *plan.required.get(node, ())])
+        named = {*needed, *source.columns, *(column for column, _ in uses)}
+        texts = {column for column, kind in source.columns.items() if kind is str}
         reading = Reading(
             tuple(needed),
-            frozenset({*named, *needed, *source.columns}),
-            frozenset(keys | {column for column, kind in source.columns.items() if kind is str}),
+            frozenset(named),
+            frozenset({*source.key, *texts, *(column for column, use in uses if use == "key")}),
+            frozenset(c for c, use in uses if use != "key" and c not in source.columns),
+            None if demand.rest else frozenset({*named, *filter(None, [source.readings])}),
             for_input(options.encoding, source.name),
             for_input(options.decimal, source.name),
         )
-        made[name] = Request(declared, reading, used, plan.timezone)
+        made[name] = Request(source, reading, demand, plan.timezone, plan.key_text)
     return made

@@ -75,6 +75,7 @@ async def _record(context: Context, store: Store, stored: Json | None) -> Json:
         "tasks": context.options.parallelism,
         "fingerprint": fingerprint(context),
         "transactional": store.atomic,
+        "first format": stored.get("first format", 1) if stored else journal.FORMAT,
     }
 
 

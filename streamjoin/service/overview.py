@@ -57,7 +57,7 @@ def _nodes(worker: Worker) -> list[dict[str, Any]]:
             "source": node.source and node.source.name,
             "inputs": [names[each] for each in node.inputs],
             "outputs": [output for output, end in job.outputs.items() if end is node],
-            "key": job.keys.get(node, ()),
+            "key": node.key,
             "rows": sum(each.made[node] for each in traffic),
             "state": sum(s["state"].get(name, 0) for s in statuses) if node.stateful else None,
         }

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from streamjoin.data import columns
+from streamjoin.data import columns, json_objects
 from streamjoin.data.batch import Batch
-from streamjoin.formats.json import json_rows
 
 _ROWS_KEPT, _BATCHES_KEPT = 50_000, 300
 _KEYS_CHARTED, _POINTS_A_KEY = 8, 300
@@ -56,6 +55,6 @@ class Recent:
         times = np.concatenate([batch.time for batch in batches])[rows]
         # Rounded up, since a window's time is its last instant and people think of its end.
         points = zip(
-            texts[rows], (-(-times // 1_000_000)).tolist(), json_rows.encode(picked), strict=True
+            texts[rows], (-(-times // 1_000_000)).tolist(), json_objects.encode(picked), strict=True
         )
         return answer | {"points": list(points)}

@@ -3,17 +3,20 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncGenerator, Callable, Collection
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import polars as pl
 
 from streamjoin.connectors.sink import NullSink
-from streamjoin.data import columns
+from streamjoin.data import columns, json_objects
 from streamjoin.data.batch import Batch
 from streamjoin.errors import JobError
-from streamjoin.formats.json import json_rows
+from streamjoin.plan.plan import Plan
+from streamjoin.runtime.context import Context
+from streamjoin.runtime.options import Options
 from streamjoin.runtime.stats import Counts
 from streamjoin.service.worker import ServiceWorker
 
@@ -30,15 +33,11 @@ _ROWS_AT_ONCE = 2_000
 class Running:
     """What `Job.start` returns. Leaving its `async with` stops the job cleanly."""
 
-    def __init__(
-        self, make: Callable[..., ServiceWorker], names: Collection[str], options: dict[str, Any]
-    ) -> None:
-        """`make` takes the run options, and the job has outputs of these names."""
-        outputs = options.get("outputs", {})
-        unplaced = set() if options.get("brokers") else {*names} - outputs.keys()
-        nowhere = {name: NullSink() for name in unplaced}
-        options = options | {"outputs": {**outputs, **nowhere}}
-        self.worker = make(**options)
+    def __init__(self, plan: Plan, options: Options) -> None:
+        names = plan.outputs
+        unplaced = set() if options.brokers else names.keys() - options.outputs.keys()
+        outputs = {**options.outputs, **{name: NullSink() for name in unplaced}}
+        self.worker = ServiceWorker(Context.of(plan, replace(options, outputs=outputs)))
         self.worker.context.stats.listeners.append(self._deliver)
         self._readers: dict[str, list[list[pl.DataFrame]]] = {name: [] for name in names}
         self._changed = asyncio.Event()
@@ -130,7 +129,7 @@ class Running:
         async with aclosing(self._read(output)) as batches:
             async for rows in batches:
                 for some in rows.iter_slices(_ROWS_AT_ONCE):
-                    for text in json_rows.encode(some):
+                    for text in json_objects.encode(some):
                         yield json.loads(text)
                     await asyncio.sleep(0)
 

@@ -8,17 +8,16 @@ from streamjoin.runtime.context import Context
 from streamjoin.runtime.worker import Worker
 from streamjoin.service.addresses import address
 from streamjoin.service.health import Health
-from streamjoin.windows.durations import SECOND, Duration, positive
+from streamjoin.windows.durations import SECOND, positive
 
 
 class ServiceWorker(Worker):
-    def __init__(
-        self, context: Context, http: int | str | None = None, stuck_after: Duration = "1m"
-    ) -> None:
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.address = None if http is None else address(http)
+        options = context.options
+        self.address = None if options.http is None else address(options.http)
         with checking():
-            self.health = Health(self, positive(stuck_after, "stuck_after") / SECOND)
+            self.health = Health(self, positive(options.stuck_after, "stuck_after") / SECOND)
         # Where the page is, while it is served.
         self.url: str | None = None
 

@@ -111,7 +111,7 @@ def _on_disk(path: Path, cleanup: ExitStack) -> Path:
 def _open(path: Path, label: str, census: Census) -> Files:
     kind, reading = input_format(path), census.reading
     if kind == "parquet":
-        return Files(lambda only: chunks.parquet_rows(path, only))
+        return Files(lambda only: chunks.parquet_rows(path, reading.only if only is None else only))
     with chunks.open_text(path, reading.encoding) as stream:
         head = stream.read(csv_header.HEAD_BYTES)
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -16,9 +16,8 @@ import pyarrow as pa
 from streamjoin.connectors.files import opening
 from streamjoin.connectors.files.blocking import abandonable, unbuffered
 from streamjoin.connectors.sink import Encoded, Sink
-from streamjoin.data import columns
+from streamjoin.data import columns, json_objects
 from streamjoin.errors import JobError, RunError
-from streamjoin.formats.json import json_rows
 from streamjoin.formats.suffixes import file_format, is_compressed, suffix
 from streamjoin.formats.writing import Spool
 
@@ -35,7 +34,7 @@ class StreamSink(Sink):
         return self._name
 
     def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded:
-        return Encoded(json_rows.encode_lines(rows))
+        return Encoded(json_objects.encode_lines(rows))
 
     async def write(self, content: Any) -> None:
         await abandonable(self._write, content)
@@ -127,7 +126,7 @@ class FileSink(Sink):
         self._rows += len(rows)
         if self._spool:
             return Encoded(Spool.pack(rows, typed=self._format == "parquet"))
-        return Encoded(json_rows.encode_lines(rows))
+        return Encoded(json_objects.encode_lines(rows))
 
     async def write(self, content: Any) -> None:
         with _explained(self._path):

@@ -20,6 +20,7 @@ from streamjoin.connectors.locations import Topic
 from streamjoin.connectors.sink import Encoded
 from streamjoin.connectors.source import Request
 from streamjoin.connectors.topics import Clusters, TopicSink, TopicSource
+from streamjoin.data import json_objects
 from streamjoin.data.batch import Origin, Rejects
 from streamjoin.errors import RunError
 from streamjoin.formats.avro import avro_rows, avro_types
@@ -189,7 +190,7 @@ class AvroSink(TopicSink):
         records = avro_rows.fitted(named, self._given, self._timezone)
         unfit = pl.Series(avro_rows.misfits(records, self._schema), dtype=pl.Boolean)
         if unfit.any():
-            raw = json_rows.encode(rows.filter(unfit))
+            raw = json_objects.encode(rows.filter(unfit))
             rejects.append(Rejects("does not fit the output schema", None, None, raw))
             rows, keys = rows.filter(~unfit), None if keys is None else keys.filter(~unfit)
             records = list(compress(records, ~unfit))

@@ -201,7 +201,9 @@ class CsvFile:
             room = int(np.abs(spans[:, column, 1]).sum() - spans[:, column, 0].sum()) + len(spans)
             fill = partial(csv_scan.copy, data, spans, column, mode, self._marks)
             as_text = surveying or not census.is_numbers(name)
-            made.append(columns.filled(len(spans), room, fill, as_text=as_text).alias(name))
+            cells = columns.filled(len(spans), room, fill, as_text=as_text).alias(name)
+            undeclared = name in census.reading.undeclared and not surveying
+            made.append(columns.to_json(cells) if undeclared else cells)
         return made
 
 

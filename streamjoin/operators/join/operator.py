@@ -21,7 +21,7 @@ from streamjoin.operators.join.tables import Table, TableRows
 from streamjoin.operators.rowwise import Condition
 from streamjoin.operators.values import BatchValues
 from streamjoin.operators.waiting import Waiting, stops
-from streamjoin.plan.joins import JoinPlan
+from streamjoin.plan import joins
 from streamjoin.state.store import HotPart
 from streamjoin.windows.durations import END, START
 
@@ -29,11 +29,14 @@ _NO_LIMITS = np.empty((0, 0), np.int64)
 
 
 class Join(Stateful):
-    def __init__(self, plan: JoinPlan, setup: Setup) -> None:
+    def __init__(self, node: joins.Join, setup: Setup) -> None:
+        plan = node.plan
         self._plan, self._setup, self._window = plan, setup, plan.window
         self._ports = range(plan.streams)
         self._outer = {"inner": (), "left": (0,), "full": self._ports}[plan.how]
-        self._where = None if plan.where is None else Condition(plan.where, plan.keys[0])
+        self._where = (
+            None if plan.where is None else Condition(plan.where, node.schema, setup.timezone)
+        )
         self._widths = [width * setup.ranked for width in setup.order_widths[: plan.streams]]
         self.order_width = (sum(self._widths) + len(plan.names)) * setup.ranked
         window = plan.window
@@ -71,16 +74,6 @@ class Join(Stateful):
         self._new_store()
         for side, header in zip(self._store.sides, headers, strict=True):
             side.rows.add(header)
-
-    def needs(self, port: int) -> Sequence[str]:
-        origins = filter(None, map(self.origin_of, self._where.needs if self._where else ()))
-        used = [column for owner, column in origins if owner == port]
-        return (
-            [*used, *self._plan.bands] if port in self._ports or self._plan.streams == 1 else used
-        )
-
-    def origin_of(self, column: str) -> tuple[int, str] | None:
-        return self._plan.origin_of(column)
 
     def forget(self, port: int) -> None:
         self._tables[port - self._plan.streams].clear()

@@ -14,9 +14,9 @@ from streamjoin.data import columns
 from streamjoin.data.keys import Keys
 from streamjoin.data.numbers import NUMBER
 from streamjoin.kernels.arrays import Flags, Floats, Ints
+from streamjoin.operators import exact
+from streamjoin.operators.exact import Pairs
 from streamjoin.operators.values import BatchValues
-from streamjoin.operators.window import exact
-from streamjoin.operators.window.exact import Pairs
 from streamjoin.plan.reductions import is_text, result_type
 from streamjoin.state.row_buffer import RowBuffer
 from streamjoin.windows.aggregates import Moments, Part

@@ -1,6 +1,6 @@
 """The window function of `reduce`: rows into states, and states into the aggregates' columns."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import polars as pl
 from streamjoin.data import columns
 from streamjoin.data.batch import Batch
 from streamjoin.kernels.arrays import Flags
+from streamjoin.operators.base import Setup
 from streamjoin.operators.expressions import Expression
 from streamjoin.operators.values import BatchValues
 from streamjoin.operators.window import user_aggregates
@@ -22,11 +23,11 @@ from streamjoin.windows.layout import identity
 
 
 class Aggregating(WindowFunction):
-    def __init__(self, reduction: Reduction) -> None:
+    def __init__(self, reduction: Reduction, setup: Setup) -> None:
         self._reduction = reduction
         self._used = {identity(column): column for column, _ in reduction.reads}
         self._expressions = {
-            name: Expression(column, reduction.key)
+            name: Expression(column, setup.inputs[0], setup.timezone)
             for name, column in self._used.items()
             if not isinstance(column, str)
         }
@@ -35,10 +36,6 @@ class Aggregating(WindowFunction):
         self.needs_repeats = kinds != {"texts"}
         self._input_types: dict[str | int, pl.DataType] = {}
         self._header: list[pl.Series] | None = None
-
-    def needs(self) -> Sequence[str]:
-        inner = [name for each in self._expressions.values() for name in each.needs]
-        return [column for column in self._used.values() if isinstance(column, str)] + inner
 
     def read(
         self, operator: WindowOperator, batch: Batch

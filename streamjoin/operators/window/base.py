@@ -38,9 +38,6 @@ class WindowFunction(ABC):
     # Whether it needs a window's rows; and if so, whether in order, and whether with repeats.
     keeps_rows = needs_order = needs_repeats = True
 
-    def needs(self) -> Sequence[str]:
-        return ()
-
     @abstractmethod
     def read(
         self, operator: "WindowOperator", batch: Batch
@@ -111,9 +108,6 @@ class WindowOperator(Stateful):
 
     def _earliest_result_to_come(self) -> int:
         return END
-
-    def needs(self, port: int) -> Sequence[str]:
-        return self.function.needs()
 
     def process(self, port: int, batch: Batch) -> Output:
         yield from self.accept(batch)

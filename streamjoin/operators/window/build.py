@@ -28,5 +28,5 @@ def _operator(spec: Spec, setup: Setup, *, fills: bool) -> WindowOperator:
     if isinstance(spec, Application):
         return kind(spec, setup, Applying(spec))
     if spec.fill and fills:
-        return FilledWindows(spec, setup, Aggregating(spec))
-    return (Rollup if spec.rollup else kind)(spec, setup, Aggregating(spec))
+        return FilledWindows(spec, setup, Aggregating(spec, setup))
+    return (Rollup if spec.rollup else kind)(spec, setup, Aggregating(spec, setup))

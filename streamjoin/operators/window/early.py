@@ -1,6 +1,6 @@
 """Early results: now and then, what a window operator would emit if its input ended here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import polars as pl
@@ -45,9 +45,6 @@ class EarlyResults(Stateful):
         for each in copy.advance(END):
             if isinstance(each, Batch) and len(each):
                 yield _marked(each, final=False)
-
-    def needs(self, port: int) -> Sequence[str]:
-        return self.inner.needs(port)
 
     def passed(self) -> int:
         return self.inner.passed()

@@ -13,14 +13,14 @@ from streamjoin.data import columns
 from streamjoin.data.batch import KEY, ORDER, OURS, TIME
 from streamjoin.data.numbers import EXACT_FLOATS, NUMBER
 from streamjoin.kernels.arrays import Flags, Floats
-from streamjoin.operators.arrays import SENSOR
+from streamjoin.operators import exact
 from streamjoin.operators.base import State, Stateful
-from streamjoin.operators.window import exact
 from streamjoin.operators.window.accumulators import FLOAT_MARK, States, sign_of
 from streamjoin.operators.window.base import WindowOperator
 from streamjoin.operators.window.early import EarlyResults
 from streamjoin.operators.window.filling import WINDOW
 from streamjoin.operators.window.kept import PANE, POSITION
+from streamjoin.plan.arrays import SENSOR
 from streamjoin.windows.aggregates import Part
 from streamjoin.windows.engines import array_of
 from streamjoin.windows.layout import Layout, identity

@@ -15,7 +15,7 @@ from streamjoin.data import columns
 from streamjoin.data.numbers import EXACT_FLOATS, NUMBER
 from streamjoin.formats import python_rows, times
 from streamjoin.kernels.arrays import Flags, Ints
-from streamjoin.operators.window import exact
+from streamjoin.operators import exact
 from streamjoin.operators.window.base import WindowOperator
 from streamjoin.windows.aggregates import Aggregate
 from streamjoin.windows.durations import END

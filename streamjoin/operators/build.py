@@ -1,0 +1,43 @@
+"""The operator that does each kind of node."""
+
+from streamjoin.operators import arrays, rowwise, waiting
+from streamjoin.operators.base import Operator, Setup
+from streamjoin.operators.functions import MapBatches, MapRows
+from streamjoin.operators.join.operator import Join
+from streamjoin.operators.window.build import build as build_window
+from streamjoin.plan import arrays as array_nodes
+from streamjoin.plan import joins, keyed
+from streamjoin.plan import rowwise as row_nodes
+from streamjoin.plan.nodes import Node
+
+
+def build(node: Node, setup: Setup) -> Operator:
+    match node:
+        case row_nodes.Filter():
+            return rowwise.Filter(node.condition, setup)
+        case row_nodes.Prefilter():
+            return rowwise.Prefilter(node, setup)
+        case row_nodes.KeyBy():
+            return rowwise.KeyBy(node.key, setup)
+        case row_nodes.WithColumns():
+            return rowwise.Compute(node, setup)
+        case row_nodes.MapRows():
+            return MapRows(node.function, node.key, setup)
+        case row_nodes.MapBatches():
+            return MapBatches(node.function, node.key, setup)
+        case keyed.DropDuplicates():
+            return waiting.DropDuplicates(setup)
+        case keyed.Sort():
+            return waiting.Sort(node.time_as, setup)
+        case keyed.Windowed():
+            return build_window(node.spec, setup)
+        case joins.Join():
+            return Join(node, setup)
+        case array_nodes.Readings():
+            keys = [each.key for each in node.inputs]
+            return arrays.Readings(node.names, keys, node.sensor, node.values, node.rules, setup)
+        case array_nodes.Normalize():
+            return arrays.Normalize(node.scales)
+        case array_nodes.Merge():
+            return arrays.Merge(node.merging, node.tick, setup, reduced_later=node.reduced_later)
+    raise NotImplementedError(node.kind)
