@@ -3,14 +3,19 @@ PORT ?= 9092
 FAULTS ?= 200
 SEED ?= 1
 BIN := .venv/bin
+KERNEL_TESTS := $(addprefix tests/test_,scanners.py join_properties.py window_properties.py)
 
-.PHONY: demo test lint broker faults bench
+.PHONY: demo test bounds lint broker faults bench
 
 demo: .venv/installed
 	@$(BIN)/streamjoin demo
 
 test: .venv/installed
 	$(BIN)/pytest
+
+# A cached kernel has no checks, so these are compiled into a cache of their own.
+bounds: .venv/installed
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.cache/bounds $(BIN)/pytest $(KERNEL_TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
