@@ -7,7 +7,6 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from streamjoin.data import json_objects
 from streamjoin.connectors.base import Fetch
 from streamjoin.connectors.source import Request, Source
 from streamjoin.data import columns, json_objects

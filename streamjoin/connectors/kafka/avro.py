@@ -26,7 +26,6 @@ from streamjoin.errors import RunError
 from streamjoin.formats.avro import avro_rows, avro_types
 from streamjoin.formats.avro.avro_rows import FRAME_BYTES, MAGIC, Fields
 from streamjoin.formats.chunks import Chunk
-from streamjoin.formats.json import json_rows
 
 # By the bytes that frame a message. None for a schema that the registry does not have.
 _Schemas = Mapping[bytes, Registered | None]
