@@ -56,7 +56,7 @@ class Context:
 
 
 def began_in_format_1(record: Json) -> bool:
-    return bool(record.get("first format", 1) == 1)
+    return bool(record.get("first format", record["format"]) == 1)
 
 
 def _available_memory() -> int:

@@ -19,7 +19,7 @@ from streamjoin.runtime.agents import pull
 from streamjoin.runtime.committer import Committer
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.feeds import ExchangeFeed
-from streamjoin.runtime.fingerprint import check_unchanged, fingerprint
+from streamjoin.runtime.fingerprint import check_unchanged
 from streamjoin.runtime.graph import Emitted, Graph, Sent, Watermarks, lowest
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.progress import Partition
@@ -73,9 +73,7 @@ async def lay_out(context: Context, store: Store) -> bool:
 async def _record(context: Context, store: Store, stored: Json | None) -> Json:
     return await describe(context, stored) | {
         "tasks": context.options.parallelism,
-        "fingerprint": fingerprint(context),
         "transactional": store.atomic,
-        "first format": stored.get("first format", 1) if stored else journal.FORMAT,
     }
 
 
