@@ -59,7 +59,7 @@ def array_column(name: str, slots: Floats) -> pl.Series:
     return pl.Series(name, slots.reshape(-1)).reshape((len(slots), slots.shape[1]))
 
 
-def _states(table: pl.DataFrame) -> Floats:
+def states_of(table: pl.DataFrame) -> Floats:
     return np.array(array_of(table["state"]), np.float64, order="C")
 
 
@@ -121,7 +121,7 @@ class _Queued:
     def restore(self, saved: pl.DataFrame) -> None:
         fields = _ints(saved, "key", "front", "stamp", "time", "position")
         self.reserve(fields[0])
-        k.load_items(self.current(), fields, _states(saved))
+        k.load_items(self.current(), fields, states_of(saved))
         self.queues.keys[fields[0], k.ROWS] = saved["rows"].to_numpy()
         self.queues.keys[fields[0], k.SEEN] = saved["seen"].to_numpy()
 
@@ -236,7 +236,7 @@ class GridWindows:
 
     def restore(self, saved: dict[str, pl.DataFrame]) -> None:
         keys, first, last = _ints(saved["panes"], "key", "first", "last")
-        self.add(keys, first, last, _states(saved["panes"]))
+        self.add(keys, first, last, states_of(saved["panes"]))
         self._queued.restore(saved["queues"])
         keys, last = _ints(saved["queues"], "key", "stamp")
         self._live = np.flatnonzero(np.bincount(keys))

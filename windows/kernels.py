@@ -35,69 +35,92 @@ def _text_is_less(rules: Rules, a: int, b: int) -> bool:
 
 
 @inlined
-def _pair_is_less(a: Floats, i: int, at: int, b: Floats, j: int, other: int) -> bool:
-    if a[i, at] == b[j, other]:
-        return bool(a[i, at + 1] < b[j, other + 1])
-    return bool(a[i, at] < b[j, other])
+def _pair_is_less(a: Floats, at: int, b: Floats, other: int) -> bool:
+    return bool(a[at + 1] < b[other + 1] if a[at] == b[other] else a[at] < b[other])
 
 
 @inlined
 def merge(rules: Rules, into: Floats, i: int, other: Floats, j: int) -> None:
-    ops = rules.ops
+    """A part's first slots are spelt out: starting a loop costs more than most parts do."""
+    ops, mine, theirs = rules.ops, into[np.uint64(i)], other[np.uint64(j)]
     for part in range(len(ops)):
-        at, width = ops[part, 1], ops[part, 2]
-        if ops[part, 0] == ADD:
-            for s in range(at, at + width):
-                into[i, s] += other[j, s]
-        elif ops[part, 0] == SUM:
-            # Knuth's two-sum finds what the rounded total lost, which the low float keeps.
-            x, y = into[i, at], other[j, at]
-            total = x + y
-            lost = (x - (total - (total - x))) + (y - (total - x))
-            lost += into[i, at + 1] + other[j, at + 1]
-            into[i, at] = total + lost
-            into[i, at + 1] = lost - (total + lost - total)
-            into[i, at + 2] += other[j, at + 2]
-            if width > 3:
-                into[i, at + 3] += other[j, at + 3]
-        elif ops[part, 0] == LEAST:
+        op, at, width = ops[part, 0], ops[part, 1], ops[part, 2]
+        # Unsigned, so that no index is tested for counting from the end.
+        first, second, third = np.uint64(at), np.uint64(at + 1), np.uint64(at + 2)
+        if op == LEAST:
             # The lesser of two tuples: min, max, first and last differ only in how they are lifted.
-            slot = at
-            while slot < at + width - 1 and into[i, slot] == other[j, slot]:
-                slot += 1
-            lesser = other[j, slot] < into[i, slot]
-            if slot == at + 1 and into[i, at] == TEXT and other[j, slot] != into[i, slot]:
-                theirs, mine = int(other[j, slot]), int(into[i, slot])
-                lesser = _text_is_less(rules, abs(theirs), abs(mine)) == (mine > 0)
-            for s in range(slot, at + width):
-                into[i, s] = other[j, s] if lesser else into[i, s]
-        elif ops[part, 0] == LOWEST:
-            # The lowest pairs of two sorted lists. Writing from the back needs no spare room.
-            mine = theirs = at
-            for _ in range(width // 2):
-                if _pair_is_less(other, j, theirs, into, i, mine):
-                    theirs += 2
-                else:
-                    mine += 2
-            while theirs > at:
-                s = mine + theirs - at - 2
-                if mine > at and _pair_is_less(other, j, theirs - 2, into, i, mine - 2):
-                    mine -= 2
-                    into[i, s], into[i, s + 1] = into[i, mine], into[i, mine + 1]
-                else:
-                    theirs -= 2
-                    into[i, s], into[i, s + 1] = other[j, theirs], other[j, theirs + 1]
-        elif other[j, at]:
-            # A count, `width` means and their co-moments, by Chan's pairwise update.
-            share = other[j, at] / (into[i, at] + other[j, at])
-            for a in range(width):
-                apart = (other[j, at + 1 + a] - into[i, at + 1 + a]) * into[i, at] * share
-                for b in range(width):
-                    s = at + 1 + width + a * width + b
-                    into[i, s] += other[j, s] + apart * (other[j, at + 1 + b] - into[i, at + 1 + b])
-            for s in range(at + 1, at + 1 + width):
-                into[i, s] += (other[j, s] - into[i, s]) * share
-            into[i, at] += other[j, at]
+            lesser = theirs[first] < mine[first]
+            if theirs[first] == mine[first]:
+                lesser = _rest_is_less(rules, theirs, mine, at, width)
+            mine[first] = theirs[first] if lesser else mine[first]
+            mine[second] = theirs[second] if lesser else mine[second]
+            if width > 2 and lesser:
+                for s in range(at + 2, at + width):
+                    mine[np.uint64(s)] = theirs[np.uint64(s)]
+        elif op == ADD:
+            mine[first] += theirs[first]
+            for s in range(at + 1, at + width):
+                mine[np.uint64(s)] += theirs[np.uint64(s)]
+        elif op == SUM:
+            # Knuth's two-sum finds what the rounded total lost, which the low float keeps.
+            x, y = mine[first], theirs[first]
+            total = x + y
+            lost = (x - (total - (total - x))) + (y - (total - x)) + (mine[second] + theirs[second])
+            mine[first], mine[second] = total + lost, lost - (total + lost - total)
+            mine[third] += theirs[third]
+            if width > 3:
+                mine[at + 3] += theirs[at + 3]
+        elif op == LOWEST:
+            _keep_lowest(mine, theirs, at, width)
+        elif theirs[first]:
+            _add_moments(mine, theirs, at, width)
+
+
+@inlined
+def _rest_is_less(rules: Rules, a: Floats, b: Floats, at: int, width: int) -> bool:
+    """Of two tuples that begin alike."""
+    if a[at] == TEXT and a[at + 1] != b[at + 1]:
+        less = _text_is_less(rules, int(abs(a[at + 1])), int(abs(b[at + 1])))
+        return bool(less == (a[at + 1] > 0))
+    slot = at + 1
+    while slot < at + width - 1 and a[np.uint64(slot)] == b[np.uint64(slot)]:
+        slot += 1
+    return bool(a[slot] < b[slot])
+
+
+@inlined
+def _keep_lowest(into: Floats, other: Floats, at: int, width: int) -> None:
+    """The lowest pairs of two sorted lists. Writing from the back needs no spare room."""
+    if not _pair_is_less(other, at, into, at + width - 2):
+        return
+    mine = theirs = at
+    for _ in range(width // 2):
+        if _pair_is_less(other, theirs, into, mine):
+            theirs += 2
+        else:
+            mine += 2
+    while theirs > at:
+        s = mine + theirs - at - 2
+        if mine > at and _pair_is_less(other, theirs - 2, into, mine - 2):
+            mine -= 2
+            into[s], into[s + 1] = into[mine], into[mine + 1]
+        else:
+            theirs -= 2
+            into[s], into[s + 1] = other[theirs], other[theirs + 1]
+
+
+@inlined
+def _add_moments(into: Floats, other: Floats, at: int, width: int) -> None:
+    """A count, `width` means and their co-moments, by Chan's pairwise update."""
+    share = other[at] / (into[at] + other[at])
+    for a in range(width):
+        apart = (other[at + 1 + a] - into[at + 1 + a]) * into[at] * share
+        for b in range(width):
+            s = at + 1 + width + a * width + b
+            into[s] += other[s] + apart * (other[at + 1 + b] - into[at + 1 + b])
+    for s in range(at + 1, at + 1 + width):
+        into[s] += (other[s] - into[s]) * share
+    into[at] += other[at]
 
 
 @inlined

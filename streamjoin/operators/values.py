@@ -33,6 +33,7 @@ class BatchValues:
         self._pairs: dict[str | int, Pairs] = {}
         self._columns: dict[str | int, pl.Series] = {}
         self._numbers: dict[str | int, Floats] = {}
+        self._present: dict[str | int, Flags] = {}
         self.faults: dict[str, Flags] = {}
 
     def column(self, column: Column) -> pl.Series:
@@ -84,6 +85,11 @@ class BatchValues:
         )
 
     def present(self, column: Column) -> Flags:
+        if identity(column) not in self._present:
+            self._present[identity(column)] = self._find_present(column)
+        return self._present[identity(column)]
+
+    def _find_present(self, column: Column) -> Flags:
         given = self.column(column)
         if given.dtype == pl.String:
             return given.is_not_null().to_numpy()

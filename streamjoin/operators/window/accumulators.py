@@ -67,7 +67,8 @@ class Accumulators:
     def lift(self, values: BatchValues, time: Ints, order: Ints) -> States:
         """The state of each row on its own."""
         states = States(np.zeros((len(time), self.width)), {})
-        for part in self.parts:
+        # Typed parts first: what has been read exactly need not be read again as floats.
+        for part in sorted(self.parts, key=lambda part: not part.typed):
             slots = states.slots[:, self.layout.slots(part)]
             if part.kind == "count":
                 slots[:, 0] = values.present(part.columns[0]) if part.columns else 1
@@ -78,7 +79,7 @@ class Accumulators:
             elif part.kind == "sum":
                 high, low, is_float = self._pairs(part, values)
                 slots[:, 0], slots[:, 1], slots[:, 2], slots[:, 3] = high, low, 1, is_float
-                slots[np.isnan(high)] = 0
+                slots[np.flatnonzero(np.isnan(high))] = 0
             else:
                 self._lift_least(part, values, time, order, states)
         return states
@@ -93,10 +94,10 @@ class Accumulators:
         else:
             high, low, is_float = self._pairs(part, values)
             missing = np.isnan(high)
-            slots[:, 0] = high if sign > 0 else -high
+            np.multiply(high, sign, out=slots[:, 0])
             # Where a row is picked, 7 and 7.0 are equal, and the earlier wins.
             mark = 0 if self.layout.carries(part) else FLOAT_MARK
-            slots[:, 1] = np.where(is_float, mark, low if sign > 0 else -low)
+            slots[:, 1] = is_float * mark + sign * low if low.any() else is_float * mark
             if self._compares_text(part):
                 states.values[self._text_name(part)] = columns.text(values.column(part.columns[0]))
                 slots[:, 0] = TEXT
@@ -107,8 +108,7 @@ class Accumulators:
         if part in self._carried:
             missing |= ~values.present(part.columns[-1])
             states.values[self.value_name(part)] = values.column(part.columns[-1])
-        if missing.any():
-            slots[missing] = np.inf
+        slots[np.flatnonzero(missing)] = np.inf
 
     def _compares_text(self, part: Part) -> bool:
         return is_text(self.types.get(self.layout.name(part)))
@@ -289,4 +289,4 @@ def _lift_floats(part: Part, values: BatchValues, slots: Floats) -> None:
         for slot, column in enumerate(means, 1):
             slots[:, slot] = column
     for column in given:
-        slots[np.isnan(column)] = 0
+        slots[np.flatnonzero(np.isnan(column))] = 0

@@ -113,13 +113,12 @@ class WindowOperator(Stateful):
         yield from self.accept(batch)
 
     def _read(
-        self, batch: Batch, deadlines: Ints
+        self, batch: Batch, late: Flags, late_by: int
     ) -> Generator[Rejects, None, tuple[Batch, Ints | slice, States, list[pl.Series]]]:
         """The rows that count, which those are, their states, and the columns to keep."""
         self.form = self.form or batch.form
         states, kept, faults = self.function.read(self, batch)
-        faults["late"] = deadlines < self.watermark
-        late_by = self.watermark - int(deadlines.min(initial=self.watermark))
+        faults["late"] = late
         good = yield from batch.without(faults, late_by)
         if len(good) == len(batch):
             return good, slice(None), states, kept

@@ -1,19 +1,28 @@
 """Tuple windows, sessions, and a window for each row: rows wait, and are then taken in order."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
-from streamjoin.data.batch import KEY, Batch, Rejects
+from streamjoin.data.batch import KEY, OURS, Batch, Rejects
 from streamjoin.kernels.arrays import Ints
 from streamjoin.operators.base import Setup, State
 from streamjoin.operators.waiting import Waiting
+from streamjoin.operators.window.accumulators import States
 from streamjoin.operators.window.base import Engine, Spec, WindowFunction, WindowOperator
 from streamjoin.windows.durations import END, START
-from streamjoin.windows.engines import RESULTS_AT_ONCE, Closed, CountedWindows
+from streamjoin.windows.engines import (
+    RESULTS_AT_ONCE,
+    Closed,
+    CountedWindows,
+    array_column,
+    states_of,
+)
+
+_KEY_NUMBER = OURS + "key_number"
 
 
 class RowWindows(WindowOperator):
@@ -28,19 +37,32 @@ class RowWindows(WindowOperator):
         return [self._counted]
 
     def accept(self, batch: Batch) -> Generator[Rejects, None, Batch]:
-        batch, _, states, kept = yield from self._read(batch, batch.time)
-        self.labels.number(batch)
-        lifted = self.accumulators.to_columns(states, self.accumulators.parts)
-        self._waiting.add(replace(batch, rows=columns.frame([*lifted, *kept], len(batch))))
+        late_by = self.watermark - int(batch.time.min(initial=self.watermark))
+        batch, _, states, kept = yield from self._read(batch, batch.time < self.watermark, late_by)
+        self._wait(batch, self.labels.number(batch), states, kept)
         return batch
+
+    def _wait(self, batch: Batch, keys: Ints, states: States, kept: Iterable[pl.Series]) -> None:
+        """Rows wait with their states in one array, which sorts faster than one for each part."""
+        lifted = [array_column("state", states.slots)] if self.accumulators.parts else []
+        values = [column.alias(name) for name, column in states.values.items()]
+        rows = columns.frame([pl.Series(_KEY_NUMBER, keys), *lifted, *values, *kept], len(keys))
+        self._waiting.add(replace(batch, rows=rows, key=None))
+
+    def _states(self, rows: pl.DataFrame) -> tuple[States, pl.DataFrame]:
+        """The states of rows that have waited, and their other columns."""
+        states, rest = self.accumulators.from_columns(rows.drop(_KEY_NUMBER), [])
+        if not self.accumulators.parts:
+            return states, rest
+        return states._replace(slots=states_of(rest)), rest.drop("state")
 
     def _close(self, watermark: int) -> Iterator[Closed]:
         accumulators, released = self.accumulators, self._waiting.release(watermark)
         for at in range(0, len(released or ()), RESULTS_AT_ONCE):
             assert released
             batch = released.slice(at, at + RESULTS_AT_ONCE)
-            keys = self.labels.keys.number(batch.key_texts())
-            states, kept = accumulators.from_columns(batch.rows, accumulators.parts)
+            keys = batch.rows[_KEY_NUMBER].to_numpy(writable=True)
+            states, kept = self._states(batch.rows)
             accumulators.rank(states.slots, batch.time, batch.order)
             positions, closed = self._counted.add(keys, batch.time, accumulators.store(states))
             if self.function.keeps_rows:
@@ -75,9 +97,15 @@ class RowWindows(WindowOperator):
 
     def _save_rows(self, **more: pl.DataFrame) -> State:
         waiting = self._waiting.save()
-        keys = self.labels.numbered(waiting.select(KEY))
-        return super()._save_rows(waiting=keys) | {"waiting": waiting}
+        if not len(waiting):
+            return super()._save_rows(waiting=pl.DataFrame(schema={KEY: pl.Int64}))
+        states, rest = self._states(waiting.with_columns(waiting[_KEY_NUMBER].alias(KEY)))
+        parts = self.accumulators.to_columns(states, self.accumulators.parts)
+        return super()._save_rows(waiting=rest.hstack(parts))
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._waiting = Waiting.restored(state["waiting"])
+        if len(state["waiting"]):
+            batch = Batch.from_table(state["waiting"])
+            states, kept = self.accumulators.from_columns(batch.rows, self.accumulators.parts)
+            self._wait(batch, self.labels.keys.number(batch.key_texts()), states, kept)

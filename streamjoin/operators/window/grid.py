@@ -24,7 +24,9 @@ class TimeWindows(WindowOperator):
 
     def accept(self, batch: Batch) -> Generator[Rejects, None, Batch]:
         first, last = self._grid.windows_of(batch.time)
-        batch, rows, states, kept = yield from self._read(batch, self._grid.bounds(first)[1] - 1)
+        late = first < self._grid.first_open(self.watermark)
+        late_by = self.watermark - self._grid.end(int(first.min())) + 1 if late.any() else 0
+        batch, rows, states, kept = yield from self._read(batch, late, late_by)
         keys, first, last = self.labels.number(batch), first[rows], last[rows]
         self.accumulators.rank(states.slots, batch.time, batch.order)
         self._panes.add(keys, first, last, self.accumulators.store(states))
