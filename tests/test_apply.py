@@ -137,7 +137,7 @@ def test_an_exception_names_the_window_and_the_key():
 @pytest.mark.parametrize(
     ("function", "options", "message"),
     [
-        ("1h", {}, "takes a function|give a window"),
+        ("1h", {}, "must be a function|give a window"),
         (len, {"window": "all", "slide": "1m"}, "grow without end"),
         (chain, {"window": "1h"}, r"calls chain\(rows\)"),
         (lambda rows: rows, {"window": "1h", "previous": True}, r"\(rows, previous\)"),

@@ -76,6 +76,21 @@ class Rejects:
 
 
 @dataclass(frozen=True)
+class Unwritten:
+    """Stands for the text of rows that came as columns, until one of them is rejected."""
+
+    rows: pl.DataFrame
+    numbers: pl.Series
+
+    @staticmethod
+    def of(rows: pl.DataFrame) -> "Unwritten":
+        return Unwritten(rows, columns.index(np.arange(len(rows))))
+
+    def __getitem__(self, which: Any) -> "Unwritten":
+        return Unwritten(self.rows, self.numbers[which])
+
+
+@dataclass(frozen=True)
 class Batch:
     rows: pl.DataFrame
     # Event time; zero in a stream that has none.
@@ -88,7 +103,7 @@ class Batch:
     form: str | None = None
     # Set until the rows pass an operator that keeps state.
     origin: Origin | None = None
-    raw: pl.Series | None = None
+    raw: pl.Series | Unwritten | None = None
     # Results of open windows, which no operator may keep.
     early: bool = False
     # The states behind a window's results, for a rollup to merge.
@@ -109,7 +124,8 @@ class Batch:
         )
 
     def slice(self, start: int, end: int) -> "Batch":
-        key, raw = (each if each is None else each[start:end] for each in (self.key, self.raw))
+        key = None if self.key is None else self.key[start:end]
+        raw = None if self.raw is None else self.raw[start:end]
         time, order = self.time[start:end], self.order[start:end]
         return replace(self, rows=self.rows[start:end], time=time, order=order, key=key, raw=raw)
 
@@ -124,7 +140,9 @@ class Batch:
         dropped = np.zeros(len(self), np.bool_)
         for reason, flagged in faults.items():
             if flagged.any() and len(rows := np.flatnonzero(flagged & ~dropped)):
-                raw = json_objects.encode(self.rows[rows]) if self.raw is None else self.raw[rows]
+                raw = (Unwritten.of(self.rows) if self.raw is None else self.raw)[rows]
+                if isinstance(raw, Unwritten):
+                    raw = json_objects.encode(raw.rows[raw.numbers])
                 positions = self.order[rows, 0] if self.origin else None
                 yield Rejects(reason, self.origin, positions, raw, late_by)
                 dropped |= flagged

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data import columns, json_objects
-from streamjoin.data.batch import Batch, Rejects
+from streamjoin.data.batch import Batch, Rejects, Unwritten
 from streamjoin.formats import times
 from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Ints
@@ -45,7 +45,7 @@ class Readings(Operator):
         pairs = zip(self._keys[port], self._keys[0], strict=True)
         labels = [json_rows.column(batch.rows, own).alias(name) for own, name in pairs]
         order = np.pad(batch.order, ((0, 0), (0, self._order_width - batch.order.shape[1])))
-        raw = json_objects.encode(batch.rows) if batch.raw is None else batch.raw
+        raw = Unwritten.of(batch.rows) if batch.raw is None else batch.raw
         for column in self._values:
             if self._sensor:
                 sensors = self._key_text([json_rows.column(batch.rows, self._sensor)])

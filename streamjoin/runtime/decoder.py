@@ -10,7 +10,7 @@ import polars as pl
 from streamjoin.connectors.base import Fetch
 from streamjoin.connectors.source import Request, Source
 from streamjoin.data import columns, json_objects
-from streamjoin.data.batch import Batch, Rejects
+from streamjoin.data.batch import Batch, Rejects, Unwritten
 from streamjoin.formats import declared
 from streamjoin.formats.chunks import Chunk
 from streamjoin.formats.decoded import Decoded
@@ -76,7 +76,7 @@ class Decoder:
         def batch(names: Sequence[str], start: int, stop: int, *, first: bool = True) -> Batch:
             """Only the `first` time that rows are made do they count for the arrival."""
             message, rows = decoded.message[start:stop], decoded.take(names, start, stop)
-            own = None if raw is None else _raw_of(rows, message, raw)
+            own = Unwritten.of(rows) if raw is None else _raw_of(rows, message, raw)
             rows, time = self._with_extras(rows, fetch, message), np.zeros(len(rows), np.int64)
             if first:
                 missing = self._check.missing
@@ -144,9 +144,6 @@ class Decoder:
         if source.time and self._source.unbounded:
             # By the clock that the step records: a message's timestamp may be what is wrong.
             faults["future"] = batch.time > fetch.at + self._max_ahead
-        if batch.raw is None and source.columns and any(map(np.any, faults.values())):
-            # A reject must show the value that did not fit, not the null that took its place.
-            batch = replace(batch, raw=json_objects.encode(batch.rows))
         batch = replace(batch, rows=rows)
         batch = yield from keyed(batch, source.key, self._request.key_text, faults)
         return replace(batch, rows=self._projection.typed(batch.rows))
