@@ -11,6 +11,7 @@ from streamjoin.connectors.base import Fetch
 from streamjoin.connectors.source import Request, Source
 from streamjoin.data import columns, json_objects
 from streamjoin.data.batch import Batch, Rejects, Unwritten
+from streamjoin.data.keys import murmur2
 from streamjoin.formats import declared
 from streamjoin.formats.chunks import Chunk
 from streamjoin.formats.decoded import Decoded
@@ -154,12 +155,14 @@ class Decoder:
             return Sightings(times=batch.time)
         message = message if len(message) == len(batch) else _messages(batch, fetch)
         stamps = np.full(len(batch), -1) if fetch.timestamps is None else fetch.timestamps[message]
-        keys = batch.key
-        if self._request.devices_by_message_key and fetch.keys is not None:
-            keys = pl.Series(fetch.keys)[message]
-        # Should an upgrade change Polars' hash, a stored device is at worst taken for a second one.
-        hashes = np.zeros(len(batch), np.int64) if keys is None else keys.hash().to_numpy()
-        devices, times = hashes.astype(np.int64), np.require(batch.time, requirements=["C", "W"])
+        if batch.key is not None:
+            # Should an upgrade change this hash, a stored device is at worst taken for a second.
+            devices = batch.key.hash().to_numpy().astype(np.int64)
+        elif fetch.keys is not None:
+            devices = murmur2(fetch.keys)[message]
+        else:
+            devices = np.zeros(len(batch), np.int64)
+        times = np.require(batch.time, requirements=["C", "W"])
         return Sightings(batch.order[:, 0], times, stamps, devices)
 
 
