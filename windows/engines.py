@@ -154,33 +154,19 @@ class GridWindows:
         if needed * 4 > len(self._table) * 3:
             self._rebuild(self._panes[: self._count], self._states[: self._count], needed)
         self._panes, self._states = grown(self._panes, needed), grown(self._states, needed)
-        self._count = k.fold(
-            self._merging.rules(),
-            self._table,
-            self._panes,
-            self._states,
-            self._count,
-            keys,
-            first,
-            last,
-            states,
-        )
+        self._fold(keys, first, last, states)
+
+    def _fold(self, keys: Ints, first: Ints, last: Ints, states: Floats) -> None:
+        held = self._table, self._panes, self._states, self._count
+        found = np.empty(len(keys), np.int64)
+        self._count = k.fold(self._merging.rules(), *held, keys, first, last, states, found)
 
     def _rebuild(self, panes: Ints, states: Floats, room: int) -> None:
         """Hold just these panes, which may be the present ones in place."""
         self._table = np.zeros(1 << (room * 3 // 2 + 1).bit_length(), np.int64)
         keys, first, last = panes.T.copy()
-        self._count = k.fold(
-            self._merging.rules(),
-            self._table,
-            self._panes,
-            self._states,
-            0,
-            keys,
-            first,
-            last,
-            states,
-        )
+        self._count = 0
+        self._fold(keys, first, last, states)
 
     def _seal(self, until: int) -> tuple[Ints, Floats]:
         panes, states = self._panes[: self._count], self._states[: self._count]

@@ -144,8 +144,12 @@ def fold(
     first: Ints,
     last: Ints,
     lifted: Floats,
+    found: Ints,
 ) -> int:
-    """Merge rows into their panes, which `table` finds by open addressing. Returns the count."""
+    """Merge rows into their panes, which `table` finds by open addressing. Returns the count.
+
+    All are `found` before any is merged, so that the processor waits for several at once.
+    """
     mask = len(table) - 1
     for row in range(len(keys)):
         mixed = np.uint64(keys[row]) * np.uint64(0x2545F4914F6CDD1D) + np.uint64(
@@ -164,9 +168,12 @@ def fold(
                 break
             same_windows = panes[pane, FIRST] == first[row] and panes[pane, LAST] == last[row]
             if same_windows and panes[pane, KEY] == keys[row]:
-                merge(rules, states, pane, lifted, row)
                 break
             slot = (slot + 1) & mask
+        found[row] = pane
+    for row in range(len(keys)):
+        if found[row] >= 0:
+            merge(rules, states, found[row], lifted, row)
     return count
 
 

@@ -40,21 +40,27 @@ def split(column: pl.Series) -> tuple[Pairs, Flags]:
     if dtype.is_temporal() or dtype.is_integer() or dtype.is_decimal():
         wholes = column.to_physical()
         wholes = wholes.cast(pl.Int128) * _wide(tick(dtype)) if tick(dtype) > 1 else wholes
-        high = wholes.cast(pl.Float64).to_numpy()
+        high = wholes.cast(pl.Float64).to_numpy(writable=True)
         low, unfit = _rest(wholes, high), np.abs(high) >= _MOST
         if isinstance(dtype, pl.Decimal):
             high, low = _divided(high, low, 10**dtype.scale)
         return Pairs(high, low, np.zeros(len(high), np.bool_)), unfit
-    number, unfit = columns.exact(column)
-    high, wholes = numbers.floats(number).to_numpy(), numbers.wholes(number)
-    return Pairs(high, _rest(wholes, high), wholes.is_null().to_numpy()), unfit
+    number, unfit = (column, False) if dtype == NUMBER else columns.exact(column)
+    high, wholes = numbers.floats(number).to_numpy(writable=True), numbers.wholes(number)
+    return Pairs(high, _rest(wholes, high), _is_null(wholes)), unfit | np.isinf(high)
+
+
+def _is_null(column: pl.Series) -> Flags:
+    if column.null_count() in (0, len(column)):
+        return np.full(len(column), column.has_nulls())
+    return column.is_null().to_numpy(writable=True)
 
 
 def _rest(wholes: pl.Series, high: Floats) -> Floats:
     if wholes.null_count() == len(wholes) or not (np.abs(high) >= EXACT_FLOATS).any():
         return np.zeros(len(high))
     rest = wholes.cast(pl.Int128) - pl.Series(high).cast(pl.Int128, strict=False)
-    return rest.cast(pl.Float64).fill_null(0).to_numpy()
+    return rest.cast(pl.Float64).fill_null(0).to_numpy(writable=True)
 
 
 def join(pairs: Pairs, dtype: pl.DataType) -> tuple[pl.Series, Flags]:
@@ -65,10 +71,12 @@ def join(pairs: Pairs, dtype: pl.DataType) -> tuple[pl.Series, Flags]:
         floats = pl.Series(high, nan_to_null=True).cast(dtype)
         return floats, present & ~np.isfinite(floats.to_numpy())
     if dtype == NUMBER:
-        whole = ~is_float & (np.floor(high) == high)
-        wholes = _wholes(np.where(whole, high, np.nan), low).cast(pl.Int64, strict=False)
-        unfit = np.isinf(high) | (whole & wholes.is_null().to_numpy())
-        floats = pl.Series(np.where(unfit, np.nan, high), nan_to_null=True)
+        wholes, unfit = pl.Series(dtype=pl.Int64).clear(len(high)), np.isinf(high)
+        if (whole := present & ~is_float).any():
+            whole &= np.floor(high) == high
+            wholes = _wholes(np.where(whole, high, np.nan), low).cast(pl.Int64, strict=False)
+            unfit |= whole & _is_null(wholes)
+        floats = pl.Series(np.where(unfit, np.nan, high) if unfit.any() else high, nan_to_null=True)
         return numbers.of(floats, wholes), unfit
     if isinstance(dtype, pl.Decimal):
         units = _wholes(*_multiplied(high, low, 10**dtype.scale))

@@ -14,6 +14,7 @@ from streamjoin.data import columns
 from streamjoin.data.keys import Keys
 from streamjoin.data.numbers import NUMBER
 from streamjoin.kernels.arrays import Flags, Floats, Ints
+from streamjoin.kernels.compiling import kernel
 from streamjoin.operators import exact
 from streamjoin.operators.exact import Pairs
 from streamjoin.operators.values import BatchValues
@@ -77,9 +78,7 @@ class Accumulators:
             elif not part.typed:
                 _lift_floats(part, values, slots)
             elif part.kind == "sum":
-                high, low, is_float = self._pairs(part, values)
-                slots[:, 0], slots[:, 1], slots[:, 2], slots[:, 3] = high, low, 1, is_float
-                slots[np.flatnonzero(np.isnan(high))] = 0
+                _write_sums(states.slots, self.layout.slots(part).start, *self._pairs(part, values))
             else:
                 self._lift_least(part, values, time, order, states)
         return states
@@ -92,12 +91,11 @@ class Accumulators:
             write_ranks(slots, time, order, sign)
             missing = np.zeros(len(time), np.bool_)
         else:
-            high, low, is_float = self._pairs(part, values)
-            missing = np.isnan(high)
-            np.multiply(high, sign, out=slots[:, 0])
+            pairs, at = self._pairs(part, values), self.layout.slots(part).start
+            missing = np.isnan(pairs.high)
             # Where a row is picked, 7 and 7.0 are equal, and the earlier wins.
-            mark = 0 if self.layout.carries(part) else FLOAT_MARK
-            slots[:, 1] = is_float * mark + sign * low if low.any() else is_float * mark
+            mark = 0.0 if self.layout.carries(part) else FLOAT_MARK
+            _write_extremes(states.slots, at, sign, mark, *pairs)
             if self._compares_text(part):
                 states.values[self._text_name(part)] = columns.text(values.column(part.columns[0]))
                 slots[:, 0] = TEXT
@@ -271,6 +269,23 @@ def _renumber(slots: Sequence[tuple[Floats, Flags]]) -> Ints:
     for (each, rows), old in zip(flagged, places, strict=True):
         each[rows] = np.copysign(new[old], each[rows])
     return np.flatnonzero(is_used)
+
+
+@kernel
+def _write_sums(slots: Floats, at: int, high: Floats, low: Floats, is_float: Flags) -> None:
+    for row in range(len(high)):
+        if not np.isnan(high[row]):
+            slots[row, at], slots[row, at + 1] = high[row], low[row]
+            slots[row, at + 2], slots[row, at + 3] = 1, is_float[row]
+
+
+@kernel
+def _write_extremes(
+    slots: Floats, at: int, sign: int, mark: float, high: Floats, low: Floats, is_float: Flags
+) -> None:
+    for row in range(len(high)):
+        slots[row, at] = sign * high[row]
+        slots[row, at + 1] = mark if is_float[row] else sign * low[row]
 
 
 def _lift_categories(part: Part, values: BatchValues, slots: Floats) -> None:
