@@ -189,8 +189,8 @@ async def test_catching_up_emits_nothing_early_and_resumes(parallelism):
     async with sj.in_memory(job, now=NOW, parallelism=parallelism, catch_up=True) as topics:
         await topics.finished()
         for rows, closed in (
-            ([row(0, "a"), row(1, "b"), row(130)], [(0, 2)]),
-            ([row(131), row(250)], [(0, 2), (120, 2)]),
+            ([row(0, "a"), row(1, "b"), row(130, "a"), row(130, "b")], [(0, 2)]),
+            ([row(250, "a"), row(250, "b")], [(0, 2), (120, 2)]),
         ):
             await topics.send("in", rows)
             await topics.restart()

@@ -48,6 +48,15 @@ class Connectors:
         if self._avro:
             stack.push_async_callback(self._avro.close)
 
+    def history(self, given: Any) -> tuple[Any, Any]:
+        """Parts files, or a DataFrame, from the topic that follows them. The first may be None."""
+        if not isinstance(given, list | tuple) or len(given) < 2:
+            return None, given
+        topics = [isinstance(p, str | Topic) and isinstance(locate(p), Topic) for p in given]
+        if any(topics[:-1]) or not topics[-1]:
+            return None, given
+        return given[0] if len(given) == 2 else given[:-1], given[-1]
+
     def source(self, given: Any, request: Request) -> Source:
         name = request.declared.name
         several = given if isinstance(given, list | tuple) and given else [given]
@@ -58,7 +67,9 @@ class Connectors:
             make = self._avro.source if self._avro else TopicSource
             return make(places[0], request, self.clusters)
         if not all(isinstance(place, Path) for place in places):
-            raise JobError(f"the input {name} is one topic, or any number of files")
+            raise JobError(
+                f"the input {name} is any number of files, or one topic, or files and then a topic"
+            )
         files = [file for place in places if isinstance(place, Path) for file in expand(place)]
         for file in files:
             input_format(file)

@@ -76,6 +76,8 @@ class Source(ABC):
     # Its columns, if it knows them before its rows; and the key and time columns found.
     columns: Sequence[str] = ()
     found: Collection[str] = ()
+    # Of a bounded source that did not guess: the time of its latest row.
+    latest = START
     # Whether it may still raise RestartError.
     provisional = False
 

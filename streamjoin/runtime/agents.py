@@ -6,7 +6,6 @@ encoding run on threads and mostly without the GIL, so they overlap and heartbea
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
@@ -134,11 +133,13 @@ class Agents:
         own = next((each for each in task.inputs if each is feed), None)
         if own and own.reports and isinstance(arrival, Arrival):
             name = own.source.origin.source
-            counts = Counts(Counter({name: arrival.rows}), skipped=Counter({name: arrival.skipped}))
+            counts.rows_in[name], counts.overlap[name] = arrival.rows, arrival.overlap
+            counts.skipped[name] = arrival.skipped + arrival.overlap
         # A step that cannot be repeated is not recorded: its rows go in a snapshot.
         recorded = not (own and own.reloaded)
         taken = task.take(step, feed, arrival)
-        snapshot = not recorded and feed.finished
+        # From the end of a bounded input on, recovery need not read it.
+        snapshot = not feed.unbounded and feed.finished
         await self._step(step, taken, counts, recorded=recorded, snapshot=snapshot)
         self._size.took(feed.name, len(arrival.fetch.positions), time.monotonic() - began)
         self._warn_of_columns()

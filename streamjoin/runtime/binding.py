@@ -37,6 +37,12 @@ class Input:
     request: Request
     # Of its key and time, over all tasks.
     check: ColumnCheck
+    # The bounded input that comes before it, in a backfill. It is discovered only if needed.
+    history: "Input | None" = None
+
+    @property
+    def sources(self) -> list[Source]:
+        return [self.source, *(self.history.sources if self.history else ())]
 
     @property
     def is_table(self) -> bool:
@@ -88,7 +94,7 @@ class Binding:
         sources = [each.source for each in self.inputs.values()]
         if self.home:
             await self.connectors.clusters.open(self.home, stack)
-        for source in sources:
+        for source in (source for each in self.inputs.values() for source in each.sources):
             await source.open(stack)
         for sink in self.sinks:
             if not sink.topic:
@@ -111,7 +117,7 @@ class Binding:
 
     def length(self) -> int:
         """About where the streams of a bounded run stop, summed over their splits."""
-        return sum(each.source.length() for each in self.inputs.values() if not each.is_table)
+        return sum(s.length() for i in self.inputs.values() if not i.is_table for s in i.sources)
 
 
 def bind(plan: Plan, options: Options, clusters: Clusters) -> Binding:
@@ -167,7 +173,18 @@ def _input(request: Request, options: Options, connectors: Connectors) -> Input:
         )
     else:
         place = Topic(options.brokers, name)
-    return Input(connectors.source(place, request), request, ColumnCheck(name, request.needed))
+
+    def made(given: Any, history: Input | None = None) -> Input:
+        check = ColumnCheck(name, request.needed)
+        return Input(connectors.source(given, request), request, check, history)
+
+    before, place = connectors.history(place)
+    if before is not None and (request.declared.is_table or not request.declared.time):
+        raise JobError(
+            f"the topic of {name} takes over from its files by time, so {name} must be a stream "
+            "with a --time"
+        )
+    return made(place, None if before is None else made(before))
 
 
 def _output(name: str, options: Options, *, alone: bool) -> Any:
@@ -206,7 +223,7 @@ def _check(plan: Plan, options: Options, binding: Binding, endless: list[str]) -
 
 
 def check_apart(inputs: Iterable[Input], sinks: Iterable[Sink]) -> None:
-    read = {identity for each in inputs for identity in each.source.identities()}
+    read = {identity for each in inputs for s in each.sources for identity in s.identities()}
     written: set[Hashable] = set()
     for sink in sinks:
         if (identity := sink.identity()) in read:

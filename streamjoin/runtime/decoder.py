@@ -37,6 +37,8 @@ class Arrival:
     # The rows and unreadable messages in it, and its tombstones.
     rows: int = 0
     skipped: int = 0
+    # In a backfill, the rows that it skips because the files stand for them.
+    overlap: int = 0
     # The columns met, and which of those that the source needs were among them.
     columns: Collection[str] = ()
     found: set[str] = field(default_factory=set)

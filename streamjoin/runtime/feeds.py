@@ -2,9 +2,15 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from streamjoin.connectors.base import NO_STOP, Extent, Fetch, Reader
+from streamjoin.data.batch import OFFSET_BITS
+from streamjoin.kernels.arrays import Flags, Ints
+from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan
 from streamjoin.runtime import exchange
 from streamjoin.runtime.binding import Input, Until
@@ -12,9 +18,9 @@ from streamjoin.runtime.decoder import Arrival, Decoder
 from streamjoin.runtime.exchange import Received
 from streamjoin.runtime.graph import Emitted, Graph, Rejected
 from streamjoin.runtime.journal import Json
-from streamjoin.runtime.progress import Partition, Partitions
+from streamjoin.runtime.progress import Handover, Partition, Partitions
 from streamjoin.runtime.store import Store
-from streamjoin.windows.durations import START, nanoseconds
+from streamjoin.windows.durations import END, START, nanoseconds
 
 _Decoded = TypeVar("_Decoded", Arrival, Received)
 
@@ -70,6 +76,7 @@ class InputFeed(Feed[Arrival]):
     def __init__(
         self,
         name: str,
+        node: Node,
         bound: Input,
         decoder: Decoder,
         plan: Plan,
@@ -84,7 +91,6 @@ class InputFeed(Feed[Arrival]):
         lateness = nanoseconds(plan.lateness, "lateness") if source.unbounded else 0
         super().__init__(lateness if timed else None)
         self._idle = nanoseconds(plan.idle, "idle")
-        node = next(node for node, named in plan.names.items() if named == name)
         self.name, self.node, self.input, self.source = name, node, bound, source
         self.decoder, self._share, self.reports = decoder, share, reports
         self.unbounded, self.grows = source.unbounded, source.unbounded and until is Until.STOPPED
@@ -95,6 +101,11 @@ class InputFeed(Feed[Arrival]):
     def stop_of(self, number: int) -> int:
         splits = self.source.splits
         return NO_STOP if self.grows else splits[number].stable_end if number in splits else 0
+
+    def place(self, number: int, partition: Partition) -> None:
+        super().place(number, partition)
+        if not self.unbounded and partition.finished:
+            partition.time = END
 
     def resume(self, checkpoint: Json) -> None:
         for number, extent in self.source.splits.items():
@@ -124,7 +135,13 @@ class InputFeed(Feed[Arrival]):
         return await self.source.reader()
 
     def decode(self, fetch: Fetch) -> Arrival:
-        return self.decoder.decode(fetch)
+        arrival = self.decoder.decode(fetch)
+        overlapping = {
+            number: handover
+            for number, mark in fetch.marks.items()
+            if (handover := self.partitions[number].handover) and mark.start < handover.end
+        }
+        return _without_overlap(arrival, overlapping) if overlapping and self.unbounded else arrival
 
     def admit(self, arrival: Arrival, watermark: int) -> None:
         fetch = arrival.fetch
@@ -144,12 +161,27 @@ class InputFeed(Feed[Arrival]):
 
     def deliver(self, arrival: Arrival, graph: Graph) -> Iterator[Emitted]:
         for rejects in arrival.rejects if self.reports else ():
-            yield Rejected(self.name, rejects)
+            yield Rejected(graph.names[self.node], rejects)
         if (check := graph.column_checks.get(self.node)) and check.missing:
             # Its batches have only the columns that are used, and a mistake is told with all.
             check.see([*self.source.columns, *arrival.columns], (), 0)
         for batch in arrival.batches:
             yield from graph.push(self.node, batch)
+
+
+def _without_overlap(arrival: Arrival, handovers: Mapping[int, Handover]) -> Arrival:
+    """Skip the rows that a backfill's files stand for."""
+    ends = np.zeros(max(arrival.fetch.marks) + 1, np.int64)
+    ends[list(handovers)] = [each.end for each in handovers.values()]
+    last = max(each.time for each in handovers.values())
+
+    def overlap(positions: Ints, times: Ints) -> Flags:
+        partitions, offsets = np.divmod(positions, 1 << OFFSET_BITS)
+        return (offsets < ends[partitions]) & (times <= last)
+
+    count = int(overlap(arrival.sightings.positions, arrival.sightings.times).sum())
+    batches = (b.take(np.flatnonzero(~overlap(b.order[:, 0], b.time))) for b in arrival.batches)
+    return replace(arrival, batches=batches, rows=arrival.rows - count, overlap=count)
 
 
 class ExchangeFeed(Feed[Received]):

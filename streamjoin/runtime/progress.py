@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,15 @@ from streamjoin.windows.durations import END, SECOND, START
 _IDLENESS_LASTS = 10 * SECOND
 _ROWS_AHEAD = 200_000
 _LEAST_ROWS_AHEAD = 2_000
+
+
+class Handover(NamedTuple):
+    """In a backfill: the files' last time, and where a partition ended when the job began."""
+
+    time: int
+    end: int
+    # For the files' own partition: what they were.
+    files: str = ""
 
 
 @dataclass
@@ -51,6 +60,7 @@ class Partition:
     devices: Devices = field(default_factory=Devices)
     # The clock when it last broke its silence.
     spoke_at: int | None = None
+    handover: Handover | None = None
 
     def __post_init__(self) -> None:
         self.cursor = self.end = self.position
@@ -65,7 +75,11 @@ class Partition:
 
     def stored(self) -> list[Any]:
         extras = {"epoch": self.epoch, "devices": self.devices, "spoke at": self.spoke_at}
-        return [self.position, self.time, extras]
+        return [
+            self.position,
+            self.time,
+            extras | ({"handover": self.handover} if self.handover else {}),
+        ]
 
     @staticmethod
     def of(stored: Sequence[Any]) -> "Partition":
@@ -73,6 +87,7 @@ class Partition:
         partition = Partition(stored[0], time=stored[1], epoch=extras.get("epoch", -1))
         partition.devices = Devices(*extras.get("devices", ()))
         partition.spoke_at = extras.get("spoke at")
+        partition.handover = Handover(*extras["handover"]) if "handover" in extras else None
         return partition
 
 
@@ -229,7 +244,9 @@ class JobClock:
             return min(each.floor for each in summaries) if now < self._patient_until else low
         silence = min(each.silence for each in summaries)
         if silence == END:
-            return current
+            # All that is not finished is passed over.
+            floor = min(each.floor for each in summaries)
+            return floor if floor < END else current
         if self._silent_from is None:
             # After a restart, `current` may already hold the silence so far.
             self._silent_from = max(current - silence, *(each.high for each in summaries))

@@ -24,11 +24,14 @@ _LONGEST_TEXT = 300
 
 async def describe(context: Context, stored: Json | None) -> Json:
     """This run's part of the record. An older record lacks some of it until it is resumed."""
-    binding = context.binding
+    binding, known = context.binding, stored["inputs"] if stored else {}
     inputs = {
         name: {
             "topic": str(topic),
             "at home": topic.brokers == binding.home,
+            "backfilled": known[name].get("backfilled", False)
+            if name in known
+            else bool(each.history),
             "id": await context.clusters[topic.brokers].topic_id(topic.name)
             or (stored["inputs"].get(name, {}).get("id", "") if stored else ""),
         }
@@ -66,6 +69,11 @@ async def check_record(context: Context, stored: Json | None, *, tell: bool = Fa
         return
     name, now = context.job.name, await describe(context, stored)
     for feed, place in now["inputs"].items():
+        if context.binding.inputs[feed].history and not place["backfilled"]:
+            raise JobError(
+                f"{name} began on {place['topic']} without files, so none can come before it "
+                "now: leave them out, use another --name, or start over with `streamjoin reset`"
+            )
         if (was := stored["inputs"].get(feed, {}).get("id")) and was != place["id"]:
             raise RunError(
                 f"{place['topic']} is not the topic that {name} has been reading: it was deleted "

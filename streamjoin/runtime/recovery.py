@@ -9,7 +9,7 @@ from dataclasses import replace
 from streamjoin.connectors.base import InterruptionError, Reader
 from streamjoin.errors import JobError, RunError
 from streamjoin.operators.window import migration
-from streamjoin.runtime import journal
+from streamjoin.runtime import backfill, journal
 from streamjoin.runtime.binding import Until
 from streamjoin.runtime.decoder import Arrival
 from streamjoin.runtime.exchange import Received
@@ -53,6 +53,8 @@ async def recover(task: Task, history: History) -> bool:
         states = await asyncio.to_thread(migration.from_format_1, task.graph.stateful, states)
     if states or not task.graph.stateful:
         await asyncio.to_thread(task.graph.restore, Watermarks.of(meta["watermarks"]), states)
+    for name, bound in () if task.index else task.context.binding.inputs.items():
+        await backfill.reopen(name, bound, history.checkpoints[0])
     task.resume(history.checkpoints[-1])
     await confirm_positions(task)
 

@@ -16,6 +16,7 @@ from streamjoin.data.batch import KEY
 from streamjoin.operators.base import State
 from streamjoin.runtime import exchange, journal
 from streamjoin.runtime.agents import pull
+from streamjoin.runtime.backfill import first_partitions
 from streamjoin.runtime.committer import Committer
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.feeds import ExchangeFeed
@@ -125,11 +126,12 @@ async def _checkpoint(context: Context, store: Store, old: Sequence[Task]) -> Js
         return {str(number): Partition(at).stored() for number, at in positions.items()}
 
     partitions: Json = {}
-    for name, each in context.binding.inputs.items():
-        partitions[name] = {} if old else placed(await each.starts(context.options.start))
-        # Each task has its own copy of a table, and the first's is kept.
-        for task in reversed(old):
-            partitions[name] |= task.feeds[name].checkpoint()
+    for name in () if old else context.binding.inputs:
+        for feed, first in (await first_partitions(context, name)).items():
+            partitions[feed] = {str(number): each.stored() for number, each in first.items()}
+    # Each task has its own copy of a table, and the first's is kept.
+    for own in (feed for task in reversed(old) for feed in task.inputs):
+        partitions.setdefault(own.name, {}).update(own.checkpoint())
     extents = await store.exchange_extents()
     partitions[ExchangeFeed.name] = placed({n: extent.end for n, extent in extents.items()})
     ended = bool(old) and all(task.coordinator.summary.ended for task in old)

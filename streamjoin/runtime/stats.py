@@ -44,9 +44,15 @@ def lasting(length: int) -> str:
 class Counts:
     rows_in: Counter[str] = field(default_factory=Counter)
     rows_out: Counter[str] = field(default_factory=Counter)
-    # By reason, and tombstones by input.
+    # By reason.
     rejects: Counter[str] = field(default_factory=Counter)
+    # By input: tombstones and overlap; and overlap alone, which a backfill's files stand for.
     skipped: Counter[str] = field(default_factory=Counter)
+    overlap: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def tombstones(self) -> Counter[str]:
+        return self.skipped - self.overlap
 
     def add(self, other: "Counts") -> None:
         for name, counter in vars(other).items():
@@ -121,8 +127,10 @@ class Stats:
     def summary(self) -> str:
         counts, seconds = self.counts, time.monotonic() - self.began
         parts = [f"{counts.rows_in.total():,} rows in", f"{counts.rows_out.total():,} out"]
-        if counts.skipped.total():
-            parts.append(f"{counts.skipped.total():,} tombstones skipped")
+        if counts.tombstones:
+            parts.append(f"{counts.tombstones.total():,} tombstones skipped")
+        if counts.overlap.total():
+            parts.append(f"{counts.overlap.total():,} skipped as not after the files")
         rejected = f"{counts.rejects.total():,} rejected"
         if counts.rejects.total():
             reasons = ", ".join(

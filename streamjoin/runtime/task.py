@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from streamjoin.errors import RunError
 from streamjoin.plan.plan import Plan
+from streamjoin.runtime.backfill import history_feed
 from streamjoin.runtime.binding import Until
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.coordination import Coordinator
@@ -77,7 +78,7 @@ class Task:
         self.sizes: dict[str, int] = {}
 
     def _input_feeds(self) -> Iterator[InputFeed]:
-        binding, plan = self.context.binding, self.plan
+        binding, plan, until = self.context.binding, self.plan, self.context.binding.until
         ahead = nanoseconds(plan.max_ahead, "max_ahead")
         as_text = any(sink.as_text for sink in binding.outputs.values())
         for turn, (name, request) in enumerate(requests(plan, self.context.options).items()):
@@ -87,7 +88,12 @@ class Task:
             first, stride = (0, 1) if bound.is_table else (self.index - turn, self.count)
             share = range(first % stride, END, stride)
             reports = not (bound.is_table and self.index)
-            yield InputFeed(name, bound, decoder, plan, binding.until, share, reports=reports)
+            node = next(node for node, named in plan.names.items() if named == name)
+            yield InputFeed(name, node, bound, decoder, plan, until, share, reports=reports)
+            if (past := bound.history) and not self.index:
+                decoder = Decoder(past.source, request, past.check, ahead, as_text=as_text)
+                name = history_feed(name)
+                yield InputFeed(name, node, past, decoder, plan, until, range(1), reports=True)
 
     def wanted(self, feed: AnyFeed) -> dict[int, tuple[int, int]]:
         sharing = sum(len(each.partitions) for each in self.streams) or 1
@@ -104,8 +110,8 @@ class Task:
 
     def take(self, step: Step, feed: AnyFeed, arrival: Arrival | Received) -> Iterator[Emitted]:
         step.rows["in"] += arrival.rows
-        if isinstance(arrival, Arrival) and self.is_new:
-            check = self.context.binding.inputs[feed.name].check
+        if isinstance(feed, InputFeed) and isinstance(arrival, Arrival) and self.is_new:
+            check = feed.input.check
             if check.missing:
                 check.see(arrival.columns, arrival.found, arrival.rows)
         yield from feed.deliver(arrival, self.graph)

@@ -16,13 +16,13 @@ from streamjoin.connectors.base import (
 )
 from streamjoin.errors import JobError, RestartError, RunError
 from streamjoin.runtime.agents import Agents
+from streamjoin.runtime.backfill import first_partitions
 from streamjoin.runtime.binding import Until
 from streamjoin.runtime.claim import claim
 from streamjoin.runtime.committer import Committer
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.fingerprint import check_unchanged
 from streamjoin.runtime.journal import Journal
-from streamjoin.runtime.progress import Partition
 from streamjoin.runtime.record import check_record, update_record
 from streamjoin.runtime.recovery import check_ended, load, recover, reload_tables
 from streamjoin.runtime.rescale import lay_out
@@ -272,9 +272,10 @@ class Worker:
                 context.clusters[home], task.plan.name, _owner(context), atomic=options.exactly_once
             )
             stack.push_async_callback(writer.close)
-        for feed in task.inputs:
-            for number, start in (await feed.input.starts(options.start)).items():
-                feed.place(number, Partition(start))
+        for name in context.binding.inputs:
+            for feed, partitions in (await first_partitions(context, name)).items():
+                for number, partition in partitions.items():
+                    task.feeds[feed].place(number, partition)
         return _Started(task, writer)
 
     async def _resume(self, index: int, stack: AsyncExitStack) -> _Started:

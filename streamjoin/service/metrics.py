@@ -55,7 +55,8 @@ class Metrics(Collector):
             ("rows_in", "Rows read.", "input", counts.rows_in, inputs),
             ("rows_out", "Results committed.", "output", counts.rows_out, binding.outputs),
             ("rejects", "Rows rejected.", "reason", rejects, rejects),
-            ("tombstones", "Tombstones skipped.", "input", counts.skipped, inputs),
+            ("tombstones", "Tombstones skipped.", "input", counts.tombstones, inputs),
+            ("overlap", "Rows skipped in a backfill.", "input", counts.overlap, inputs),
         ):
             yield self._family(f"{name}_total", text, label, {key: counter[key] for key in known})
 

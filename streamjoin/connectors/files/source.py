@@ -74,7 +74,7 @@ class _Chunked(Source):
             return
         declared = self._request.declared
         may_guess = may_restart and bool(self._files.text_chunks) and not declared.is_table
-        self.columns, self.found, self._floors = await survey(
+        self.columns, self.found, self._floors, self.latest = await survey(
             self._files.read, self._request, may_guess=may_guess
         )
         self.provisional = not self._floors

@@ -22,10 +22,12 @@ class Survey(NamedTuple):
     found: Collection[str]
     # For each chunk, the earliest time in it or after it; and then END. Empty in a guess.
     floors: Sequence[int]
+    latest: int
 
 
 class _Sighting(NamedTuple):
     earliest: int
+    latest: int
     in_order: bool
     columns: Sequence[str]
     paths: Sequence[str]
@@ -36,11 +38,13 @@ def _look(chunk: Chunk, request: Request, paths: Sequence[str]) -> _Sighting:
     rows = decoded.take(json_rows.roots(decoded.names, paths), 0, len(decoded))
     found = [path for path in paths if json_rows.find(rows, path) is not None]
     if not request.declared.time:
-        return _Sighting(START, True, decoded.names, found)
+        return _Sighting(START, START, True, decoded.names, found)
     read = request.times(rows).values
     read = read[read < END]
     in_order = not (read[1:] < read[:-1]).any()
-    return _Sighting(int(read.min(initial=END)), in_order, decoded.names, found)
+    return _Sighting(
+        int(read.min(initial=END)), int(read.max(initial=START)), in_order, decoded.names, found
+    )
 
 
 async def survey(read: Read, request: Request, *, may_guess: bool) -> Survey:
@@ -53,6 +57,7 @@ async def survey(read: Read, request: Request, *, may_guess: bool) -> Survey:
     columns: dict[str, None] = {}
     found: set[str] = set()
     earliest: list[int] = []
+    latest = [START]
     working: deque[asyncio.Future[_Sighting]] = deque()
 
     async def note() -> bool:
@@ -62,6 +67,7 @@ async def survey(read: Read, request: Request, *, may_guess: bool) -> Survey:
             columns.update(dict.fromkeys(sighting.columns))
         found.update({*request.needed} & {*sighting.columns, *sighting.paths})
         earliest.append(sighting.earliest)
+        latest.append(sighting.latest)
         return sighting.in_order
 
     guessing, loop = False, asyncio.get_running_loop()
@@ -79,6 +85,8 @@ async def survey(read: Read, request: Request, *, may_guess: bool) -> Survey:
     floors = list(accumulate([END, *reversed(earliest)], min))[::-1]
     if len(columns) > json_scan.MOST_COLUMNS:
         return (
-            await survey(read, request, may_guess=False) if guessing else Survey((), found, floors)
+            await survey(read, request, may_guess=False)
+            if guessing
+            else Survey((), found, floors, max(latest))
         )
-    return Survey(list(columns), found, () if guessing else floors)
+    return Survey(list(columns), found, () if guessing else floors, max(latest))
