@@ -66,11 +66,12 @@ def restored(old, new):
     watermarks, states = old.save()
     new.restore(watermarks, journal.unpack(journal.pack({}, states))[1])
     for name, store in old.stores.items():
+        if name not in new.stores:
+            continue
         listed, segments = checkpoint.describe(store)
         checkpoint.restore_horizons(new.stores[name], listed[checkpoint.HORIZONS])
         for entry, segment in zip(listed[checkpoint.SEGMENTS].to_dicts(), segments, strict=True):
-            again = checkpoint.decode(entry, checkpoint.encode(segment))
-            checkpoint.restore(new.stores[name], entry, again)
+            checkpoint.restore(new.stores[name], entry, checkpoint.encode(segment))
     return new
 
 

@@ -1,7 +1,7 @@
 """The job of the fault test: an outer join feeding a window with another key.
 
-It snapshots often, and its group notices a death quickly. When the file named by FAULT_TRIGGER
-names a moment, the next worker to reach that moment kills itself.
+It snapshots and merges often, and its group notices a death quickly. When a file in the folder
+FAULT_TRIGGER names a moment, the next worker to reach that moment kills itself.
 """
 
 import asyncio
@@ -14,10 +14,12 @@ import polars as pl
 import streamjoin as sj
 from streamjoin.connectors.kafka import group as kafka_group
 from streamjoin.connectors.kafka import writer as kafka_writer
-from streamjoin.runtime import agents, journal
+from streamjoin.runtime import agents, journal, segment_log, snapshots
+from streamjoin.state import merging, store
 
 agents._LONGEST_REPLAY_SECONDS, agents._SNAPSHOT_SHARE = 0.5, 1
-journal._CHUNK_BYTES = 20_000
+snapshots._MOST_BYTES_COMMITTED, store._SMALL_HOT_BYTES = 10_000, 10_000
+merging._FAN_IN, merging._FEW_RUNS, merging._TOO_MANY_RUNS = 2, 3, 3
 kafka_group.SESSION_SECONDS = 2
 
 
@@ -29,13 +31,29 @@ def die_at(moment):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-send, commit = journal.Journal._send, kafka_writer.KafkaWriter.commit
+def dying(owner, name, moment):
+    """The worker may die when this method has done its work, and nothing has come of that yet."""
+    method = getattr(owner, name)
+
+    async def or_die(*arguments):
+        result = await method(*arguments)
+        die_at(moment)
+        return result
+
+    setattr(owner, name, or_die)
 
 
-async def send_or_die(self, writer, key, value):
-    if key == "snapshot":
-        die_at("mid-snapshot")
-    await send(self, writer, key, value)
+dying(journal.Journal, "write_base", "mid-snapshot")
+dying(segment_log.SegmentLog, "write", "mid-upload")
+dying(segment_log.SegmentLog, "read", "mid-recovery")
+dying(journal.Journal, "trim", "mid-clearing")
+merge_front, commit = merging.merge_front, kafka_writer.KafkaWriter.commit
+
+
+def merge_or_die(*arguments):
+    merged = merge_front(*arguments)
+    die_at("mid-merge")
+    return merged
 
 
 async def commit_or_die(self, *arguments):
@@ -48,7 +66,7 @@ async def commit_or_die(self, *arguments):
     die_at("after commit")
 
 
-journal.Journal._send, kafka_writer.KafkaWriter.commit = send_or_die, commit_or_die
+merging.merge_front, kafka_writer.KafkaWriter.commit = merge_or_die, commit_or_die
 
 a, b = (sj.source(name, key="k", time="ts") for name in "ab")
 pairs = sj.join(a, b, within="300ms", how="left")

@@ -1,7 +1,8 @@
 """Exactly once through faults, on a real broker: `python -m tests.faults [FAULTS] [SEED]`.
 
 Rows keep coming while workers are killed, paused, added, removed and rescaled, and the broker is
-killed. At the end the committed results and rejects must equal DuckDB's, row for row.
+killed. Their state is beyond their budget, so it spills. At the end the committed results and
+rejects must equal DuckDB's, row for row.
 """
 
 import json
@@ -24,6 +25,7 @@ from tests.support import ROOT, T, consume, create_topic, producer, wait_until
 from tools.broker import Broker
 
 MOMENTS = ["mid-snapshot", "before commit", "mid-commit", "after commit"]
+MOMENTS += ["mid-upload", "mid-merge", "mid-clearing", "mid-recovery"]
 FAULTS = [*MOMENTS, "kill", "pause", "broker", "join", "leave", "rescale"]
 PAIRS = """select a.k, greatest(a.ts, b.ts) as ts, a.n as a_n, b.n as b_n
     from a left join b on a.k = b.k and abs(a.ts - b.ts) <= 300"""
@@ -79,7 +81,7 @@ class Trial:
         with (self.folder / f"worker-{self.started}.log").open("w") as log:
             worker = support.spawn(
                 *("run", ROOT / "tests" / "fault_job.py", "--brokers", self.broker.address),
-                *("--parallelism", self.parallelism, *options),
+                *("--parallelism", self.parallelism, "--max-state", "40kB", *options),
                 env={"FAULT_TRIGGER": str(self.folder)},
                 stderr=log,
             )
@@ -124,6 +126,8 @@ class Trial:
         victim = self.random.choice(self.workers)
         if fault in MOMENTS:
             (self.folder / fault).touch()
+            if fault == "mid-recovery":
+                victim.kill()
             wait_until(lambda: self.reap() or not (self.folder / fault).exists(), 180)
         elif fault == "kill":
             victim.kill()

@@ -7,9 +7,15 @@ import polars as pl
 import pytest
 
 import streamjoin as sj
+from streamjoin.formats import python_rows
 from streamjoin.operators.join import handshake
 from streamjoin.operators.join.handshake import meetings
-from tests.driver import assert_same, drive, readings
+from streamjoin.plan.optimiser import optimise
+from streamjoin.runtime.graph import Graph, Result
+from streamjoin.state.budget import Budget
+from streamjoin.windows.durations import END
+from tests.driver import MS, assert_same, batch_of, drive, readings, restored
+from tests.support import T
 
 NAMES = "abcd"
 WINDOWS = {
@@ -196,3 +202,51 @@ def test_the_handshake_without_a_remedy_misses_rows(monkeypatch):
     everything = list(itertools.product(range(40), repeat=2))
     assert set(pairs(None)) < set(everything)
     assert pairs("gaps") == pairs("twice") == everything
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_stored_join_takes_another_window_other_columns_and_a_later_step(seed):
+    """Rows before second 20 come before the edit, at which the watermark is there."""
+    rng, (before, after) = random.Random(seed), [(9, 3), (3, 9)][seed % 2]
+    inputs = [readings(rng, 40, span=40, missing=0) for _ in "ab"]
+    cut, budget, found = T + 20_000, Budget([1, 1 << 40][seed // 2 % 2], checkpointed=True), []
+    sources = [sj.source(name, key="k", time="ts") for name in "ab"]
+    plans = {}
+
+    def graph(within, column, ranked):
+        pairs = sj.join(*(s.select("n", column) for s in sources), within=within, how="left")
+        outputs = {"out": pairs} | (
+            {"ordered": pairs.reduce("2rows", n=sj.count())} if ranked else {}
+        )
+        plan = optimise(sj.Job("j", outputs).plan, resumes=True)
+        plans[made := Graph(plan, budget)] = plan
+        return made
+
+    def run(edited, rows_of, watermark):
+        for node in (node for node in edited.names if node.source):
+            rows = list(enumerate(rows_of(inputs["ab".index(node.source.name)])))
+            found.extend(edited.push(node, batch_of(plans[edited], node, rows)))
+        found.extend(edited.advance(watermark))
+
+    old = graph(f"{before}s", "v", seed < 4)
+    run(old, lambda rows: [row for row in rows if row["ts"] < cut], cut * MS)
+    # A snapshot may follow the edit before any step does.
+    new = restored(
+        restored(old, graph(f"{after}s", "ts", seed >= 4)), graph(f"{after}s", "ts", seed >= 4)
+    )
+    earlier = len(found)
+    run(new, lambda rows: [row for row in rows if row["ts"] >= cut], END)
+
+    def meet(a, b):
+        early, late = sorted([a["ts"], b["ts"]])
+        if late < cut:
+            return a["k"] == b["k"] and late - early <= before * 1_000
+        return a["k"] == b["k"] and late - early <= after * 1_000 and early + before * 1_000 >= cut
+
+    expected = [(a["n"], b["n"]) for a, b in itertools.product(*inputs) if meet(a, b)]
+    expected += [(a["n"], None) for a in inputs[0] if a["n"] not in dict(expected)]
+    assert all(isinstance(each, Result) for each in found)
+    results = [python_rows.to_dicts(e.batch.rows) if e.output == "out" else [] for e in found]
+    actual = [(row["a_n"], row["b_n"]) for rows in results for row in rows]
+    assert sorted(actual, key=str) == sorted(expected, key=str)
+    assert not any("a_v" in row for rows in results[earlier:] for row in rows)

@@ -16,7 +16,7 @@ from streamjoin.connectors.base import read_range, send_each
 from streamjoin.connectors.kafka import client
 from streamjoin.connectors.kafka.cluster import KafkaCluster
 from streamjoin.connectors.memory import MemoryCluster
-from streamjoin.runtime import committer, control, journal, parts
+from streamjoin.runtime import control, journal, parts
 from tests.support import (
     T,
     admin,
@@ -290,12 +290,7 @@ def test_a_rerun_on_the_same_file_ends_a_killed_runs_transaction(site, tmp_path)
 
 
 @pytest.mark.parametrize("limit", [None, 100_000])
-async def test_rows_and_state_larger_than_a_message_cross_tasks_and_restarts(
-    site, monkeypatch, limit
-):
-    # A snapshot of a few megabytes then takes several transactions.
-    monkeypatch.setattr(committer, "_LARGE_SNAPSHOT_BYTES", 1_000_000)
-    monkeypatch.setattr(journal, "_CHUNKS_A_TRANSACTION", 1)
+async def test_rows_and_state_larger_than_a_message_cross_tasks_and_restarts(site, limit):
     for own in ("state", "exchange") if limit else ():
         create_topic(site.broker, f"{site.name}.{own}", max_message_bytes=limit)
     chance, other = random.Random(1), f"{site.name}.other"
@@ -340,7 +335,7 @@ async def test_a_checkpoint_larger_than_a_message_is_read_back(broker, unique):
     async with KafkaCluster(broker.address) as cluster:
         await cluster.create(journal.state_topic(unique), 2, journal.STATE_TOPIC_CONFIG)
         own, log = await cluster.writer(None), journal.Journal(cluster, unique, 0)
-        await log.write_snapshot(own, journal.pack({}, {}), checkpoint)
+        await log.write_snapshot(own, journal.pack({}, {}), await log.write_base(own, checkpoint))
         await log.write_checkpoint(own, checkpoint)
         await own.commit()
         await own.close()

@@ -147,28 +147,16 @@ async def test_a_worker_that_wakes_after_its_successor_cleared_the_exchange_carr
     assert sum(each["n"] for each in topics.rows("out")) == 4
 
 
-async def test_state_past_the_limit_stops_the_job_and_loses_nothing():
-    job = sj.Job("big", {"out": sj.join(SOURCE, sj.source("b", key="k", time="ts"), within="1h")})
+async def test_state_that_cannot_spill_stops_the_job_and_loses_nothing():
+    other = sj.source("b", key="k", time="ts")
+    job = sj.Job("big", {"out": sj.join(SOURCE, other, last=5_000, scope="stream")}, lateness="0s")
     async with sj.in_memory(job, now=NOW, max_state=100_000) as topics:
-        with pytest.raises(sj.RunError, match=r"state of join \(.*within 1h\).*--max-state"):
+        await topics.send("b", [row(400, "k0"), row(400, "k2999")])
+        with pytest.raises(sj.RunError, match=r"state of join \(.*last 5000.*\).*--max-state"):
             await topics.send("in", [row(n / 10, f"k{n}") for n in range(3_000)])
-        await topics.restart(max_state=None)
-        await topics.send("b", [row(0, "k0"), row(0, "k2999")])
+        await topics.restart(max_state=None, until_end=True)
+        await topics.finished()
         assert len(topics.rows("out")) == 2
-
-
-async def test_a_snapshot_of_many_chunks_comes_back_and_old_ones_are_cleared():
-    keys = 150_000
-    async with sj.in_memory(counting(), now=NOW) as topics:
-        await topics.send("in", pl.select(k=pl.int_range(keys).hash().cast(pl.String), ts=T, v=1))
-        for _ in range(2):
-            await topics.restart()
-        stored = [
-            key for written in topics.cluster.topics["counts.state"][1].log for key in written.keys
-        ]
-        assert stored.count(b"snapshot") == 1 < sum(key.startswith(b"chunk") for key in stored)
-        await topics.advance("5m")
-        assert topics.worker.context.stats.counts.rows_out["out"] == keys
 
 
 async def test_a_finished_job_refuses_new_input_and_is_content_without():

@@ -1,8 +1,6 @@
 """State tables against a list of rows, and joins that spill against those that do not."""
 
 import random
-import resource
-import signal
 from decimal import Decimal
 
 import duckdb
@@ -186,27 +184,3 @@ def test_files_in_any_order_join_beyond_the_budget(window, condition, tmp_path):
     actual = pl.read_parquet(tmp_path / "out.parquet").select("a_n", "b_n")
     assert actual.sort(pl.all()).equals(expected.sort(pl.all()))
     assert list((tmp_path / "spill").iterdir()) == []
-
-
-@pytest.fixture
-def full_disk():
-    """No file can grow beyond a few kB."""
-    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-
-    def fill(is_full):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2_000, before[1]) if is_full else before)
-
-    yield fill
-    fill(False)
-    signal.signal(signal.SIGXFSZ, handler)
-
-
-def test_a_full_disk_is_named(full_disk, tmp_path):
-    table = StateStore(Budget(1, tmp_path)).table("t")
-    rows = frame([("k", n, n) for n in range(1_000)])
-    table.append(rows)
-    full_disk(True)
-    with pytest.raises(sj.RunError, match=rf"cannot spill to {tmp_path}: .*--spill-dir"):
-        table.append(rows)
-    full_disk(False)

@@ -129,6 +129,13 @@ class Batch:
         time, order = self.time[start:end], self.order[start:end]
         return replace(self, rows=self.rows[start:end], time=time, order=order, key=key, raw=raw)
 
+    def with_order_width(self, width: int) -> "Batch":
+        """Rows that were stored before the job was edited may have another."""
+        if self.order.shape[1] == width:
+            return self
+        missing = max(width - self.order.shape[1], 0)
+        return replace(self, order=np.pad(self.order[:, :width], ((0, 0), (0, missing))))
+
     def key_texts(self) -> pl.Series:
         """A stream without a key is one with a single key."""
         return columns.repeated("", len(self)) if self.key is None else self.key
@@ -171,7 +178,7 @@ class Batch:
     @staticmethod
     def from_table(table: pl.DataFrame) -> "Batch":
         ours = [name for name in table.columns if name.startswith(OURS)]
-        order = [table[name].to_numpy() for name in ours if name.startswith(ORDER)]
+        order = [table[name].fill_null(0).to_numpy() for name in ours if name.startswith(ORDER)]
         return Batch(
             columns.frame((column for column in table if column.name not in ours), len(table)),
             table[TIME].to_numpy(writable=True),

@@ -8,16 +8,19 @@ from itertools import count
 import numpy as np
 import polars as pl
 
-from streamjoin.data.batch import KEY, TIME, Batch, Origin, sorting
+from streamjoin.data.batch import FORM, KEY, TIME, Batch, Origin, sorting
 from streamjoin.operators.base import Output, Setup, State, Stateful
 from streamjoin.state.table import StateTable, time_stops
 from streamjoin.windows.durations import START
 
 
 class Waiting:
-    def __init__(self, cold: StateTable | None = None) -> None:
-        """Without a table to evict to, which should be sorted by time, its rows stay in memory."""
-        self.cold = cold
+    def __init__(self, cold: StateTable | None = None, order_width: int | None = None) -> None:
+        """Without a table to evict to, which should be sorted by time, its rows stay in memory.
+
+        Stored rows are given the `order_width` of new ones.
+        """
+        self.cold, self._order_width = cold, order_width
         self._origin: Origin | None = None
         # Each batch is in time order, so a release only cuts the front off some of them.
         self._heap: list[tuple[int, int, Batch]] = []
@@ -42,7 +45,7 @@ class Waiting:
         """The rows before the watermark, in order."""
         pieces = []
         if self.cold and (rows := self.cold.between(high=watermark).take()) is not None:
-            pieces.append(replace(Batch.from_table(rows), origin=self._origin))
+            pieces.append(replace(self._stored(rows), origin=self._origin))
         while self._heap and self._heap[0][0] < watermark:
             _, arrival, batch = heapq.heappop(self._heap)
             cut = int(np.searchsorted(batch.time, watermark))
@@ -67,7 +70,9 @@ class Waiting:
 
     def evict(self) -> None:
         if self.cold is not None and self.rows:
-            self.cold.append(self.save())
+            rows = self.save()
+            # The same in every row, and a quarter of the size like this.
+            self.cold.append(rows.with_columns(rows[FORM].cast(pl.Categorical)))
             self._heap, self.rows = [], 0
 
     def save(self) -> pl.DataFrame:
@@ -76,11 +81,19 @@ class Waiting:
         as_they_came = sorted(self._heap, key=lambda entry: entry[1])
         return Batch.concat([batch for _, _, batch in as_they_came]).to_table()
 
+    def restore(self, table: pl.DataFrame) -> None:
+        self._heap, self.rows, self.latest = [], 0, START
+        if len(table):
+            self.add(self._stored(table))
+
+    def _stored(self, table: pl.DataFrame) -> Batch:
+        batch = Batch.from_table(table)
+        return batch if self._order_width is None else batch.with_order_width(self._order_width)
+
     @staticmethod
     def restored(table: pl.DataFrame, cold: StateTable | None = None) -> "Waiting":
         waiting = Waiting(cold)
-        if len(table):
-            waiting.add(Batch.from_table(table))
+        waiting.restore(table)
         return waiting
 
 
@@ -94,7 +107,7 @@ class InOrder(Stateful):
 
     def __init__(self, setup: Setup) -> None:
         self.order_width = setup.order_widths[0]
-        self._waiting = Waiting(setup.state.table("waiting", by_key=False))
+        self._waiting = Waiting(setup.state.table("waiting", by_key=False), self.order_width)
 
     def process(self, port: int, batch: Batch) -> Output:
         self._waiting.add((yield from batch.on_time(batch.time, self.watermark)))
@@ -116,7 +129,7 @@ class InOrder(Stateful):
         return {"waiting": self._waiting.save()}
 
     def restore(self, state: State) -> None:
-        self._waiting = Waiting.restored(state["waiting"], self._waiting.cold)
+        self._waiting.restore(state["waiting"])
 
 
 class DropDuplicates(InOrder):

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 
-from streamjoin.runtime import journal
 from streamjoin.runtime.binding import Until
+from streamjoin.runtime.checkpointer import Checkpointer
 from streamjoin.runtime.committer import Boundary, Committer
 from streamjoin.runtime.decoder import Arrival
 from streamjoin.runtime.diagnosis import Diagnosis
@@ -55,7 +55,7 @@ class Agents:
         self.stopping = self.stepping = False
         self._diagnosis = Diagnosis(task)
         self._last_watermarks: list[Watermarks] = []
-        self._replay_seconds = self._snapshot_seconds = 0.0
+        self._replay_seconds = 0.0
         self._unsaved_since: float | None = None
         self._turn = 0
         self.latest: Boundary | None = None
@@ -176,8 +176,11 @@ class Agents:
         checkpoint = task.checkpoint() | {"status": self._diagnosis.status()}
         summary, ended = task.coordinator.summary, last and task.done
         self.latest = Boundary(step, counts or Counts(), checkpoint, summary, moved, last, ended)
-        if task.store and (snapshot or self._snapshot_due()):
-            self.latest = replace(self.latest, snapshot=await self._snapshot())
+        checkpointer = self.committer.checkpointer
+        if checkpointer and (snapshot or self._snapshot_due(checkpointer)):
+            storing = await checkpointer.take_snapshot(wait=snapshot)
+            self._replay_seconds, self._unsaved_since = 0.0, None
+            self.latest = replace(self.latest, snapshot=storing)
         await self.committer.put(self.latest)
         self.stepping = False
 
@@ -188,24 +191,9 @@ class Agents:
                 if doubt := check.doubt():
                     task.context.stats.warn(doubt[:60], f"So far {doubt}")
 
-    def _snapshot_due(self) -> bool:
-        if self._unsaved_since is None:
+    def _snapshot_due(self, checkpointer: Checkpointer) -> bool:
+        if self._unsaved_since is None or checkpointer.is_busy:
             return False
-        worth_it = max(_LONGEST_REPLAY_SECONDS, self._snapshot_seconds / _SNAPSHOT_SHARE)
+        worth_it = max(_LONGEST_REPLAY_SECONDS, checkpointer.snapshot_seconds / _SNAPSHOT_SHARE)
         overdue = time.monotonic() - self._unsaved_since > _LONGEST_UNSAVED_SECONDS
         return overdue or self._replay_seconds > worth_it
-
-    async def _snapshot(self) -> asyncio.Future[bytes]:
-        """The operators stand still only to hand their state over, not while it is packed."""
-        began = time.monotonic()
-        watermarks, states = await asyncio.to_thread(self.task.graph.save)
-        self._replay_seconds, self._unsaved_since = 0.0, None
-
-        def pack() -> bytes:
-            packed = journal.pack(
-                {"tasks": self.task.count, "watermarks": watermarks.stored()}, states
-            )
-            self._snapshot_seconds = time.monotonic() - began
-            return packed
-
-        return asyncio.get_running_loop().run_in_executor(None, pack)

@@ -19,17 +19,18 @@ from typing import Any, NamedTuple
 
 from streamjoin.connectors.base import Membership, Writer
 from streamjoin.runtime import exchange
+from streamjoin.runtime.checkpointer import Checkpointer
 from streamjoin.runtime.graph import Emitted, Rejected, Result
-from streamjoin.runtime.journal import Journal, Json
+from streamjoin.runtime.journal import Json
 from streamjoin.runtime.parts import Envelope
 from streamjoin.runtime.progress import Summary
+from streamjoin.runtime.snapshots import Stored
 from streamjoin.runtime.stats import Counts
 from streamjoin.runtime.step_size import LongStepError
 from streamjoin.runtime.task import Step, Task
 
 _BATCHES_IN_HAND = 6
 _SECONDS_BETWEEN_REPORTS = 1.0
-_LARGE_SNAPSHOT_BYTES = 16 << 20
 # How much of a transaction's time a step may use up, so that a snapshot still fits in the rest.
 _SHARE_OF_TIMEOUT = 0.5
 
@@ -47,7 +48,7 @@ class Boundary:
     # Whether the task stops here, and whether that is because its input has ended.
     last: bool = False
     ended: bool = False
-    snapshot: Awaitable[bytes] | None = None
+    snapshot: asyncio.Task[Stored] | None = None
 
 
 class _Pending(NamedTuple):
@@ -59,21 +60,11 @@ class _Pending(NamedTuple):
 class _Open:
     """What has happened since the last commit."""
 
-    steps: list[Json] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     counts: Counts = field(default_factory=Counts)
     results: list[Result] = field(default_factory=list)
     boundary: Boundary | None = None
     dirty: bool = False
-
-
-async def _goes_apart(boundary: Boundary) -> bool:
-    """A large snapshot follows its step's commit in transactions of its own, lest that time out."""
-    rows = boundary.step.rows
-    # The results of a step that is not recorded can only commit with the snapshot.
-    if not boundary.snapshot or (not boundary.moved and (rows["out"] or rows["sent"])):
-        return False
-    packed, _ = await asyncio.wait([asyncio.ensure_future(boundary.snapshot)], timeout=1)
-    return not packed or len(packed.pop().result()) > _LARGE_SNAPSHOT_BYTES
 
 
 class Committer:
@@ -81,11 +72,12 @@ class Committer:
         self,
         task: Task,
         writer: Writer | None,
-        log: Journal | None = None,
+        checkpointer: Checkpointer | None = None,
         member: Membership | None = None,
         held_bytes: int = 0,
     ) -> None:
-        self._task, self._writer, self._journal, self._member = task, writer, log, member
+        self._task, self._writer, self._member = task, writer, member
+        self.checkpointer = checkpointer
         self._context = task.context
         binding = task.context.binding
         self._sinks = {name: sink.within(writer) for name, sink in binding.outputs.items()}
@@ -192,7 +184,7 @@ class Committer:
             await self._commit(self._open.boundary)
         deadline = time.monotonic() + self._writer.transaction_seconds * _SHARE_OF_TIMEOUT
         await self._release()
-        if not self._journal:
+        if not self.checkpointer:
             await self._writer.commit()
             return None
         with suppress(TimeoutError):
@@ -215,11 +207,12 @@ class Committer:
         self._open.counts.add(boundary.counts)
         untold = self._task.count > 1 and boundary.summary != self._told
         self._open.dirty |= boundary.moved or untold or bool(boundary.snapshot)
+        self._open.dirty |= bool(self.checkpointer and self.checkpointer.has_news)
         # `streamjoin status` must learn why there is no output, even if no more rows come.
         why, self._why = self._why, boundary.checkpoint["status"]["why"]
         self._open.dirty |= why != self._why
-        if boundary.moved and self._journal:
-            self._open.steps.append(boundary.step.stored())
+        if boundary.moved and self.checkpointer:
+            self._open.steps.append(boundary.step)
         return boundary
 
     async def _commit(self, boundary: Boundary) -> None:
@@ -243,7 +236,7 @@ class Committer:
             if offsets and self._member and not self._context.options.exactly_once:
                 await self._member.report(offsets)
             self._context.stats.committed(time.monotonic() - began)
-            if any(step["ranges"] for step in self._open.steps):
+            if any(step.ranges for step in self._open.steps):
                 self._context.stats.setbacks.pop(task.index, None)
         for sink in sinks:
             await sink.commit()
@@ -253,28 +246,17 @@ class Committer:
             for listener in self._context.stats.listeners:
                 await listener(result.output, result.batch)
         self._open, self.settled = _Open(), boundary
-        if boundary.snapshot and self._journal:
-            await self._journal.trim()
-        if boundary.snapshot and task.store and task.exchange:
-            position, *_ = boundary.checkpoint["partitions"][task.exchange.name][str(task.index)]
-            await task.store.trim_exchange(task.index, position)
+        if self.checkpointer:
+            await self.checkpointer.committed()
 
     async def _record(self, writer: Writer, boundary: Boundary) -> None:
         checkpoint = boundary.checkpoint | {"totals": vars(self._task.totals)}
-        if not (self._journal and self._open.dirty):
-            return
-        apart = await _goes_apart(boundary)
-        if apart or not boundary.snapshot:
-            await self._journal.write_checkpoint(writer, checkpoint | {"steps": self._open.steps})
-        if apart:
-            await writer.commit()
-        if boundary.snapshot:
-            snapshot = await boundary.snapshot
-            await self._journal.write_snapshot(writer, snapshot, checkpoint, apart=apart)
+        if self.checkpointer and self._open.dirty:
+            await self.checkpointer.record(writer, checkpoint, self._open.steps, boundary.snapshot)
 
     def _unreported(self, boundary: Boundary) -> Mapping[tuple[str, int], int]:
         """Offsets for the consumer group. Only lag tools read them, so once a second will do."""
-        if not self._journal or (time.monotonic() < self._report_due and not boundary.last):
+        if not self.checkpointer or (time.monotonic() < self._report_due and not boundary.last):
             return {}
         offsets = {
             (topic.name, int(number)): position

@@ -27,7 +27,6 @@ class Context:
     clusters: Clusters
     binding: Binding
     stats: Stats
-    max_state: int
     budget: Budget
     worker: str = field(default_factory=lambda: f"{socket.gethostname()}-{os.getpid()}")
     started_at: float = field(default_factory=time.time)
@@ -45,8 +44,8 @@ class Context:
         stats = Stats(nanoseconds(job.lateness, "lateness"), str(binding.rejects))
         max_state = int(options.max_state or 0) or _available_memory() // 2
         folder = Path(options.spill_dir) if options.spill_dir else None
-        budget = Budget(checkpointed=True) if binding.resumable else Budget(max_state, folder)
-        return Context(job, options, clusters, binding, stats, max_state, budget)
+        budget = Budget(max_state, folder, checkpointed=binding.resumable)
+        return Context(job, options, clusters, binding, stats, budget)
 
     def plan_for(self, record: Json | None) -> Plan:
         """The plan that tasks run, given the job's stored record if it has one."""

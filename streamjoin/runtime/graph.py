@@ -217,8 +217,9 @@ class Graph:
     def restore(self, watermarks: Watermarks, states: Mapping[str, State]) -> None:
         self.watermark = watermarks.job
         for name, operator in self.stateful.items():
-            operator.watermark = watermarks.named[name]
-            operator.restore(states[name])
+            operator.watermark = watermarks.named.get(name, watermarks.job)
+            # A step that is new starts empty.
+            operator.restore(states[name] if name in states else operator.save())
 
 
 def lowest(sent: Sequence[Mapping[str, int]]) -> dict[str, int]:

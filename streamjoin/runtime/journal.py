@@ -1,9 +1,10 @@
 """What a job stores in its state topic. `docs/recovery.md` gives the format.
 
-Partition 0 holds the job's record; partition i + 1 holds task i's latest snapshot and the
-checkpoints since. Keys are used again and again, so compaction clears old snapshots even where
-we may not delete them. Each record names the one before it, so without transactions a reader
-still finds an unbroken history.
+Partition 0 holds the job's record; partition i + 1 holds task i's checkpoints and snapshots. A
+snapshot names its base, the checkpoint at which it was taken, and all before that can go. Keys are
+used again once they are free, so compaction clears old entries even where we may not delete them.
+Each checkpoint names the one before it, so without transactions a reader still finds an unbroken
+history.
 """
 
 import io
@@ -11,9 +12,10 @@ import json
 import secrets
 import zipfile
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from itertools import count, filterfalse
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -30,8 +32,6 @@ STATE_TOPIC_CONFIG = {
     "retention.ms": "-1",
     "retention.bytes": "-1",
 }
-_CHUNK_BYTES = 900_000
-_CHUNKS_A_TRANSACTION = 32
 _ID_LENGTH = 16
 
 Json = dict[str, Any]
@@ -39,6 +39,10 @@ Json = dict[str, Any]
 
 def state_topic(job: str) -> str:
     return f"{job}.state"
+
+
+def segment_topic(job: str) -> str:
+    return f"{job}.segments"
 
 
 def pack(meta: Json, states: Mapping[str, State]) -> bytes:
@@ -103,80 +107,100 @@ async def write_record(cluster: Cluster, writer: Writer, job: str, record: Json 
 @dataclass(frozen=True)
 class History:
     snapshot: bytes
-    # The first is the snapshot's own, and has no steps.
+    snapshot_id: str
+    # The first is the snapshot's base, whose own steps are in the snapshot.
     checkpoints: list[Json]
+    # By a checkpoint's id: the table updates that its steps took.
+    updates: Mapping[str, bytes]
+
+
+class Base(NamedTuple):
+    id: str
+    offset: int
+    key: str
+
+
+class _Entry(NamedTuple):
+    key: str
+    fields: Json
+    attached: bytes
+
+
+def _entries(messages: Iterable[Message]) -> Iterator[_Entry]:
+    """Format 1 wrote a snapshot in chunks, and then an entry that was its own base."""
+    chunks: dict[str, list[bytes]] = {}
+    for _, key, value in messages:
+        assert key and value
+        if key.startswith(b"chunk"):
+            chunks.setdefault(value[:_ID_LENGTH].decode(), []).append(value[_ID_LENGTH:])
+            continue
+        line, _, attached = value.partition(b"\n")
+        fields = json.loads(line)
+        yield _Entry(key.decode(), fields, attached)
+        if key == b"snapshot" and len(own := chunks.pop(fields["id"], [])) == fields["chunks"]:
+            yield _Entry("snapshot", {"id": fields["id"], "base": fields["id"]}, b"".join(own))
 
 
 class Journal:
     def __init__(self, cluster: Cluster, job: str, task: int) -> None:
         self._cluster, self._job = cluster, job
         self._topic, self._partition = state_topic(job), task + 1
-        self._generation = self._count = 0
         self._last = ""
-        self._snapshot_start: int | None = None
-        # The last two that it loaded or wrote, since the very last may be uncommitted.
-        self._snapshots: deque[str] = deque(maxlen=2)
+        # The keys of the entries from the committed snapshot's base on, in their order.
+        self._in_use: dict[str, None] = {}
+        # The last few that it loaded or wrote, since the very last may be uncommitted.
+        self._snapshots: deque[str] = deque(maxlen=3)
 
     async def load(self, *, wait: bool = True) -> History | None:
-        chunks: dict[bytes, list[bytes]] = {}
-        history = None
-        for _, key, value in await read(self._cluster, self._topic, self._partition, wait=wait):
-            assert key and value
-            if key.startswith(b"chunk"):
-                chunks.setdefault(value[:_ID_LENGTH], []).append(value[_ID_LENGTH:])
-                continue
-            entry = json.loads(value)
-            if (
-                key == b"snapshot"
-                and len(pieces := chunks.pop(entry["id"].encode(), [])) == entry["chunks"]
-            ):
-                history, self._generation = History(b"".join(pieces), []), entry["generation"]
-                self._snapshots.append(entry["id"])
-            elif not (history and entry.get("after") == self._last):
-                continue
-            history.checkpoints.append(entry)
-            self._last, self._count = entry["id"], len(history.checkpoints)
-        return history
+        entries = list(_entries(await read(self._cluster, self._topic, self._partition, wait=wait)))
+        places = {
+            each.fields["id"]: at for at, each in enumerate(entries) if "base" not in each.fields
+        }
+        snapshot = next((e for e in reversed(entries) if e.fields.get("base") in places), None)
+        if snapshot is None:
+            return None
+        base, *later = entries[places[snapshot.fields["base"]] :]
+        checkpoints: list[Json] = [base.fields]
+        updates = {}
+        for _, fields, attached in later:
+            if fields.get("after") == checkpoints[-1]["id"]:
+                checkpoints.append(fields)
+                updates[fields["id"]] = attached
+        self._last = checkpoints[-1]["id"]
+        self._in_use = dict.fromkeys(each.key for each in (base, *later))
+        self._snapshots.append(snapshot.fields["id"])
+        return History(snapshot.attached, snapshot.fields["id"], checkpoints, updates)
 
     async def overtaken(self) -> bool:
         """Whether another worker has since stored a snapshot of this task."""
         latest = await Journal(self._cluster, self._job, self._partition - 1).load(wait=False)
-        return latest is not None and latest.checkpoints[0]["id"] not in self._snapshots
+        return latest is not None and latest.snapshot_id not in self._snapshots
 
-    async def write_checkpoint(self, writer: Writer, checkpoint: Json) -> None:
-        entry = checkpoint | {"after": self._last, "id": secrets.token_hex(_ID_LENGTH // 2)}
-        await self._send(writer, f"checkpoint/{self._count}", json.dumps(entry).encode())
-        self._last, self._count = entry["id"], self._count + 1
-
-    async def write_snapshot(
-        self, writer: Writer, snapshot: bytes, checkpoint: Json, *, apart: bool = False
+    async def write_checkpoint(
+        self, writer: Writer, checkpoint: Json, updates: bytes = b""
     ) -> None:
-        """If nothing else is in the transaction, the chunks may be committed `apart`."""
-        self._generation, self._count = self._generation + 1, 1
-        self._last = secrets.token_hex(_ID_LENGTH // 2)
-        self._snapshots.append(self._last)
-        starts = range(0, len(snapshot), _CHUNK_BYTES)
-        await writer.flush()
-        for number, start in enumerate(starts):
-            # Two sets of keys take turns, so an unfinished snapshot never compacts the last away.
-            chunk = self._last.encode() + snapshot[start : start + _CHUNK_BYTES]
-            await self._send(writer, f"chunk/{self._generation % 2}/{number}", chunk)
-            if not number:
-                self._snapshot_start = (await writer.flush())[self._topic, self._partition]
-            elif apart and number % _CHUNKS_A_TRANSACTION == 0:
-                await writer.commit()
-        await writer.flush()
-        entry = checkpoint | {
-            "id": self._last,
-            "generation": self._generation,
-            "chunks": len(starts),
-        }
-        await self._send(writer, "snapshot", json.dumps(entry).encode())
+        self._last = await self._send(writer, checkpoint | {"after": self._last}, updates)
 
-    async def _send(self, writer: Writer, key: str, value: bytes) -> None:
+    async def write_base(self, writer: Writer, checkpoint: Json, updates: bytes = b"") -> Base:
+        """A checkpoint that a snapshot is to follow."""
+        await writer.flush()
+        await self.write_checkpoint(writer, checkpoint, updates)
+        offset = (await writer.flush())[self._topic, self._partition]
+        return Base(self._last, offset, next(reversed(self._in_use)))
+
+    async def write_snapshot(self, writer: Writer, snapshot: bytes, base: Base) -> None:
+        self._snapshots.append(await self._send(writer, {"base": base.id}, snapshot))
+
+    async def _send(self, writer: Writer, fields: Json, attached: bytes) -> str:
+        """Returns the entry's id."""
+        key = next(filterfalse(self._in_use.__contains__, map("entry/{}".format, count())))
+        self._in_use[key], name = None, secrets.token_hex(_ID_LENGTH // 2)
+        value = json.dumps(fields | {"id": name}).encode() + b"\n" * bool(attached) + attached
         await parts.send(self._cluster, writer, self._topic, [(self._partition, key, value)])
+        return name
 
-    async def trim(self) -> None:
-        """Delete what came before the latest snapshot, once that is committed."""
-        if self._snapshot_start:
-            await self._cluster.delete_before(self._topic, self._partition, self._snapshot_start)
+    async def trim(self, base: Base) -> None:
+        """Delete what came before a snapshot's base, once the snapshot is committed."""
+        keys = list(self._in_use)
+        self._in_use = dict.fromkeys(keys[keys.index(base.key) :])
+        await self._cluster.delete_before(self._topic, self._partition, base.offset)

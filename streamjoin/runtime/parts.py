@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 
 from streamjoin.connectors.base import (
@@ -28,13 +29,33 @@ Envelope = tuple[int, str, bytes]
 _PREFIX = b"part/"
 _HEADER = struct.Struct(">8sII")
 _MOST_BYTES, _FRAMING = 1 << 20, 256
+_TOMBSTONE_BYTES = 16 << 10
 # Without transactions, a writer may die between two parts. We wait this many seconds for the next.
 _PATIENCE = 30
 
 
-async def send(cluster: Cluster, writer: Writer, topic: str, messages: Sequence[Envelope]) -> None:
+async def send(cluster: Cluster, writer: Writer, topic: str, messages: Sequence[Envelope]) -> int:
+    """Returns how many it sent, counting each part."""
     limit = min(await cluster.batch_limit(topic), _MOST_BYTES)
-    await send_each(writer, topic, [p for each in messages for p in _split(*each, limit)], limit)
+    sent = [part for each in messages for part in _split(*each, limit)]
+    await send_each(writer, topic, sent, limit)
+    return len(sent)
+
+
+async def delete(writer: Writer, topic: str, partition: int, sent: Mapping[str, int]) -> None:
+    """Send tombstones for the messages with these keys, which had so many parts each."""
+    keys = [
+        _part_key(key, number) if count > 1 else key
+        for key, count in sent.items()
+        for number in range(count)
+    ]
+    nothing = pl.Series(dtype=pl.Binary).clear(len(keys))
+    places = np.full(len(keys), partition)
+    await writer.send(topic, writer.pack(places, pl.Series(keys), nothing, _TOMBSTONE_BYTES))
+
+
+def _part_key(key: str, number: int) -> str:
+    return f"{_PREFIX.decode()}{number}/{key}"
 
 
 def _split(partition: int, key: str, value: bytes, limit: int) -> Iterator[Envelope]:
@@ -45,7 +66,7 @@ def _split(partition: int, key: str, value: bytes, limit: int) -> Iterator[Envel
     name, starts = secrets.token_bytes(8), range(0, len(value), room)
     for number, start in enumerate(starts):
         part = _HEADER.pack(name, number, len(starts)) + value[start : start + room]
-        yield partition, f"{_PREFIX.decode()}{number}/{key}", part
+        yield partition, _part_key(key, number), part
 
 
 class Joiner:

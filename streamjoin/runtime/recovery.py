@@ -2,24 +2,27 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
 from streamjoin.connectors.base import InterruptionError, Reader
 from streamjoin.errors import JobError, RunError
 from streamjoin.operators.window import migration
-from streamjoin.runtime import backfill, journal
+from streamjoin.runtime import backfill, journal, snapshots
 from streamjoin.runtime.binding import Until
 from streamjoin.runtime.decoder import Arrival
 from streamjoin.runtime.exchange import Received
 from streamjoin.runtime.feeds import AnyFeed
-from streamjoin.runtime.graph import Watermarks
+from streamjoin.runtime.graph import Emitted, Watermarks
 from streamjoin.runtime.journal import History, Journal
 from streamjoin.runtime.progress import Partition
 from streamjoin.runtime.record import confirm_positions
+from streamjoin.runtime.segment_log import SegmentLog
 from streamjoin.runtime.stats import log
 from streamjoin.runtime.task import Step, Task
+from streamjoin.runtime.updates import Updates
+from streamjoin.windows.durations import START
 
 
 async def arrivals(
@@ -44,15 +47,9 @@ async def load(task: Task, own: Journal) -> History:
     return history
 
 
-async def recover(task: Task, history: History) -> bool:
+async def recover(task: Task, history: History, segments: SegmentLog) -> bool:
     """Returns whether the task now differs from what its journal would give."""
-    meta, states = await asyncio.to_thread(journal.unpack, history.snapshot)
-    if meta["tasks"] != task.count:
-        raise InterruptionError("the job's parallelism has just changed")
-    if meta.get("format", 1) == 1:
-        states = await asyncio.to_thread(migration.from_format_1, task.graph.stateful, states)
-    if states or not task.graph.stateful:
-        await asyncio.to_thread(task.graph.restore, Watermarks.of(meta["watermarks"]), states)
+    stored_in = await _restore(task, history.snapshot, segments)
     for name, bound in () if task.index else task.context.binding.inputs.items():
         await backfill.reopen(name, bound, history.checkpoints[0])
     task.resume(history.checkpoints[-1])
@@ -61,31 +58,56 @@ async def recover(task: Task, history: History) -> bool:
     changed = False
     async with AsyncExitStack() as stack:
         readers: dict[str, Reader] = {}
-        for recorded in (
-            Step.of(step) for each in history.checkpoints for step in each.get("steps", ())
-        ):
-            if recorded.feed and recorded.ranges and recorded.feed not in readers:
-                readers[recorded.feed] = await task.feeds[recorded.feed].reader()
-                stack.push_async_callback(readers[recorded.feed].close)
-            repeated = await _repeat(task, recorded, readers)
+        for recorded in _steps(history):
+            repeated = await _repeat(task, recorded, readers, stack)
             # Format 1 counted the rows that are now filtered out before they are kept or sent.
-            kinds = (
-                ("in", "out") if meta.get("format", 1) == 1 else {*repeated.rows, *recorded.rows}
-            )
+            kinds = ("in", "out") if stored_in == 1 else {*repeated.rows, *recorded.rows}
             if any(repeated.rows[kind] != recorded.rows[kind] for kind in kinds) and not changed:
                 changed = True
                 _report_change(task, recorded, repeated)
-    return changed
+    return changed or stored_in < journal.FORMAT
 
 
-async def _repeat(task: Task, recorded: Step, readers: dict[str, Reader]) -> Step:
+async def _restore(task: Task, snapshot: bytes, segments: SegmentLog) -> int:
+    """Returns the snapshot's format."""
+    meta, states = await snapshots.unseal(snapshot, segments)
+    if meta["tasks"] != task.count:
+        raise InterruptionError("the job's parallelism has just changed")
+    stored_in: int = meta.get("format", 1)
+    if stored_in == 1:
+        states = await asyncio.to_thread(migration.from_format_1, task.graph.stateful, states)
+    watermarks = Watermarks.of(meta["watermarks"])
+    if states or watermarks.job > START:
+        await snapshots.restore(task.graph, watermarks, states, segments)
+    return stored_in
+
+
+def _steps(history: History) -> Iterator[Step]:
+    for checkpoint in history.checkpoints[1:]:
+        kept = Updates(history.updates[checkpoint["id"]])
+        yield from (Step.of(step, kept) for step in checkpoint["steps"])
+
+
+async def _repeat(
+    task: Task, recorded: Step, readers: dict[str, Reader], stack: AsyncExitStack
+) -> Step:
     step = Step(recorded.feed)
+
+    async def run(emitted: Iterator[Emitted]) -> None:
+        await asyncio.to_thread(deque, task.counting(step, emitted), 0)
+
     if step.feed and recorded.ranges:
         feed = task.feeds[step.feed]
-        async for arrival in arrivals(feed, readers[step.feed], recorded.ranges, recorded.at):
-            await asyncio.to_thread(deque, task.counting(step, task.take(step, feed, arrival)), 0)
+        if recorded.updates:
+            await run(task.take(step, feed, await asyncio.to_thread(feed.decode, recorded.updates)))
+        else:
+            if step.feed not in readers:
+                readers[step.feed] = await feed.reader()
+                stack.push_async_callback(readers[step.feed].close)
+            async for arrival in arrivals(feed, readers[step.feed], recorded.ranges, recorded.at):
+                await run(task.take(step, feed, arrival))
     for reached in recorded.watermarks:
-        await asyncio.to_thread(deque, task.counting(step, task.graph.advance(*reached)), 0)
+        await run(task.graph.advance(*reached))
     return step
 
 

@@ -9,19 +9,15 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 
-import polars as pl
-
-from streamjoin.data import columns
-from streamjoin.data.batch import KEY
-from streamjoin.operators.base import State
-from streamjoin.runtime import exchange, journal
+from streamjoin.runtime import exchange
 from streamjoin.runtime.agents import pull
 from streamjoin.runtime.backfill import first_partitions
 from streamjoin.runtime.committer import Committer
 from streamjoin.runtime.context import Context
+from streamjoin.runtime.dealing import deal
 from streamjoin.runtime.feeds import ExchangeFeed
 from streamjoin.runtime.fingerprint import check_unchanged
-from streamjoin.runtime.graph import Emitted, Graph, Sent, Watermarks, lowest
+from streamjoin.runtime.graph import Emitted, Sent, lowest
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.progress import Partition
 from streamjoin.runtime.record import check_record, describe
@@ -29,14 +25,14 @@ from streamjoin.runtime.recovery import arrivals, load, recover
 from streamjoin.runtime.stats import Counts, log
 from streamjoin.runtime.store import Store
 from streamjoin.runtime.task import Step, Task
-from streamjoin.windows.durations import START
 
-# All the job's state goes into one transaction. Any worker that starts next fences it.
+# The transaction stays open while all the job's state is written.
+# Any worker that starts next fences it.
 _TRANSACTION_SECONDS = 300
 
 
-async def lay_out(context: Context, store: Store) -> bool:
-    """Returns whether the job was new."""
+async def lay_out(context: Context, store: Store, *, anew: bool = False) -> bool:
+    """Returns whether the job was new. If `anew`, even an unchanged parallelism is laid out."""
     count = context.options.parallelism
     async with AsyncExitStack() as stack:
         writer = await store.transaction(0, _TRANSACTION_SECONDS)
@@ -45,29 +41,36 @@ async def lay_out(context: Context, store: Store) -> bool:
         check_unchanged(context, record)
         await check_record(context, record)
         before = record["tasks"] if record else 0
-        if before == count:
+        if before == count and not anew:
             return False
         for index in range(1, max(count, before)):
             await (await store.transaction(index)).close()
         plan = context.plan_for(record)
         old = [Task(context, plan, index, before, store) for index in range(before)]
+        journals = [store.journal(index) for index in range(max(count, before))]
+        logs = [store.segment_log(index) for index in range(max(count, before))]
+        for each in logs:
+            stack.push_async_callback(each.close)
         if old:
-            log.info("Changing the parallelism of %s from %d to %d", plan.name, before, count)
+            if before != count:
+                log.info("Changing the parallelism of %s from %d to %d", plan.name, before, count)
             for task in old:
-                await recover(task, await load(task, store.journal(task.index)))
-            await _drain(old, Committer(old[0], writer))
+                await recover(task, await load(task, journals[task.index]), logs[task.index])
+            await _drain(old, Committer(old[0], writer, None, None))
         checkpoint = await _checkpoint(context, store, old)
-        watermarks, shares = await asyncio.to_thread(_shares, [task.graph for task in old], count)
-        totals = Counts()
+        dealt, totals = await deal([task.graph for task in old], logs[:count]), Counts()
         for task in old:
             totals.add(task.totals)
-        for index, states in enumerate(shares):
-            snapshot = journal.pack({"tasks": count, "watermarks": watermarks.stored()}, states)
+        for index, stored in enumerate(dealt):
             own = checkpoint | {"totals": vars(Counts() if index else totals)}
-            await store.journal(index).write_snapshot(writer, snapshot, own)
+            base = await journals[index].write_base(writer, own)
+            await journals[index].write_snapshot(writer, stored.content, base)
         await writer.flush()
         await store.write_record(writer, await _record(context, store, record))
         await writer.commit()
+        for index, segments in enumerate(logs[:before]):
+            kept = dealt[index].kept if index < count else frozenset()
+            await segments.release(segments.known - kept, kept)
     return not old
 
 
@@ -136,30 +139,3 @@ async def _checkpoint(context: Context, store: Store, old: Sequence[Task]) -> Js
     partitions[ExchangeFeed.name] = placed({n: extent.end for n, extent in extents.items()})
     ended = bool(old) and all(task.coordinator.summary.ended for task in old)
     return {"partitions": partitions, "peers": {}, "ended": ended}
-
-
-def _shares(graphs: Sequence[Graph], count: int) -> tuple[Watermarks, list[dict[str, State]]]:
-    """The old tasks' state, dealt out by key to `count` new ones."""
-    shares: list[dict[str, State]] = [{} for _ in range(count)]
-    if not graphs:
-        return Watermarks(START), shares
-    watermarks, states = zip(*(graph.save() for graph in graphs), strict=True)
-    for node, operator in graphs[0].names.items():
-        for name in states[0].get(operator, ()):
-            tables = [state[operator][name] for state in states]
-            whole = name in graphs[0].stateful[operator].broadcast
-            table = tables[0] if whole else _joined(tables)
-            for index, share in enumerate(shares):
-                if KEY not in table:
-                    own = table
-                elif node.needs == "key":
-                    own = table.filter(exchange.owners(table[KEY], count) == index)
-                else:
-                    own = table.clear() if index else table
-                share.setdefault(operator, {})[name] = own
-    named = {name: max(each.named[name] for each in watermarks) for name in watermarks[0].named}
-    return Watermarks(max(each.job for each in watermarks), named), shares
-
-
-def _joined(tables: Sequence[pl.DataFrame]) -> pl.DataFrame:
-    return columns.concat([table for table in tables if len(table)] or tables[:1])

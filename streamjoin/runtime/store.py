@@ -1,4 +1,4 @@
-"""The checkpoint store: a job's record, its tasks' journals, their exchange, and who runs them.
+"""The checkpoint store: a job's record, its tasks' state and exchange, and who runs them.
 
 It is a role apart from sources and sinks. All that it needs is a `Cluster` of logs with
 transactions; the runtime reaches that cluster through nothing else.
@@ -12,6 +12,7 @@ from streamjoin.connectors.base import Cluster, Extent, Membership, Reader, Writ
 from streamjoin.runtime import exchange, journal, parts
 from streamjoin.runtime.claim import settle_config
 from streamjoin.runtime.journal import Journal, Json
+from streamjoin.runtime.segment_log import SegmentLog
 
 
 async def open_transaction(
@@ -53,6 +54,9 @@ class Store:
 
     def journal(self, task: int) -> Journal:
         return Journal(self.cluster, self.job, task)
+
+    def segment_log(self, task: int) -> SegmentLog:
+        return SegmentLog(self.cluster, self.job, task)
 
     @property
     def _exchange(self) -> str:

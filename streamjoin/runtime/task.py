@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from streamjoin.connectors.base import Fetch
 from streamjoin.errors import RunError
 from streamjoin.plan.plan import Plan
 from streamjoin.runtime.backfill import history_feed
@@ -23,7 +24,11 @@ from streamjoin.runtime.progress import Summary
 from streamjoin.runtime.requests import requests
 from streamjoin.runtime.stats import Counts
 from streamjoin.runtime.store import Store
+from streamjoin.runtime.updates import Updates
 from streamjoin.windows.durations import END, nanoseconds
+
+# About what an operator takes when it holds nothing.
+_EMPTY_BYTES = 20_000
 
 
 @dataclass
@@ -37,17 +42,22 @@ class Step:
     # The rows that came in, that went into state, and that left: as results, for other tasks,
     # or as rejects.
     rows: Counter[str] = field(default_factory=Counter)
+    # Of a table's topic: the messages themselves, which the journal keeps beside the step.
+    updates: Fetch | None = None
 
     def stored(self) -> Json:
         watermarks = [each.stored() for each in self.watermarks]
-        return vars(self) | {"feed": self.feed or "", "watermarks": watermarks}
+        updates = self.updates and len(self.updates.positions)
+        return vars(self) | {"feed": self.feed or "", "watermarks": watermarks, "updates": updates}
 
     @staticmethod
-    def of(stored: Json) -> "Step":
+    def of(stored: Json, kept: Updates) -> "Step":
         ranges = {int(number): (start, end) for number, (start, end) in stored["ranges"].items()}
         watermarks = list(map(Watermarks.of, stored["watermarks"]))
         rows = Counter[str](stored["rows"])
-        return Step(stored["feed"] or None, ranges, stored["at"], watermarks, rows)
+        count = stored.get("updates")
+        updates = None if count is None else kept.take(count, ranges, stored["at"])
+        return Step(stored["feed"] or None, ranges, stored["at"], watermarks, rows, updates)
 
 
 class Task:
@@ -106,7 +116,10 @@ class Task:
             self.coordinator.hear(arrival.summaries)
         marks = arrival.fetch.marks
         ranges = {number: (m.start, m.next) for number, m in marks.items() if m.next > m.start}
-        return Step(feed.name, ranges, arrival.fetch.at)
+        is_update = isinstance(feed, InputFeed) and feed.input.is_table and feed.unbounded
+        return Step(
+            feed.name, ranges, arrival.fetch.at, updates=arrival.fetch if is_update else None
+        )
 
     def take(self, step: Step, feed: AnyFeed, arrival: Arrival | Received) -> Iterator[Emitted]:
         step.rows["in"] += arrival.rows
@@ -150,20 +163,24 @@ class Task:
             feed.input.check.conclude()
 
     def _check_size(self) -> None:
-        stateful, limit = self.graph.stateful, self.context.max_state
-        sizes = self.sizes = {name: operator.size() for name, operator in stateful.items()}
-        if sum(sizes.values()) <= limit:
+        """Stop if the state that cannot be evicted has passed the budget."""
+        stateful, stores = self.graph.stateful, self.graph.stores
+        sizes = {name: store.usage.hot for name, store in stores.items()}
+        self.sizes = {name: size + stores[name].nbytes() for name, size in sizes.items()}
+        limit = self.context.budget.limit
+        most = max(limit, _EMPTY_BYTES * len(sizes))
+        if sum(sizes.values()) <= most:
             return
         for name, operator in stateful.items():
+            stores[name].evict(operator)
             operator.tidy(now=True)
             sizes[name] = operator.size()
-        if sum(sizes.values()) > limit:
+        if sum(sizes.values()) > most:
             name = max(sizes, key=sizes.__getitem__)
             text = next(node.text for node, named in self.graph.names.items() if named == name)
             raise RunError(
-                f"the state of {name} ({text}) has grown to {sizes[name] / 1e6:,.1f} MB, "
-                f"and --max-state is {limit / 1e6:,.1f} MB: shorten the window or the lateness, "
-                "or allow more"
+                f"the state of {name} ({text}) has grown to {sizes[name] / 1e6:,.1f} MB that "
+                f"cannot spill, and --max-state is {limit / 1e6:,.1f} MB: allow more"
             )
 
     def checkpoint(self) -> Json:

@@ -18,11 +18,11 @@ from streamjoin.errors import JobError, RestartError, RunError
 from streamjoin.runtime.agents import Agents
 from streamjoin.runtime.backfill import first_partitions
 from streamjoin.runtime.binding import Until
+from streamjoin.runtime.checkpointer import Checkpointer
 from streamjoin.runtime.claim import claim
 from streamjoin.runtime.committer import Committer
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.fingerprint import check_unchanged
-from streamjoin.runtime.journal import Journal
 from streamjoin.runtime.record import check_record, update_record
 from streamjoin.runtime.recovery import check_ended, load, recover, reload_tables
 from streamjoin.runtime.rescale import lay_out
@@ -43,21 +43,23 @@ _CALLING = ("map_batches", "map_rows", "apply")
 class _Started(NamedTuple):
     task: Task
     writer: Writer | None
-    journal: Journal | None = None
+    checkpointer: Checkpointer | None = None
     # Whether the task differs from what its journal would give.
     changed: bool = False
 
 
 @asynccontextmanager
-async def _journal(store: Store, index: int) -> AsyncIterator[Journal]:
-    own = store.journal(index)
+async def _checkpointer(task: Task, store: Store) -> AsyncIterator[Checkpointer]:
+    own = Checkpointer(task, store)
     try:
         yield own
     except LostInputError:
         # A worker that wakes from a pause may ask for what its successor has already cleared.
-        if await own.overtaken():
+        if await own.journal.overtaken():
             raise FencedError("another worker has taken over") from None
         raise
+    finally:
+        await own.close()
 
 
 def _owner(context: Context) -> str:
@@ -249,7 +251,7 @@ class Worker:
                     member.resign(index)
                     return False
                 if isinstance(error, LongStepError):
-                    if size.held_bytes > self.context.max_state:
+                    if size.held_bytes > self.context.budget.limit:
                         raise RunError(
                             f"{error}, and they do not fit in --max-state: allow more, or make "
                             "fewer results of one row"
@@ -292,9 +294,9 @@ class Worker:
         # Fence first, so that the journal that we then read is final.
         writer = await store.transaction(index)
         stack.push_async_callback(writer.close)
-        own = await stack.enter_async_context(_journal(store, index))
-        history = await load(task, own)
-        changed = await recover(task, history)
+        own = await stack.enter_async_context(_checkpointer(task, store))
+        history = await load(task, own.journal)
+        changed = await recover(task, history, own.segments)
         changed |= reload_tables(task)
         if task.coordinator.summary.ended:
             await check_ended(task, history)

@@ -1,8 +1,8 @@
 """A step's state tables as a checkpoint stores them: a list, and each segment's bytes apart."""
 
 import io
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -12,26 +12,34 @@ from streamjoin.state.store import StateStore
 
 # The names of the list's two tables, beside those of the step's hot part.
 SEGMENTS, HORIZONS = "(segments)", "(horizons)"
-_LISTED = {"table": pl.String, "begins run": pl.Boolean, "start": pl.Int64, "deleted": pl.Binary}
+_LISTED = {"table": pl.String, "begins_run": pl.Boolean, "start": pl.Int64, "deleted": pl.Binary}
+_HORIZONS = {"table": pl.String, "horizon": pl.Int64}
+
+
+class Entry(NamedTuple):
+    table: str
+    begins_run: bool
+    start: int = 0
+    deleted: bytes = b""
+
+
+def listing(entries: Sequence[Entry], horizons: Mapping[str, int]) -> dict[str, pl.DataFrame]:
+    return {
+        SEGMENTS: pl.DataFrame(entries, _LISTED, orient="row"),
+        HORIZONS: pl.DataFrame(list(horizons.items()), _HORIZONS, orient="row"),
+    }
 
 
 def describe(store: StateStore) -> tuple[dict[str, pl.DataFrame], list[Segment]]:
     """The list as it is now, and the segment of each of its rows. Both may outlive changes."""
-    listed, segments = [], []
+    entries, segments = [], []
     for name, table in store.tables.items():
         for run in table.runs:
             for segment in run:
-                deletions = segment.deletions()
-                listed.append((name, segment is run[0], deletions.start, deletions.bits.tobytes()))
+                start, deleted = segment.deletions()
+                entries.append(Entry(name, segment is run[0], start, deleted.tobytes()))
                 segments.append(segment)
-    horizons = {name: table.horizon for name, table in store.tables.items()}
-    described = {
-        SEGMENTS: pl.DataFrame(listed, _LISTED, orient="row"),
-        HORIZONS: pl.DataFrame(
-            list(horizons.items()), {"table": pl.String, "horizon": pl.Int64}, orient="row"
-        ),
-    }
-    return described, segments
+    return listing(entries, {name: each.horizon for name, each in store.tables.items()}), segments
 
 
 def encode(segment: Segment) -> bytes:
@@ -40,20 +48,16 @@ def encode(segment: Segment) -> bytes:
     return content.getvalue()
 
 
-def decode(entry: Mapping[str, Any], content: bytes) -> Segment:
-    """`entry` is its row of the list."""
-    deletions = Deletions(entry["start"], np.frombuffer(entry["deleted"], np.uint8))
-    return Segment(pl.read_ipc(content), deletions)
-
-
 def restore_horizons(store: StateStore, horizons: pl.DataFrame) -> None:
     for name, horizon in horizons.iter_rows():
         store.table(name).horizon = horizon
 
 
-def restore(store: StateStore, entry: Mapping[str, Any], segment: Segment) -> None:
-    """Put a segment back, in the order of the list and within the budget."""
+def restore(store: StateStore, entry: Mapping[str, Any], content: bytes) -> Segment:
+    """Put a segment back, within the budget. `entry` is the next row of the list."""
+    deletions = Deletions(entry["start"], np.frombuffer(entry["deleted"], np.uint8))
     table = store.table(entry["table"])
-    if entry["begins run"]:
+    if entry["begins_run"]:
         table.runs.append([])
-    table.runs[-1].append(table.admit(segment))
+    table.runs[-1].append(table.admit(Segment(pl.read_ipc(content), deletions)))
+    return table.runs[-1][-1]

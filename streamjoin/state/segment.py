@@ -5,8 +5,8 @@ the same from memory as from a file. The hash is the one that places keys: its l
 key group.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -40,8 +40,7 @@ def ordering(hashes: Ints, times: Ints) -> Ints:
     return order
 
 
-@dataclass(frozen=True)
-class Deletions:
+class Deletions(NamedTuple):
     """The rows before `start`, and those whose bit is set."""
 
     start: int
@@ -155,7 +154,7 @@ class Segment:
         self.earliest, self.latest = (int(self.times[row]) for row in self._extremes)
 
     def deletions(self) -> Deletions:
-        return Deletions(self.start, self._deleted.copy())
+        return Deletions(self.start, self._deleted)
 
 
 def _shares_text(column: pl.Series) -> bool:

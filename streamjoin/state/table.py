@@ -149,7 +149,7 @@ class StateTable:
         self.prune()
 
     def clear(self) -> None:
-        self.runs, self._merging = [], None
+        self.runs, self._merging, self.horizon = [], None, START
 
     def prune(self) -> None:
         for run in self.runs:

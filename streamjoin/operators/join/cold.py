@@ -46,6 +46,8 @@ class ColdRows:
             if port in self.unmatched:
                 self.unmatched[port].append(rows.filter(~rows[MATCHED]))
                 rows = rows.filter(rows[MATCHED])
+            if not table:
+                table.clear()
             table.append(rows)
         if self._window.last:
             self._ranks.append(saved["ranks"].rename({"seen": TIME}))
@@ -133,6 +135,8 @@ class ColdRows:
                 elif (rows := soon.read()) is not None:
                     yield self._take(self._find_keys(rows[KEY])[1])
         for table, horizon in zip(self._rows, horizons, strict=True):
+            # It goes back only if an edit has lengthened the window.
+            table.horizon = table.horizon if window.last else START
             table.expire(horizon)
         self._ranks.expire(min(horizons))
 

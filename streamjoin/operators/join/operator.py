@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
-from streamjoin.data.batch import FORM, Batch
+from streamjoin.data.batch import FORM, OURS, Batch
 from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Floats, Ints
 from streamjoin.operators.base import Output, Setup, State, Stateful
@@ -47,8 +47,11 @@ class Join(Stateful):
         self._forms: list[str | None] = [None] * plan.streams
         state = self._state = setup.state
         self._cold = ColdRows(window, plan.streams, self._outer, state)
-        self._waiting = [Waiting(state.table(f"waiting {p}", by_key=False)) for p in self._ports]
-        self._sorter = Sorter(window, plan.streams, setup)
+        self._waiting = [
+            Waiting(state.table(f"waiting {port}", by_key=False), setup.order_widths[port])
+            for port in self._ports
+        ]
+        self._sorter = Sorter(window, self._widths, setup)
         self._tables = [Table(state, f"table {i}") for i in range(len(plan.names) - plan.streams)]
         self.broadcast = tuple(name for name in state.tables if name.startswith("table"))
         self._new_store()
@@ -56,7 +59,9 @@ class Join(Stateful):
     def _new_store(self) -> None:
         plan, name = self._plan, self._plan.choice()[0]
         watched = bool(self._outer) or name == "amjoin"
-        store = self._store = Store(plan.window, self._widths, len(plan.bands), watched=watched)
+        store = self._store = Store(
+            plan.window, self._widths, len(plan.bands), self._outer, watched=watched
+        )
         bands, keyed = list(plan.bands.values()), bool(plan.keys[0])
         self.algorithm: Algorithm
         if name == "handshake":
@@ -246,10 +251,13 @@ class Join(Stateful):
         if not self._setup.watched or not self._outer:
             return self.watermark
         if self._window.kind == "time":
-            return max(self.watermark - self.lag, START)
-        hot = (self._store.unmatched_times(port).min(initial=END) for port in self._outer)
-        cold = (table.earliest() for table in self._cold.unmatched.values())
-        return int(min(self.watermark, *hot, *cold))
+            # Rows are older than the lag only just after an edit has shortened the window.
+            passed = max(self.watermark - self.lag, START)
+            hot = [self._store.earliest_unexpired(port) for port in self._outer]
+        else:
+            passed = self.watermark
+            hot = [int(self._store.unmatched_times(p).min(initial=END)) for p in self._outer]
+        return min(passed, *hot, *(table.earliest() for table in self._cold.unmatched.values()))
 
     def pending(self) -> int:
         needed = max(waiting.pending() for waiting in self._waiting)
@@ -299,9 +307,18 @@ class Join(Stateful):
         for port, form in state["forms"].iter_rows():
             self._forms[port] = form or self._forms[port]
         for port, waiting in enumerate(self._waiting):
-            self._waiting[port] = Waiting.restored(state[f"waiting {port}"], waiting.cold)
+            waiting.restore(state[f"waiting {port}"])
         for i, table in enumerate(self._tables):
-            table.restore(state[f"table {i}"])
+            table.restore(self._current(self._plan.streams + i, state[f"table {i}"]))
+
+    def _current(self, port: int, stored: pl.DataFrame) -> pl.DataFrame:
+        """Without the columns that an edit has removed from the input."""
+        schema = self._setup.inputs[port]
+        if schema.rest:
+            return stored
+        wanted = {name.partition(".")[0] for name in schema.fields} | schema.fields.keys()
+        kept = (each for each in stored if each.name in wanted or each.name.startswith(OURS))
+        return columns.frame(kept, len(stored))
 
     def _load(self, saved: State) -> None:
         """Add what `Store.save` gave, or some of it."""
@@ -310,7 +327,8 @@ class Join(Stateful):
             store.restore_ranks(saved["ranks"])
         for port in self._ports:
             if (table := saved.get(f"rows {port}")) is not None:
-                batch = Batch.from_table(table)
+                batch = Batch.from_table(self._current(port, table))
+                batch = batch.with_order_width(self._widths[port])
                 ranks = table[RANK].to_numpy() if self._window.last else None
                 start = self._insert(port, batch, store.keys.number(batch.key_texts()), ranks)
                 store.sides[port].matched[start : start + len(table)] = table[MATCHED].to_numpy()

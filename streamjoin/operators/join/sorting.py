@@ -20,7 +20,8 @@ _MOST_ROWS_AHEAD = 1_000_000
 
 
 class Sorter:
-    def __init__(self, window: JoinWindow, inputs: int, setup: Setup) -> None:
+    def __init__(self, window: JoinWindow, order_widths: Sequence[int], setup: Setup) -> None:
+        self._widths, inputs = order_widths, len(order_widths)
         self._budget = setup.state.budget
         self.by_key = window.kind == "bounded"
         self._may_sort = setup.bounded and not self._budget.checkpointed and window.kind != "lookup"
@@ -45,7 +46,7 @@ class Sorter:
         return ahead > min(_MOST_ROWS_AHEAD, self._budget.limit // 1_000)
 
     def add(self, port: int, batch: Batch) -> None:
-        self._waiting[port].add(batch)
+        self._waiting[port].add(batch.with_order_width(self._widths[port]))
         if self._waiting[port].size() > self._budget.segment_bytes:
             self._waiting[port].evict()
 

@@ -61,10 +61,16 @@ class Probe:
 
 class Store:
     def __init__(
-        self, window: JoinWindow, order_widths: Sequence[int], bands: int, *, watched: bool
+        self,
+        window: JoinWindow,
+        order_widths: Sequence[int],
+        bands: int,
+        outer: Sequence[int],
+        *,
+        watched: bool,
     ) -> None:
-        """If `watched`, `expire` reports each row once."""
-        self.window, self._watched = window, watched
+        """If `watched`, `expire` reports each row once. `outer` inputs' rows wait for that."""
+        self.window, self._outer, self._watched = window, outer, watched
         self.keys = Keys()
         self.sides = [Side(width, bands) for width in order_widths]
         # A row's rank counts its input's earlier rows: those with its key, or all of them.
@@ -113,7 +119,11 @@ class Store:
         return gone
 
     def live(self, port: int, watermark: int) -> Ints:
-        return np.flatnonzero(~self.expired(port, slice(self.sides[port].count), watermark))
+        """The rows that may yet be matched, or be emitted alone."""
+        gone = self.expired(port, slice(self.sides[port].count), watermark)
+        if port in self._outer:
+            gone[self._unmatched(port)] = False
+        return np.flatnonzero(~gone)
 
     def expire(self, port: int, watermark: int) -> Ints:
         """The rows that have expired since it was last asked."""
@@ -129,11 +139,17 @@ class Store:
             heapq.heappush(heap, (int(self.sides[port].time[rest].min()), int(rest[0]), rest))
         return rows.compress(gone)
 
-    def unmatched_times(self, port: int) -> Ints:
+    def _unmatched(self, port: int) -> Ints:
         side = self.sides[port]
         rows = np.concatenate([np.empty(0, np.int64), *(group[2] for group in side.unexpired)])
-        times: Ints = side.time[rows[~side.matched[rows]]]
-        return times
+        return rows.compress(~side.matched[rows])
+
+    def unmatched_times(self, port: int) -> Ints:
+        return self.sides[port].time.take(self._unmatched(port))
+
+    def earliest_unexpired(self, port: int) -> int:
+        heap = self.sides[port].unexpired
+        return heap[0][0] if heap else END
 
     def key_texts(self, port: int, rows: Ints) -> pl.Series:
         return self.keys.texts(self.sides[port].key[rows])

@@ -1,0 +1,211 @@
+"""Live jobs whose state spills: what is stored, what is cleared, and what comes back."""
+
+import asyncio
+import random
+import resource
+import signal
+
+import duckdb
+import polars as pl
+import pytest
+
+import streamjoin as sj
+from streamjoin.connectors.memory import MemoryCluster
+from streamjoin.runtime import agents, segment_log, snapshots
+from streamjoin.runtime.segment_log import SegmentLog
+from streamjoin.state import merging, store
+from tests.support import T
+from tests.test_live_time import NOW, counting, row
+
+A, B = (sj.source(name, key="k", time="ts") for name in "ab")
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Every step is followed by a snapshot, which evicts all but the smallest state."""
+    monkeypatch.setattr(agents, "_LONGEST_REPLAY_SECONDS", 0)
+    monkeypatch.setattr(agents, "_SNAPSHOT_SHARE", 1e9)
+    monkeypatch.setattr(store, "_SMALL_HOT_BYTES", 5_000)
+
+
+def compact(cluster, topic):
+    """As Kafka may at any moment: of the committed messages with one key, only the last stays."""
+    for partition in cluster.topics.get(topic, ()):
+        committed = [written for written in partition.log if written.committed]
+        last = {key: (w.serial, i) for w in committed for i, key in enumerate(w.keys)}
+        partition.log = [written for written in partition.log if written.committed is None]
+        for written in committed:
+            for i, key in enumerate(written.keys):
+                if last[key] == (written.serial, i):
+                    one = written.keys[i : i + 1], written.values[i : i + 1]
+                    kept = type(written)(written.first + i, *one, written.timestamp, True)
+                    partition.log.append(kept)
+        partition.log.sort(key=lambda written: written.first)
+
+
+def held(topics, topic):
+    """The bytes that a topic holds."""
+    partitions = topics.cluster.topics.get(topic, ())
+    return sum(w.values.bin.size().sum() for each in partitions for w in each.log)
+
+
+async def stored(topics):
+    """Wait until no snapshot is on its way."""
+    own = [each.committer.checkpointer for each in topics.worker.working.values()]
+    while any(each.is_busy or each.has_news for each in own):
+        await topics.advance("1ms")
+    await topics.settle()
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_spilled_state_comes_through_crashes_and_rescaling(seed, eager, monkeypatch):
+    rng, write = random.Random(seed), SegmentLog.write
+
+    async def slowly(self, content):
+        await asyncio.sleep(rng.choice([0, 0, 0.02]))
+        return await write(self, content)
+
+    async def denied(*_):
+        pass
+
+    monkeypatch.setattr(SegmentLog, "write", slowly)
+    monkeypatch.setattr(snapshots, "_MOST_BYTES_COMMITTED", rng.choice([5_000, 1 << 20]))
+    monkeypatch.setattr(segment_log, "_SLACK", 0)
+    for name, value in {"_FAN_IN": 2, "_FEW_RUNS": 3, "_TOO_MANY_RUNS": 3}.items():
+        monkeypatch.setattr(merging, name, value)
+    if seed % 2:
+        monkeypatch.setattr(MemoryCluster, "delete_before", denied)
+    outputs = {
+        "outer": sj.join(A, B, within="40s", how="full"),
+        "asof": sj.join(A, B, sj.table("rooms", key="k"), asof=True, how="left"),
+    }
+    rows = {"a": [], "b": []}
+    async with sj.in_memory(sj.Job("j", outputs, lateness="30s"), now=NOW, max_state=1) as topics:
+        for key in range(20):
+            await topics.send("rooms", [{"k": f"k{key}", "floor": key}], key=f"k{key}")
+        for turn in range(10):
+            for name, sent in rows.items():
+                seconds = rng.sample(range(20 * turn, 20 * turn + 20), 12)
+                new = [{"k": f"k{rng.randrange(25)}", "ts": T + 1_000 * at} for at in seconds]
+                sent += new
+                await topics.send(name, new)
+            for topic in ("j.state", "j.segments", "rooms"):
+                compact(topics.cluster, topic)
+            if rng.random() < 0.6:
+                await topics.restart(crash=rng.random() < 0.7, parallelism=rng.choice([1, 1, 2, 3]))
+        await topics.restart(until_end=True)
+        await topics.finished()
+    a, b = pl.DataFrame(rows["a"]), pl.DataFrame(rows["b"])  # noqa: F841
+    queries = {
+        "outer": "SELECT coalesce(a.k, b.k), a.ts, b.ts, NULL FROM a FULL JOIN b"
+        " ON a.k = b.k AND abs(a.ts - b.ts) <= 40000",
+        "asof": "SELECT a.k, a.ts, if(n < 20, b.ts, NULL), if(n < 20 AND b.ts > 0, n, NULL)"
+        " FROM (SELECT *, k[2:]::INT n FROM a) a ASOF LEFT JOIN b ON a.k = b.k AND a.ts >= b.ts",
+    }
+    for name, query in queries.items():
+        found = [tuple(map(r.get, ("k", "a_ts", "b_ts", "rooms_floor"))) for r in topics.rows(name)]
+        assert sorted(found, key=str) == sorted(duckdb.sql(query).fetchall(), key=str)
+    assert topics.rejects() == []
+
+
+def unique_keys(turn, count=2_000):
+    numbers = pl.int_range(count * turn, count * (turn + 1))
+    return pl.select(k=numbers.hash().cast(pl.String), ts=T + 60_000 * turn, v=numbers)
+
+
+async def test_a_snapshot_writes_what_is_new_and_the_topic_levels_off(eager, monkeypatch):
+    written, write = [], SegmentLog.write
+
+    async def counted(self, content):
+        written[-1] += len(content)
+        return await write(self, content)
+
+    monkeypatch.setattr(SegmentLog, "write", counted)
+    job, sizes = sj.Job("j", {"out": sj.join(A, B, within="6m")}, lateness="0s"), []
+    async with sj.in_memory(job, now=NOW) as topics:
+        for turn in range(24):
+            written.append(0)
+            await topics.send("a", unique_keys(turn))
+            await topics.send("b", [row(60 * turn, "none")])
+            await stored(topics)
+            sizes.append(held(topics, "j.segments") + held(topics, "j.state"))
+        assert 0 < max(written) < 1.2 * written[0]
+        assert 6 * written[0] < sizes[-1] < 1.1 * sizes[8]
+        await topics.restart(crash=True)
+        await topics.send("b", unique_keys(20).with_columns(ts=T + 60_000 * 23))
+        assert len(topics.rows("out")) == 2_000
+
+
+async def test_results_commit_while_segments_are_written(eager, monkeypatch):
+    may_write, write = asyncio.Event(), SegmentLog.write
+
+    async def held_up(self, content):
+        await may_write.wait()
+        return await write(self, content)
+
+    monkeypatch.setattr(SegmentLog, "write", held_up)
+    monkeypatch.setattr(store, "_SMALL_HOT_BYTES", 0)
+    async with sj.in_memory(sj.Job("j", {"out": sj.join(A, B, within="1h")}), now=NOW) as topics:
+        await topics.send("a", [row(0)])
+        for second in range(1, 4):
+            await topics.send("b", [row(second)])
+            assert len(topics.rows("out")) == second
+        may_write.set()
+        await stored(topics)
+        await topics.restart(crash=True)
+        await topics.send("a", [row(9)])
+        assert len(topics.rows("out")) == 6
+
+
+async def test_a_large_hot_part_is_stored_outside_the_transaction(monkeypatch):
+    monkeypatch.setattr(store, "_SMALL_HOT_BYTES", 1 << 40)
+    async with sj.in_memory(counting(), now=NOW) as topics:
+        await topics.send("in", unique_keys(0, 150_000))
+        await topics.restart()
+        once = held(topics, "counts.segments")
+        await topics.restart()
+        assert held(topics, "counts.state") < 10_000 < 2 << 20 < once
+        assert held(topics, "counts.segments") < 1.1 * once
+        await topics.advance("5m")
+        assert topics.worker.context.stats.counts.rows_out["out"] == 150_000
+
+
+async def test_a_crash_after_a_table_is_compacted_loses_no_row():
+    enriched = sj.join(A, sj.table("limits", key="k"))
+    job = sj.Job("j", {"out": enriched.reduce("1h", n=sj.count(), total=sj.sum("limits_v"))})
+    async with sj.in_memory(job, now=NOW) as topics:
+        for version in (1, 10, 100):
+            await topics.send("limits", [{"k": "k", "v": version}], key="k")
+            await topics.send("a", [row(version), row(version)])
+        compact(topics.cluster, "limits")
+        await topics.restart(crash=True, until_end=True)
+        await topics.finished()
+        assert [(each["n"], each["total"]) for each in topics.rows("out")] == [(6, 222)]
+
+
+@pytest.fixture
+def full_disk():
+    """No file can grow beyond a few kB."""
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill(is_full):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2_000, before[1]) if is_full else before)
+
+    yield fill
+    fill(False)
+    signal.signal(signal.SIGXFSZ, handler)
+
+
+async def test_a_full_spill_disk_stops_the_job_and_loses_nothing(full_disk, tmp_path):
+    job = sj.Job("j", {"out": sj.join(A, B, within="1h")})
+    async with sj.in_memory(job, now=NOW, max_state=1, spill_dir=tmp_path) as topics:
+        await topics.send("a", unique_keys(0))
+        await topics.send("b", unique_keys(0, 10))
+        full_disk(True)
+        with pytest.raises(sj.RunError, match=rf"cannot spill to {tmp_path}: .*--spill-dir"):
+            await topics.send("a", unique_keys(1))
+        full_disk(False)
+        await topics.restart()
+        await topics.send("b", unique_keys(0, 4_000))
+        assert len(topics.rows("out")) == 4_010
