@@ -30,6 +30,8 @@ class Usage:
     wall_seconds: float
     cpu_seconds: float
     peak_bytes: int
+    # Without pages of files, which the kernel takes back when memory is short.
+    peak_anonymous_bytes: int = 0
 
 
 def measure(
@@ -57,7 +59,7 @@ class Processes:
     ) -> None:
         self._commands, self._cwd, self._env, self._timeout = commands, cwd, env, timeout
         self._cpu_ticks: dict[int, int] = {}
-        self._peak_bytes = 0
+        self._peak_bytes = self._peak_anonymous_bytes = 0
 
     def __enter__(self) -> Self:
         self._log = tempfile.TemporaryFile()
@@ -101,7 +103,8 @@ class Processes:
 
     def usage(self) -> Usage:
         cpu_seconds = sum(self._cpu_ticks.values()) / os.sysconf("SC_CLK_TCK")
-        return Usage(time.perf_counter() - self._started, cpu_seconds, self._peak_bytes)
+        peaks = self._peak_bytes, self._peak_anonymous_bytes
+        return Usage(time.perf_counter() - self._started, cpu_seconds, *peaks)
 
     def failure(self, reason: str) -> RunError:
         """An error that carries the end of what the commands printed."""
@@ -110,7 +113,7 @@ class Processes:
 
     def _sample(self) -> None:
         groups = {leader.pid for leader in self._leaders}
-        resident = 0
+        resident = anonymous = 0
         for pid in (int(entry.name) for entry in os.scandir("/proc") if entry.name.isdigit()):
             with suppress(ProcessLookupError, FileNotFoundError):
                 if os.getpgid(pid) in groups:
@@ -118,6 +121,8 @@ class Processes:
                     now, highest = _resident_bytes(pid)
                     resident += now
                     self._peak_bytes = max(self._peak_bytes, highest, resident)
+                    anonymous += anonymous_bytes(pid)
+        self._peak_anonymous_bytes = max(self._peak_anonymous_bytes, anonymous)
 
 
 def _cpu_ticks(pid: int) -> int:
@@ -128,6 +133,15 @@ def _cpu_ticks(pid: int) -> int:
 
 def _resident_bytes(pid: int) -> tuple[int, int]:
     """Now, and at the highest so far. A process that has ended has neither."""
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    kibibytes = {line[:5]: int(line.split()[1]) for line in lines if line.startswith("Vm")}
-    return kibibytes.get("VmRSS", 0) * 1024, kibibytes.get("VmHWM", 0) * 1024
+    sizes = _sizes(pid)
+    return sizes.get("VmRSS:", 0), sizes.get("VmHWM:", 0)
+
+
+def anonymous_bytes(pid: int) -> int:
+    sizes = _sizes(pid)
+    return sizes.get("RssAnon:", 0) + sizes.get("RssShmem:", 0)
+
+
+def _sizes(pid: int) -> dict[str, int]:
+    lines = map(str.split, Path(f"/proc/{pid}/status").read_text().splitlines())
+    return {words[0]: int(words[1]) * 1024 for words in lines if words[-1] == "kB"}

@@ -4,7 +4,7 @@ import click
 
 from benchmarks import report
 
-PARTS = ("joins", "windows", "recovery", "formats", "service", "analytics", "wide")
+PARTS = ("joins", "windows", "recovery", "state", "formats", "service", "analytics", "wide")
 
 
 @click.command()

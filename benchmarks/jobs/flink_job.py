@@ -30,6 +30,13 @@ ON_TOPICS = {
     "execution.buffer-timeout.interval": "10 ms",
     "execution.checkpointing.dir": Path("checkpoints").resolve().as_uri(),
 }
+ON_DISK = {
+    "state.backend.type": "rocksdb",
+    "taskmanager.memory.managed.size": "500m",
+    "execution.checkpointing.incremental": "true",
+    "execution.checkpointing.interval": "3 s",
+    "execution.checkpointing.dir": ON_TOPICS["execution.checkpointing.dir"],
+}
 ENVIRONMENT = {
     "JVM_ARGS": f"-XX:+UseParallelGC -Xmx{os.environ.get('FLINK_HEAP_MB', '4096')}m",
     "FLINK_LOG_DIR": str(Path.cwd()),
@@ -132,11 +139,13 @@ def main() -> None:
         parser.add_argument(name)
     parser.add_argument("--kafka-jar", type=Path)
     parser.add_argument("--live", action="store_true")
+    parser.add_argument("--rocksdb", action="store_true")
     call = parser.parse_args()
 
     os.environ.update(ENVIRONMENT)
     configuration = Configuration()
-    for name, value in (SETTINGS | (ON_TOPICS if call.kafka_jar else {})).items():
+    settings = SETTINGS | (ON_TOPICS if call.kafka_jar else {}) | (ON_DISK if call.rocksdb else {})
+    for name, value in settings.items():
         configuration.set_string(name, value)
     streams = StreamExecutionEnvironment.get_execution_environment(configuration)
     if call.kafka_jar:
@@ -151,6 +160,7 @@ def main() -> None:
                 WATERMARK FOR event_time AS event_time - INTERVAL '0.001' SECOND
             ) {clause(source_options(name, call))}""")
     queries = {"join": JOIN, "join3": THREE_WAY_JOIN, "window": windows("a", "`value`")}
+    queries["day-join"] = JOIN.replace("'0.5' SECOND", "'1' DAY")
     query = queries.get(call.workload) or windows_of_join(tables)
     tables.execute_sql(f"CREATE TABLE results {clause(sink_options(call))} AS {query}").wait()
 
