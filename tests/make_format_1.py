@@ -7,24 +7,15 @@ A sample has every topic as a crash left it, and the results of the same job whe
 """
 
 import asyncio
-import base64
 import json
 import lzma
 import sys
 from unittest.mock import patch
 
-from stored_jobs import SAMPLES
+from stored_jobs import SAMPLES, dumped, never_stopped
 from streamjoin.topics.memory import MemoryReader
 
 from streamjoin.runtime import agents, journal
-
-
-async def never_stopped(sample):
-    async with sample.topics(parallelism=1) as topics:
-        for phase in 0, 1:
-            await sample.send_tables(topics, phase)
-            await sample.send_rows(topics, phase)
-        return await sample.finish(topics)
 
 
 async def crashed(sample):
@@ -69,18 +60,6 @@ async def strand_rows_in_the_exchange(sample, topics):
         read = working.task.feeds["exchange"].partitions[index].position
         unread = topics.cluster.topics["stored.exchange"][index].between(read, 2**62)
         assert any(b"edge" in key for written in unread for key in written.keys)
-
-
-def dumped(partition):
-    def texts(column):
-        return [None if each is None else base64.b64encode(each).decode() for each in column]
-
-    log = [
-        [each.first, each.timestamp, texts(each.keys), texts(each.values)]
-        for each in partition.log
-        if each.committed
-    ]
-    return {"first": partition.first, "end": partition.end, "log": log}
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The jobs and rows of the samples of stored state. The released code imports this file too."""
 
+import base64
 import random
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -129,10 +130,11 @@ class Sample:
     outputs: object
     parallelism: int = 1
     keys: tuple = ("hall", "lab", "roof", "007")
+    stored_in: int = 1
 
     @property
     def path(self):
-        return Path(__file__).parent / "fixtures" / f"format-1-{self.name}.json.xz"
+        return Path(__file__).parent / "fixtures" / f"format-{self.stored_in}-{self.name}.json.xz"
 
     def topics(self, **options):
         job = sj.Job("stored", self.outputs(), lateness="20s")
@@ -181,6 +183,26 @@ class Sample:
         }
 
 
+async def never_stopped(sample):
+    async with sample.topics(parallelism=1) as topics:
+        for phase in 0, 1:
+            await sample.send_tables(topics, phase)
+            await sample.send_rows(topics, phase)
+        return await sample.finish(topics)
+
+
+def dumped(partition):
+    def texts(column):
+        return [None if each is None else base64.b64encode(each).decode() for each in column]
+
+    log = [
+        [each.first, each.timestamp, texts(each.keys), texts(each.values)]
+        for each in partition.log
+        if each.committed
+    ]
+    return {"first": partition.first, "end": partition.end, "log": log}
+
+
 def everything():
     groups = {"window": windows(), "join": joins(), "array": arrays()}
     return {f"{kind}_{name}": s for kind, group in groups.items() for name, s in group.items()}
@@ -194,3 +216,4 @@ SAMPLES = [
     Sample("float-keys", keyed, keys=(7.0, 8.0, 2.5, 10.0)),
     Sample("float-keys-exchange", keyed, parallelism=3, keys=(7.0, 8.0, 2.5, 10.0)),
 ]
+FORMAT_2 = Sample("everything", everything, stored_in=2)

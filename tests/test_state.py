@@ -46,6 +46,7 @@ def test_a_table_holds_what_a_list_would(seed):
         table.append(frame(new))
         model += new
         table.compact()
+        table.catch_up()
         asked = [
             (
                 f"a long sensor name {rng.randrange(keys)}",

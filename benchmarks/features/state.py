@@ -83,7 +83,10 @@ def join(folder: Path, scale: float) -> Rows:
         frame.write_ndjson(folder / f"{name}.jsonl")
     a, b = (read_json(folder / f"{name}.jsonl") for name in "ab")
     expected = f"SELECT sensor, a.ts a_ts, b.ts b_ts FROM ({a}) a JOIN ({b}) b USING (sensor)"
-    call, checksum = ["join", "a.jsonl", "b.jsonl", "--within", "1d"], "sum(hash(sensor, a_ts, b_ts))"
+    call, checksum = (
+        ["join", "a.jsonl", "b.jsonl", "--within", "1d"],
+        "sum(hash(sensor, a_ts, b_ts))",
+    )
     runs = (_run(folder, call, limit, checksum, expected) for limit in (1 << 40, budget))
     return _against_memory(f"a one-day join of {2 * rows:,} rows", 2 * rows, budget, *runs)
 
@@ -91,7 +94,9 @@ def join(folder: Path, scale: float) -> Rows:
 def window(folder: Path, scale: float) -> Rows:
     keys, budget = int(WINDOW_KEYS * scale), int(BUDGET * scale)
     frames = orders(keys)
-    pl.concat([frames["a"], frames["b"].gather_every(4)]).sort("ts").write_ndjson(folder / "a.jsonl")
+    pl.concat([frames["a"], frames["b"].gather_every(4)]).sort("ts").write_ndjson(
+        folder / "a.jsonl"
+    )
     rows = read_json(folder / "a.jsonl")
     expected = f"SELECT sensor, count(*) count, max(value) value_max FROM ({rows}) GROUP BY sensor"
     call = ["reduce", "a.jsonl", "--window", "1d", *AGGREGATES]

@@ -7,7 +7,7 @@ So nothing that an operator emits or passes on may depend on it.
 from typing import Protocol
 
 from streamjoin.state.budget import Budget
-from streamjoin.state.table import RUNS_BEHIND, StateTable
+from streamjoin.state.table import StateTable
 
 # A live job's output waits while a hot part is evicted, and this much takes a moment.
 _MOST_HOT_BYTES = 96 << 20
@@ -28,8 +28,11 @@ class StateStore:
         self.budget = budget or Budget()
         self.usage = self.budget.add()
         self.tables: dict[str, StateTable] = {}
-        # The size of the hot part after the last eviction.
-        self._left = 0
+        # A hot part of up to this size would only come back if it were evicted.
+        self._floor = 0
+        self._taken = 0
+        # Whether the last call of `fit` took a while, so that the next should not.
+        self._worked = False
 
     def table(self, name: str, *, by_key: bool = True) -> StateTable:
         """The name is part of the stored format."""
@@ -43,15 +46,18 @@ class StateStore:
 
     def fit(self, hot: HotPart) -> None:
         """Keep to the budget, and do a little merging."""
-        self.usage.hot = hot.size()
-        self._left = min(self._left, self.usage.hot)
-        # What was taken back is in use, and would only be taken again.
-        working = _EXPANSION * sum(table.taken for table in self.tables.values())
-        too_large = self.budget.checkpointed and self.usage.hot > _MOST_HOT_BYTES + working
-        if self.usage.hot > self._left and (too_large or self.budget.is_crowded(self.usage)):
+        size = self.usage.hot = hot.size()
+        before, self._taken = self._taken, sum(table.taken for table in self.tables.values())
+        if 2 * _EXPANSION * (self._taken - before) > size:
+            # One batch needed most of it, as in a join without a key, and so will the next.
+            self._floor = size * 5 // 4
+        # What was taken back is in use.
+        too_large = self.budget.checkpointed and size > _MOST_HOT_BYTES + _EXPANSION * self._taken
+        if size > self._floor and (too_large or self.budget.is_crowded(self.usage)):
             self.evict(hot)
         elif self.usage.segments or any(self.tables.values()):
-            self._maintain()
+            self._worked = not self._worked and any(t.compact() for t in self.tables.values())
+            self._spill()
 
     def prepare_checkpoint(self, hot: HotPart) -> None:
         if hot.size() > _SMALL_HOT_BYTES:
@@ -59,16 +65,14 @@ class StateStore:
 
     def evict(self, hot: HotPart) -> None:
         hot.evict()
-        self.usage.hot = self._left = hot.size()
+        self.usage.hot = self._floor = hot.size()
+        self._taken, self._worked = 0, True
         for table in self.tables.values():
             table.taken = 0
-        # An eviction is pause enough, so merging waits for the next call unless it falls behind.
-        self._maintain(least_runs=RUNS_BEHIND)
+            table.catch_up()
+        self._spill()
 
-    def _maintain(self, least_runs: int = 1) -> None:
-        for table in self.tables.values():
-            if len(table.runs) >= least_runs:
-                table.compact()
+    def _spill(self) -> None:
         segments = [each for table in self.tables.values() for each in table.segments()]
         self.usage.segments = sum(each.memory() for each in segments)
         resident = (each for each in segments if not each.is_spilled)

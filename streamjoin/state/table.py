@@ -24,7 +24,7 @@ from streamjoin.state.segment import ALL_KEYS, HASH, KeySpan, Segment, ordering
 from streamjoin.windows.durations import END, START
 
 _SAMPLES_A_PIECE = 32
-RUNS_BEHIND = 24
+_RUNS_BEHIND = 24
 
 
 class Lookup:
@@ -156,18 +156,18 @@ class StateTable:
             run[:] = [each for each in run if each.live and each.latest >= self.horizon]
         self.runs = [run for run in self.runs if run]
 
-    def compact(self) -> None:
-        """Do a segment's worth of merging if any is due, and more if it has fallen behind."""
-        for _ in range(1 + max(len(self.runs) - RUNS_BEHIND, 0) // 2):
-            self._merge_one()
+    def catch_up(self) -> None:
+        """Hold appends up for merging, the more the further that has fallen behind."""
+        for _ in range((len(self.runs) - _RUNS_BEHIND + 1) // 2):
+            self.compact()
 
-    def _merge_one(self) -> None:
+    def compact(self) -> bool:
+        """Do a segment's worth of merging. Returns whether any was due."""
         size = self.budget.segment_bytes
         if not self._merging and (chosen := merging.choose(self.runs, size)):
             self._merging = self.runs[chosen], []
         if not self._merging:
-            self._shrink()
-            return
+            return self._shrink()
         sources, target = self._merging
         if any(sources) and (merged := merging.merge_front(sources, size, self.horizon)):
             if not target:
@@ -176,15 +176,17 @@ class StateTable:
             target.append(self.admit(merged))
         self.prune()
         self._merging = self._merging if any(sources) else None
+        return True
 
-    def _shrink(self) -> None:
+    def _shrink(self) -> bool:
         """Rewrite a segment that is mostly holes."""
         for run in self.runs:
             for at, segment in enumerate(run):
                 if 4 * segment.live < len(segment.times) - segment.start:
                     live = segment.scan(segment.start, len(segment.times))
                     run[at] = self.admit(Segment.of(segment.rows, live))
-                    return
+                    return True
+        return False
 
 
 def _cuts(tables: Sequence[StateTable], low: int, high: int, column: str) -> list[int]:
