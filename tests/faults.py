@@ -31,6 +31,12 @@ PAIRS = """select a.k, greatest(a.ts, b.ts) as ts, a.n as a_n, b.n as b_n
     from a left join b on a.k = b.k and abs(a.ts - b.ts) <= 300"""
 WINDOWS = f"""select a_n % 7, (ts // 2000 - back) * 2000, count(*), sum(a_n), sum(b_n)
     from ({PAIRS}), (values (0), (1)) t(back) group by 1, 2"""
+# So that a broker that is dead or frozen does not hold up the sensors.
+IMPATIENT = {
+    "reconnect_backoff_max_ms": 200,
+    "socket_timeout_ms": 3_000,
+    "topic_metadata_refresh_interval_ms": 1_000,
+}
 
 
 class Sensors(threading.Thread):
@@ -40,8 +46,8 @@ class Sensors(threading.Thread):
         super().__init__(daemon=True)
         self.random, self.stopping = random.Random(seed), threading.Event()
         self.clients = {
-            "a": producer(broker, partitioner="consistent", reconnect_backoff_max_ms=200),
-            "b": producer(broker, partitioner="murmur2", reconnect_backoff_max_ms=200),
+            "a": producer(broker, partitioner="consistent", **IMPATIENT),
+            "b": producer(broker, partitioner="murmur2", **IMPATIENT),
         }
         self.rows, self.bad = {"a": [], "b": []}, []
 
@@ -67,14 +73,12 @@ class Trial:
     def __init__(self, broker, folder, seed):
         self.broker, self.folder, self.random = broker, folder, random.Random(seed)
         self.workers, self.parallelism, self.started = [], 2, 0
-        self.watcher = confluent_kafka.Consumer(
-            {
-                "bootstrap.servers": broker.address,
-                "group.id": "faults",
-                "log_level": 0,
-                "reconnect.backoff.max.ms": 200,
-            }
-        )
+        self.watch(broker)
+
+    def watch(self, broker):
+        """Ask this broker for the job's offsets from now on."""
+        settings = {"group.id": "faults", "log_level": 0, "reconnect.backoff.max.ms": 200}
+        self.watcher = confluent_kafka.Consumer({"bootstrap.servers": broker.address} | settings)
 
     def start(self, *options):
         self.started += 1

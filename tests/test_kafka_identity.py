@@ -175,16 +175,6 @@ async def test_our_topics_get_only_portable_settings_and_wrong_ones_are_correcte
         assert site.config(topic).keys() - given.keys() == {*forever, "cleanup.policy"}
 
 
-async def test_a_state_topic_that_expires_is_refused_if_it_cannot_be_corrected(site, monkeypatch):
-    async def deny(*_):
-        raise sj.RunError("Kafka refused: TopicAuthorizationFailedError")
-
-    monkeypatch.setattr(KafkaCluster, "configure", deny)
-    create_topic(site.broker, site.state)
-    with pytest.raises(sj.RunError, match=r"needs .*retention\.ms=-1"):
-        await site.catch_up()
-
-
 @pytest.mark.parametrize("loss", ["record", "topic"])
 async def test_a_job_that_has_lost_its_record_is_not_new(site, loss):
     site.feed(range(3))

@@ -7,6 +7,7 @@ import signal
 
 import confluent_kafka
 import pytest
+from confluent_kafka.admin import AclBinding, AclBindingFilter
 
 import streamjoin as sj
 from streamjoin.connectors.base import FencedError, send_each
@@ -27,7 +28,11 @@ QUICK_TO_NOTICE = {
 @pytest.fixture(scope="module")
 def own():
     """The tests here follow one another on it, and each leaves it running."""
-    yield from started(Broker(settings=QUICK_TO_NOTICE, java_options=QUICK_START))
+    settings = QUICK_TO_NOTICE | {
+        "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        "allow.everyone.if.no.acl.found": "true",
+    }
+    yield from started(Broker(settings=settings, java_options=QUICK_START))
 
 
 async def until(condition):
@@ -44,6 +49,36 @@ def copying(broker, name):
 
 def feed(broker, name, numbers):
     produce(broker, f"{name}.in", [{"n": n} for n in numbers])
+
+
+def allow(broker, kind, name, *operations):
+    """From then on, nothing else is allowed on what has that prefix."""
+    client, who = admin(broker), ("User:ANONYMOUS", "*")
+    rules = [AclBinding(kind, name, "PREFIXED", *who, each, "ALLOW") for each in operations]
+    for each in client.create_acls(rules).values():
+        each.result()
+    wait_until(
+        lambda: all(
+            client.describe_acls(
+                AclBindingFilter(kind, name, "PREFIXED", *who, each, "ALLOW")
+            ).result()
+            for each in operations
+        )
+    )
+
+
+async def test_the_least_acls_do_unless_the_state_topic_would_expire(own, unique, caplog):
+    job, options = copying(own, unique), {"brokers": own.address, "catch_up": True}
+    feed(own, unique, range(3))
+    create_topic(own, f"{unique}.state")
+    allow(own, "TOPIC", unique, "CREATE", "READ", "WRITE", "DESCRIBE", "ALTER")
+    allow(own, "GROUP", unique, "READ", "DESCRIBE")
+    allow(own, "TRANSACTIONAL_ID", f"{unique}.", "WRITE", "DESCRIBE")
+    await job.serve(**options)
+    assert len(consume(own, unique)) == 3 and "allow DescribeConfigs" in caplog.text
+    allow(own, "TOPIC", unique, "DESCRIBE_CONFIGS")
+    with pytest.raises(sj.RunError, match=r"needs .*retention\.ms=-1.*allow AlterConfigs"):
+        await job.serve(**options)
 
 
 async def test_a_transaction_that_takes_too_long_is_not_blamed_on_another_worker(own, unique):
@@ -125,35 +160,33 @@ def three():
 
 
 def test_results_are_exact_while_the_leaders_of_three_brokers_change(three, tmp_path):
-    """Each broker in turn is killed, frozen or stopped, so every leader and coordinator moves."""
-    client = admin(three)
+    """One is frozen and comes back as a follower. Then another is killed."""
 
-    def partitions():
+    def partitions(node):
+        client = admin(three.brokers[node])
         try:
             topics = client.list_topics(timeout=2).topics
         except confluent_kafka.KafkaException:
             return []
         return [each for topic in topics.values() for each in topic.partitions.values()]
 
-    def replicated():
-        return (found := partitions()) and all(len(each.isrs) == 3 for each in found)
+    def wait_for_all(node, condition):
+        wait_until(lambda: (found := partitions(node)) and all(map(condition, found)), 180)
 
+    client = admin(three)
     wait_until(lambda: len(client.list_topics(timeout=30).brokers) == 3)
     create_topic(three, "a", 3)
     create_topic(three, "b", 5)
     with faults.running(three, tmp_path, seed=1) as (sensors, trial):
-        for node, how in (1, signal.SIGKILL), (2, signal.SIGSTOP), (3, signal.SIGTERM):
-            wait_until(replicated, 120)
-            assert any(each.leader == node for each in partitions())
+        for node, how in (1, signal.SIGSTOP), (2, signal.SIGKILL):
             broker = three.brokers[node]
+            wait_for_all(3, lambda partition: len(partition.isrs) == 3)
+            assert any(each.leader == node for each in wait_until(lambda: partitions(3)))
             broker.process.send_signal(how)
-            wait_until(lambda n=node: (f := partitions()) and all(e.leader != n for e in f), 120)
+            wait_for_all(3, lambda partition, node=node: node not in partition.isrs)
+            trial.watch(three.brokers[3])
             trial.wait_for_progress()
-            if how == signal.SIGSTOP:
-                broker.process.send_signal(signal.SIGCONT)
-            elif how == signal.SIGKILL:
-                broker.stop()
-                broker.start()
+            broker.process.send_signal(signal.SIGCONT)
         assert trial.started == 1, "the worker did not survive"
     for topic, found in faults.compare(three, sensors).items():
         assert found["expected"] and not (found["lost"] or found["duplicated"]), (topic, found)

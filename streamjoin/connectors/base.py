@@ -29,6 +29,10 @@ class FencedError(InterruptionError):
     """Another writer has taken this one's name."""
 
 
+class TransactionTimeoutError(FencedError):
+    """The cluster fences a writer whose transaction takes too long, as it would for another."""
+
+
 class LostInputError(RunError):
     def __init__(self, topic: str, partition: int, offset: int) -> None:
         super().__init__(

@@ -12,6 +12,7 @@ from streamjoin.connectors.base import (
     InterruptionError,
     LostInputError,
     Membership,
+    TransactionTimeoutError,
     Writer,
 )
 from streamjoin.errors import JobError, RestartError, RunError
@@ -246,6 +247,8 @@ class Worker:
                     raise RunError(f"Kafka did not take the results: {error}") from None
                 if agents and agents.stopping:
                     return False
+                if isinstance(error, TransactionTimeoutError):
+                    self.context.stats.set_back(index, str(error))
                 if isinstance(error, FencedError):
                     log.warning("Task %d was fenced: %s", index, error)
                     member.resign(index)

@@ -88,6 +88,11 @@ class Client(AIOKafkaClient):  # type: ignore[misc]
         attempts = [partial(ask_broker, node) for node in known[:_BROKERS_BEFORE_BOOTSTRAP]]
         attempts += [partial(ask_host, host, port) for host, port, _ in self.hosts]
         if response := await _race(attempts):
+            # What waits for a broker that the cluster has dropped need not wait until it times out.
+            alive = {broker[0] for broker in response.brokers}
+            for (node, _), connection in self._conns.items():
+                if node not in alive:
+                    connection.close()
             return response
         raise PassingError(
             causes[0] if causes else f"no Kafka broker answers at {self._bootstrap_servers}"

@@ -43,7 +43,7 @@ class KafkaReader:
         # Since when each partition has gone unanswered, and for those that failed, when last.
         self._unanswered: dict[int, float] = {}
         self._failed: dict[int, float] = {}
-        self._cause = ""
+        self._cause, self._returned = "", 0.0
         self._last_answer = self._in_touch_since = 0
         self._served: dict[int, int] = {}
         self._turns = count(1)
@@ -54,24 +54,24 @@ class KafkaReader:
             if partition in self._fetched and self._fetched[partition].position != start:
                 del self._fetched[partition]
         began = time.monotonic()
-        self._unanswered = {
-            p: self._unanswered.get(p, began) for p in wanted if p not in self._fetched
-        }
+        # The time between two fetches is not the broker's.
+        waited = {p: self._returned - since for p, since in self._unanswered.items()}
+        self._unanswered = {p: began - waited.get(p, 0) for p in wanted if p not in self._fetched}
         try:
             await self._ask(wanted, wait)
         except FAILURES as error:
             self._fail(error, *self._unanswered)
             await asyncio.sleep(RETRY_SECONDS)
-        since = min(self._unanswered.values(), default=None)
+        self._returned = time.monotonic()
+        since = min(self._unanswered.values(), default=self._returned)
+        overdue = self._returned - since > wait + 2 * _SLOW_ANSWER_SECONDS
         cause = self._cause if self._failed else f"no answer to a read of {self._topic}"
-        self._connection.outage.note(self, since, cause)
+        self._connection.outage.note(self, since if overdue else None, cause)
 
         now = time.time_ns()
-        if self._failed or (since and time.monotonic() - since > _LONGEST_GAP_SECONDS):
-            self._last_answer = 0
         if not 0 <= now - self._last_answer < _LONGEST_GAP_SECONDS * SECOND:
             self._in_touch_since = now
-        self._last_answer = now if self._last_answer or not self._failed else 0
+        self._last_answer = 0 if self._failed or overdue else now
         if any(self._fetched[partition].left for partition in self._fetched.keys() & wanted):
             return await asyncio.to_thread(self._unpack, wanted, now)
         return self._unpack(wanted, now)

@@ -10,7 +10,7 @@ from typing import Any
 
 from aiokafka import AIOKafkaProducer, errors
 
-from streamjoin.connectors.base import FencedError, InterruptionError
+from streamjoin.connectors.base import FencedError, InterruptionError, TransactionTimeoutError
 from streamjoin.connectors.kafka import records as kafka_records
 from streamjoin.connectors.kafka.client import REQUEST_SECONDS, RETRY_SECONDS, Connection, refusal
 from streamjoin.connectors.kafka.contact import Client
@@ -105,8 +105,12 @@ class KafkaWriter:
         endings: list[asyncio.Future[Any]] = [working, self._sender, self._connection.lost]
         try:
             with self._connection.outage.waiting(_NO_ANSWER) as self._wait:
-                while not any(each.done() for each in endings):
-                    await asyncio.wait(endings, timeout=1, return_when="FIRST_COMPLETED")
+                while True:
+                    done, _ = await asyncio.wait(endings, timeout=1, return_when="FIRST_COMPLETED")
+                    if done:
+                        break
+                    # The leader may have changed, which a silent broker does not tell us.
+                    self._client.force_metadata_update()
                     for code, topic in self._client.write_errors.items():
                         self._wait.cause = f"{errors.for_code(code).__name__}: {topic}"
         finally:
@@ -126,9 +130,10 @@ class KafkaWriter:
                 "its cleanup.policy to delete. Rejects have no key"
             )
         if isinstance(error, errors.ProducerFenced):
-            # The broker fences a writer in the same way when it gives up on its transaction.
             if self._began and time.monotonic() - self._began > self.transaction_seconds:
-                return FencedError(f"a transaction took more than {self.transaction_seconds} s")
+                return TransactionTimeoutError(
+                    f"a transaction took more than {self.transaction_seconds} s"
+                )
             return FencedError("another worker has taken over")
         if isinstance(error, _HOPELESS):
             topics = ", ".join(self._client.write_errors.values())
