@@ -220,3 +220,72 @@ JOB = sj.Job("j", {"out": SOURCE})
 def test_a_wrong_word_or_type_is_a_job_error(call, message):
     with pytest.raises(sj.JobError, match=message):
         call()
+
+
+BIG, J, STRUCT = pl.col("i"), pl.col("j"), pl.col("o").struct
+PLAIN = [
+    {"i": 10, "j": 9, "v": 3, "z": "007", "o": {"x": 1, "y": 2}, "words": ["a", "b"], "ns": [1]},
+    {"i": 2**63 - 1, "j": 0, "v": None, "z": "7", "o": {"x": 3, "y": 4}, "words": [], "ns": []},
+]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        (BIG + J).cast(pl.String),
+        pl.format("{}", J + 1),
+        pl.when(J > 0).then(BIG + J).otherwise(pl.lit("none")),
+        pl.max_horizontal(BIG, J).cast(pl.String),
+        (pl.col("z") + pl.col("z")).str.len_chars(),
+        STRUCT.unnest(),
+        STRUCT.field("x", "y"),
+        (J * 2).name.keep(),
+        pl.col("z").hash() == pl.lit("7").hash(),
+        pl.col("z").repeat_by(1),
+        V.is_in([3, None], nulls_equal=True),
+        BIG + 0 - J,
+        (BIG.cast(pl.Int128) * 10**6).cast(pl.String),
+        pl.col("words").list.join(","),
+        pl.col("ns").list.sum(),
+    ],
+    ids=str,
+)
+def test_undeclared_values_give_what_polars_gives_of_typed_ones(expression):
+    expected = pl.DataFrame(PLAIN).select(expression)
+    assert sj.source("in").select(expression).collect(PLAIN).to_dicts() == expected.to_dicts()
+
+
+@pytest.mark.parametrize("together", [True, False])
+@pytest.mark.parametrize(
+    ("expression", "good", "result", "bad"),
+    [
+        (V.struct.field("a"), {"a": 2**63 - 1, "z": 1}, 2**63 - 1, {"a": 2, "z": 10**40}),
+        (V.struct.field("a") * 4, {"a": 1}, 4, {"a": 2**62}),
+        (V.list.len(), [1], 1, [2**63]),
+        (V.list.sum(), [1, 2], 3, [2**62, 2**62]),
+        (V.list.first(), [0.12345678901234567, 0.5], 0.12345678901234567, [LONG, 0.5]),
+        (V.cast(pl.Int32) * 1_000, 3, 3_000, 3_000_000),
+        (V.abs(), -1, 1, -(2**63)),
+    ],
+    ids=str,
+)
+async def test_a_value_that_would_change_costs_only_its_row(
+    expression, good, result, bad, together
+):
+    rows, reasons = await live(
+        sj.source("in").select(x=expression), [{"v": good}, {"v": bad}], together
+    )
+    assert rows == [{"x": result}]
+    assert len(reasons) == 1 and "whole number" in reasons[0]
+
+
+def test_several_columns_are_no_condition_and_may_not_look_at_other_rows():
+    with pytest.raises(sj.JobError, match="2 columns where one is wanted"):
+        sj.source("in").filter(pl.col("i", "j") > 0).collect(PLAIN)
+    with pytest.raises(sj.JobError, match="depends on other rows"):
+        sj.source("in").select(pl.col("i", "j").cum_sum())
+
+
+async def test_a_messages_timestamp_is_a_time():
+    stream = sj.source("in").select(year=pl.col("_timestamp").dt.year() > 2000)
+    assert await live(stream, [{"v": 1}]) == ([{"year": True}], [])

@@ -132,7 +132,8 @@ def text(column: pl.Series) -> pl.Series:
     if column.dtype == NUMBER:
         return number.texts(column)
     if column.dtype != JSON:
-        return text(to_json(column)) if column.dtype.is_nested() else column.cast(pl.String)
+        spelt = column.dtype.is_nested() or column.dtype == pl.Duration
+        return text(to_json(column)) if spelt else column.cast(pl.String)
     starts, data, present = parts(column)
     fill = partial(json_text.unquote, starts, data, present)
     return filled(len(column), int(starts[-1] - starts[0]), fill, as_text=True).alias(column.name)
@@ -271,7 +272,9 @@ def has_no_float(column: pl.Series) -> bool:
 def typed(column: pl.Series) -> pl.Series:
     """A JSON column in the one type that holds all its values, or unchanged if there is none."""
     if column.dtype == NUMBER and (column := number.narrowed(column)).dtype == NUMBER:
-        rounds = (number.wholes(column).cast(pl.Float64).abs() >= number.EXACT_FLOATS).any()
+        rounds = (
+            number.floats(column).cast(pl.Int128, strict=False) != number.wholes(column)
+        ).any()
         return to_json(column) if rounds else number.floats(column)
     if column.dtype != JSON:
         return column

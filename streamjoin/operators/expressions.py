@@ -6,6 +6,7 @@ and where that leaves values of several kinds, such as 21 and 21.5, each kind is
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ from streamjoin.plan.schema import Schema, Use
 _UNDECIDED = ("any", "choice", "numeric", "difference")
 # A result for some rows, or why they have none.
 _Outcome = tuple[Ints, pl.DataFrame | str]
+# Which attempt at reading the inputs Polars accepts, and the guards for it.
+_Reading = tuple[int, dict[str, pl.Expr]]
 
 
 class _Group(NamedTuple):
@@ -46,7 +49,7 @@ class Expression:
         self._names = list(dict.fromkeys(expression.meta.root_names()))
         self._selectors = [each for each in self.term.walk() if each.operation == "Selector"]
         self._programs: dict[tuple[object, ...], Program] = {}
-        self._attempts: dict[tuple[object, ...], int | str] = {}
+        self._readings: dict[tuple[object, ...], _Reading | str] = {}
         self._failures: int | None = 0
 
     def evaluate(self, rows: pl.DataFrame) -> tuple[pl.DataFrame, dict[str, Flags]]:
@@ -76,14 +79,26 @@ class Expression:
             )
             for some, outcome in self._outcomes(program, guards, _Group(given, members, inputs)):
                 for part, final in _unrounded(program, given, some, outcome):
-                    if isinstance(final, str):
+                    if isinstance(final, str) and len(part):
                         faults.setdefault(final, np.zeros(len(rows), np.bool_))[part] = True
-                    else:
+                    elif not isinstance(final, str):
                         results.append(final)
                         places.append(part)
         faults = {f"cannot evaluate: {self.term}: {why}": flags for why, flags in faults.items()}
         self._judge(faults, len(rows))
         return self._assembled(program, results, places, len(rows)), faults
+
+    def single(self, rows: pl.DataFrame) -> tuple[pl.Series, dict[str, Flags]]:
+        """As `evaluate`, where one value is wanted of each row."""
+        result, faults = self.evaluate(rows)
+        if result.width > 1:
+            raise JobError(
+                f"{self.term} gives {result.width} columns where one is wanted: join them, as with "
+                "pl.all_horizontal or pl.sum_horizontal"
+            )
+        return (
+            result if result.width else pl.DataFrame({"": [None] * len(rows)})
+        ).to_series(), faults
 
     def _program(self, given: Mapping[str, pl.Series]) -> Program:
         types = tuple((name, column.dtype) for name, column in given.items())
@@ -97,32 +112,23 @@ class Expression:
     ) -> Iterator[_Outcome]:
         given, members, inputs = group
         dtypes = [inputs.schema[alias] for alias in program.loose]
-        if not isinstance(
-            attempt := self._attempt(program, _Group(given, members[:0], inputs.clear())), str
-        ):
-            guards = guards | program.guards.conversions
-            guards |= program.guards.overflows if pl.Int64 in dtypes else {}
-            yield from _run(program, guards, _attempted(program, group, attempt), members)
-        elif attempt and pl.Null not in dtypes and len(members):
-            yield members, attempt
+        reading = self._reading(program, _Group(given, members[:0], inputs.clear()))
+        if not isinstance(reading, str):
+            attempt, own = reading
+            yield from _run(program, guards | own, _attempted(program, group, attempt), members)
+        elif reading and pl.Null not in dtypes and len(members):
+            yield members, reading
+        else:
+            # Rows without a value have no result, but are rejected if one could not be read.
+            for why, guard in guards.items():
+                with suppress(pl.exceptions.PolarsError):
+                    yield members[columns.flags(inputs.select(guard).to_series())], why
 
-    def _attempt(self, program: Program, empty: _Group) -> int | str:
-        """The first reading of these kinds that Polars accepts; or why not, if that is a fault."""
+    def _reading(self, program: Program, empty: _Group) -> _Reading | str:
         types = (program, *(empty.inputs.schema[alias] for alias in program.loose))
-        if types not in self._attempts:
-            refusals = []
-            for attempt in range(_ATTEMPTS):
-                try:
-                    _attempted(program, empty, attempt).select(program.expression)
-                except pl.exceptions.PolarsError as error:
-                    refusals.append(error)
-                else:
-                    break
-            # An object that lacks a field has no value there, as a row that lacks a column has.
-            lacks = refusals and isinstance(refusals[0], pl.exceptions.StructFieldNotFoundError)
-            failed = len(refusals) == _ATTEMPTS
-            self._attempts[types] = attempt if not failed else "" if lacks else _gist(refusals[0])
-        return self._attempts[types]
+        if types not in self._readings:
+            self._readings[types] = _first_reading(program, empty)
+        return self._readings[types]
 
     def _assembled(
         self, program: Program, results: list[pl.DataFrame], places: list[Ints], length: int
@@ -155,12 +161,29 @@ class Expression:
 _AS_PLANNED, _AS_LOCAL_TIMES, _AS_TEXT = range(_ATTEMPTS := 3)
 
 
+def _first_reading(program: Program, empty: _Group) -> _Reading | str:
+    """Or why Polars accepts none, if that is a fault."""
+    refusals = []
+    for attempt in range(_ATTEMPTS):
+        try:
+            (inputs := _attempted(program, empty, attempt)).select(program.expression)
+        except pl.exceptions.PolarsError as error:
+            refusals.append(error)
+        else:
+            return attempt, program.guards.of(inputs)
+    # An object that lacks a field has no value there, as a row that lacks a column has.
+    lacks = isinstance(refusals[0], pl.exceptions.StructFieldNotFoundError)
+    return "" if lacks else _gist(refusals[0])
+
+
 def _attempted(program: Program, group: _Group, attempt: int) -> pl.DataFrame:
     """Polars compares no local time with one that has a zone, and no number with text."""
     (given, members, inputs), changed = group, []
-    for alias in program.loose if attempt != _AS_PLANNED else ():
+    for alias in program.loose:
         column, (name, (use, _)) = inputs[alias], program.inputs[alias]
-        if attempt == _AS_LOCAL_TIMES and column.dtype == pl.Datetime:
+        if column.dtype == pl.List(pl.Null):
+            changed.append(column.cast(pl.List(pl.String if attempt == _AS_TEXT else pl.Int64)))
+        elif attempt == _AS_LOCAL_TIMES and column.dtype == pl.Datetime:
             changed.append(column.dt.replace_time_zone(None))
         elif attempt == _AS_TEXT and use in _UNDECIDED and not column.dtype.is_nested():
             text = columns.text(given[name][members])

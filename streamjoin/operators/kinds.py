@@ -27,6 +27,7 @@ TIME, SHAPES = len(columns.KINDS), len(columns.KINDS) + 1
 # As numbers, 007 and +49 would not come back as they were.
 _CODE = r"^(0\d|\+)"
 _TOO_LONG = "is a whole number of over 64 bits: declare it float or str"
+_INEXACT = "holds a whole number of over 64 bits, or a long one among floats: name its path"
 
 
 @dataclass(frozen=True)
@@ -122,9 +123,25 @@ def _own_kinds(
     if (kinds == BOOLEAN).any():
         by_kind[BOOLEAN] = column.bin.starts_with(b"t")
     if (nested := (kinds == OBJECT) | (kinds == ARRAY)).any():
+        faults[_INEXACT] = inexact = nested & _holds_inexact(column)
+        kinds[inexact], nested = NULL, nested & ~inexact
         by_kind[SHAPES] = column
         kinds[nested] = SHAPES + (_shapes(column.filter(nested)) if shapes else kinds[nested])
     return Values(by_kind, kinds if len(kinds) else None, faults)
+
+
+def _holds_inexact(column: pl.Series) -> Flags:
+    """Which JSON values have a whole number inside that no Polars type would keep as it is."""
+    found = columns.flags(column.cast(pl.String).str.contains(r"[:,\[]\s*-?\d{16}")).copy()
+    if found.any():
+        bare = column.filter(found).cast(pl.String).str.replace_all(r'"(?:[^"\\]|\\.)*"', "")
+        wholes = pl.element().filter(pl.element().str.contains(r"^-?\d+$"))
+        too_long = wholes.cast(pl.Int64, strict=False).is_null()
+        long, others = r"\s*-?\d{16,}\s*", r"[^\[\]{}]*"
+        among_floats = rf"\[({others},)?{long},{others}\.|\[{others}\.{others},{long}[,\]]"
+        numbers = bare.str.extract_all(r"[-+\d.eE]{19,}").list.eval(too_long)
+        found[found.copy()] = (numbers.list.any() | bare.str.contains(among_floats)).to_numpy()
+    return found
 
 
 def _shapes(column: pl.Series) -> Ints:

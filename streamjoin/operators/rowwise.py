@@ -22,8 +22,8 @@ class Condition(Expression):
 
     def verdicts(self, rows: pl.DataFrame) -> tuple[Flags, dict[str, Flags]]:
         """Which rows pass, and those on which it cannot be evaluated, by the reason."""
-        result, faults = self.evaluate(rows)
-        verdict = columns.typed(result.to_series())
+        result, faults = self.single(rows)
+        verdict = columns.typed(result)
         if verdict.dtype != pl.Boolean and verdict.null_count() < len(verdict):
             raise JobError(f"{self.term} is not a condition: it is neither true nor false")
         return columns.flags(verdict.cast(pl.Boolean, strict=False)), faults

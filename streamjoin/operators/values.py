@@ -41,8 +41,7 @@ class BatchValues:
             if isinstance(column, str):
                 found = json_rows.column(self._rows, column)
             else:
-                result, faults = self._expressions[identity(column)].evaluate(self._rows)
-                found = result.to_series()
+                found, faults = self._expressions[identity(column)].single(self._rows)
                 self.faults |= faults
             self._columns[identity(column)] = found
         return self._columns[identity(column)]

@@ -245,7 +245,7 @@ class Join(Node):
         return self.plan.origins(column)
 
     def wants_all(self, wanted: Demand) -> bool:
-        return wanted.rest or any(map(uses.has_selector, self.terms))
+        return wanted.rest or any(map(uses.selects, self.terms))
 
     def demand(self, port: int, wanted: Demand) -> Demand:
         where = [each for term in self.terms for each in uses.reads(term, self.schema, "bool")]

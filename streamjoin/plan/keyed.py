@@ -105,7 +105,7 @@ class Reduce(Windowed):
             yield from uses.reads(each, self.rows)
 
     def wants_all(self, wanted: Demand) -> bool:
-        return any(map(uses.has_selector, self.terms))
+        return any(map(uses.selects, self.terms))
 
     def check_nesting(self, timezone: str) -> None:
         if self.spec.rollup and isinstance(finer := self.inputs[0], Reduce):

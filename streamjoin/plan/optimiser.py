@@ -95,7 +95,7 @@ def _moved_up(plan: Plan, name: str) -> Plan:
     before, columns = node.inputs[0], node.terms[0].expression.meta.root_names()
     passes = not isinstance(before, Filter | Join) and before.filtered_through(0)
     unchanged = all(list(before.origins(each)) == [(0, each)] for each in columns)
-    if not (passes and unchanged and _private(plan, before)) or uses.has_selector(node.terms[0]):
+    if not (passes and unchanged and _private(plan, before)) or uses.selects(node.terms[0]):
         return plan
     early = replace(node, inputs=before.inputs)
     late = replace(before, inputs=(early,))
@@ -112,7 +112,7 @@ def _conditions(node: Node) -> Iterator[Term]:
         term = waiting.pop(0)
         if term.operation == "And":
             waiting += term.arguments
-        elif not uses.has_selector(term) and all(t.serialised is not None for t in term.walk()):
+        elif not uses.selects(term) and all(t.serialised is not None for t in term.walk()):
             yield term
 
 

@@ -43,11 +43,11 @@ class Program:
         needs = dict(typing.leaves(term, Need(use)))
         chosen = [name for each in uses.chosen(term) for name in typing.names(each)]
         carries = any(need.use == "carried" for need in needs.values())
-        renames = not selectors and terms.rewritten(term, lambda _, same: same) is not None
+        outputs = [term.name] if term.name and not selectors else []
+        renames = bool(outputs) and terms.rewritten(term, lambda _, same: same) is not None
         if carries and not (renames and untyped.issuperset(chosen) and _only_columns(term)):
             needs, carries = dict(typing.leaves(term, Need("any"))), False
         inputs, aliases = _inputs(typing, needs, renames=renames)
-        outputs = [] if selectors else [term.expression.meta.output_name()]
         rewriter = _Rewriter(typing, aliases)
         return Program(
             rewriter.rewritten(term).alias(outputs[0]) if renames else term.expression,
@@ -60,16 +60,37 @@ class Program:
             and use == "carried"
             and typing.varies(term),
             frozenset(uses.words(term)),
-            rewriter.guards(term, untyped) if renames else Guards({}, {}, {}),
+            rewriter.guards(term, untyped) if renames else Guards({}, [], {}),
         )
 
 
+class Overflow(NamedTuple):
+    """Arithmetic that wraps around if its values are whole: as it is, and done in floats."""
+
+    term: Term
+    result: pl.Expr
+    in_floats: pl.Expr
+    reached: pl.Expr
+
+
 class Guards(NamedTuple):
-    # True for a row that fails, by the reason. Only whole numbers can overflow.
+    # True for a row that fails, by the reason.
     conversions: dict[str, pl.Expr]
-    overflows: dict[str, pl.Expr]
+    overflows: list[Overflow]
     # By input: true for a row whose result depends on it.
     reached: dict[str, pl.Expr]
+
+    def of(self, inputs: pl.DataFrame) -> dict[str, pl.Expr]:
+        """Those that apply to inputs of these types."""
+        found = dict(self.conversions)
+        for term, result, in_floats, reached in self.overflows:
+            dtype = inputs.clear().select(result).dtypes[0]
+            if dtype.is_integer():
+                bits = int(str(dtype).lstrip("UInt"))
+                why = f"{term} is a whole number of over {bits} bits: multiply by 1.0 first"
+                wrapped = (in_floats - result.cast(pl.Float64)).abs() >= 2.0 ** (bits - 1)
+                found[why] = found.get(why, False) | (reached & wrapped)
+        return found
 
 
 class _Rewriter:
@@ -79,11 +100,11 @@ class _Rewriter:
         self._typing, self._aliases = typing, aliases
 
     def rewritten(self, term: Term, floats: Sequence[Term] = ()) -> pl.Expr:
+        wide = pl.List(pl.Float64) if term.operation.startswith("ListExpr") else pl.Float64
+
         def change(each: Term, serialised: Any) -> Any:
             made = self._changed(each, serialised)
-            return (
-                terms.filled(_X.cast(pl.Float64, strict=False), x=made) if each in floats else made
-            )
+            return terms.filled(_X.cast(wide, strict=False), x=made) if each in floats else made
 
         made = terms.rewritten(term, change)
         assert made is not None
@@ -105,12 +126,11 @@ class _Rewriter:
         wide = pl.Float64 if inner.is_float() else pl.Int128
         among = pl.col("y").cast(pl.List(wide) if listed == pl.List else wide)
         found = _X.cast(wide, strict=False).is_in(among, **term.detail)
-        return terms.filled(
-            found if inner.is_float() else found & (_X.floor() == _X), x=value, y=members
-        )
+        found = found if inner.is_float() else found & _X.floor().eq_missing(_X)
+        return terms.filled(found, x=value, y=members)
 
     def guards(self, whole: Term, untyped: Collection[str]) -> Guards:
-        guards = Guards({}, {}, {})
+        guards = Guards({}, [], {})
 
         def add(guard: dict[str, pl.Expr], name: str, condition: pl.Expr) -> None:
             guard[name] = guard[name] | condition if name in guard else condition
@@ -124,16 +144,10 @@ class _Rewriter:
                     self.rewritten(term.arguments[0]).is_not_null() & self.rewritten(term).is_null()
                 )
                 add(guards.conversions, f"a value cannot be converted by {term}", reached & lost)
-            elif term.operation in uses.GROWING and self._is_whole(term, untyped):
-                why = f"{term} is a whole number of over 64 bits: multiply by 1.0 first"
-                size = self.rewritten(term, floats=term.arguments).abs()
-                add(guards.overflows, why, reached & (size >= 2.0**63))
+            elif term.operation in uses.WRAPPING and any(name in untyped for name in roots):
+                in_floats = self.rewritten(term, floats=term.arguments)
+                guards.overflows.append(Overflow(term, self.rewritten(term), in_floats, reached))
         return guards
-
-    def _is_whole(self, term: Term, untyped: Collection[str]) -> bool:
-        """Whether it may be an integer that comes of undeclared ones."""
-        undeclared = any(name in untyped for name in term.expression.meta.root_names())
-        return undeclared and (self._typing.dtype(term) or pl.Int64()).is_integer()
 
     def _reached(self, term: Term, reached: pl.Expr) -> Iterator[tuple[Term, pl.Expr]]:
         """Each term, and the rows for which it counts: a branch only for those that take it."""

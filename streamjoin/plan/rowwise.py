@@ -30,7 +30,7 @@ class Filter(Node):
         return uses.reads(self.terms[0], self.inputs[0].schema, "bool")
 
     def wants_all(self, wanted: Demand) -> bool:
-        return wanted.rest or uses.has_selector(self.terms[0])
+        return wanted.rest or uses.selects(self.terms[0])
 
     def filtered_through(self, port: int) -> bool:
         return True
@@ -104,12 +104,11 @@ class WithColumns(Node):
     @cached_property
     def made(self) -> Mapping[str, Term]:
         """The columns that it makes, but for those of selectors, which only the rows tell."""
-        named = (each for each in self.terms if not uses.has_selector(each))
-        return {each.expression.meta.output_name(): each for each in named}
+        return {each.name: each for each in self.terms if each.name and not uses.selects(each)}
 
     @property
     def selects(self) -> bool:
-        return any(map(uses.has_selector, self.terms))
+        return any(map(uses.selects, self.terms))
 
     @property
     def changes_key(self) -> bool:

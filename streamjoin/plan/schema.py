@@ -56,7 +56,9 @@ class Schema:
     epoch_unit: str | None = None
 
     def __getitem__(self, name: str) -> Field:
-        return self.fields.get(name, Field())
+        return self.fields.get(
+            name, Field(time=TimeSpelling("ms") if name == "_timestamp" else None)
+        )
 
     def keyed(self, key: Collection[str]) -> "Schema":
         fields = {name: replace(self[name], is_key=name in key) for name in (*self.fields, *key)}

@@ -57,6 +57,14 @@ class Term:
     # None if it cannot be made anew from JSON, as with a function of the user's.
     serialised: Any = None
 
+    @property
+    def name(self) -> str | None:
+        """Of the column that it makes. None where there may be several, as of `struct.unnest()`."""
+        meta = self.expression.meta
+        if self.operation == "KeepName":
+            return next(iter(meta.root_names()), None)
+        return meta.output_name(raise_if_undetermined=False)
+
     def walk(self) -> Iterator["Term"]:
         yield self
         for each in self.arguments:
@@ -215,8 +223,12 @@ def check(expression: object) -> pl.Expr:
     """Refuse what looks at other rows, since its result would depend on where a batch ends."""
     if not isinstance(expression, pl.Expr):
         raise JobError(f'{expression!r} is not a Polars expression such as pl.col("value") > 0')
-    meta = expression.meta
-    # Polars cannot say this of selectors and Python functions, which pass.
+    column = filled(pl.col("any"))
+    plain = rewritten(
+        parse(expression), lambda t, own: column if t.operation == "Selector" else own
+    )
+    meta = (expression if plain is None else plain).meta
+    # Polars cannot say this of Python functions, which pass.
     with suppress(pl.exceptions.PolarsError):
         if not (meta.is_row_separable() and (meta.is_length_preserving() or not meta.root_names())):
             raise JobError(

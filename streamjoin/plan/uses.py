@@ -22,16 +22,18 @@ _LOGIC = {"And", "Or", "Xor", "Boolean.Not", "Boolean.AllHorizontal", "Boolean.A
 # These give one of their arguments as it is.
 _CHOICES = {"Ternary", "FillNull", "Coalesce", "MinHorizontal", "MaxHorizontal", "Clip", "Replace"}
 # These may pass the limit of 64 bits, where Polars wraps around.
-GROWING = {"Plus", "Minus", "Multiply", "Pow.Generic", "SumHorizontal"}
+_GROWING = {"Plus", "Minus", "Multiply", "Pow.Generic", "SumHorizontal", "Abs", "Negate"}
+WRAPPING = {*_GROWING, "ListExpr.Sum"}
 _ARITHMETIC = {
-    *GROWING,
-    *("FloorDivide", "Modulus", "Abs", "Negate", "Sign", "Round", "RoundSF", "Floor", "Ceil"),
+    *_GROWING,
+    *("FloorDivide", "Modulus", "Sign", "Round", "RoundSF", "Floor", "Ceil"),
     *("Boolean.IsNan", "Boolean.IsNotNan", "Boolean.IsFinite", "Boolean.IsInfinite"),
     *("TemporalExpr.Duration", "TemporalExpr.DatetimeFunction"),
 }
 _FRACTIONAL = {"TrueDivide", "Pow.Sqrt", "Pow.Cbrt", "Log", "Log1p", "Exp", "MeanHorizontal"}
+_STRUCTURAL = {"Function", "ListExpr", "StructExpr", "StructEval", "AsStruct", "Hash", "RepeatBy"}
 _CAST_FROM: Mapping[str | None, Use] = {
-    **dict.fromkeys(["String", "Categorical", "Enum"], "str"),
+    **dict.fromkeys(["String", "Categorical", "Enum", "Binary"], "str"),
     **dict.fromkeys(["Datetime", "Date"], "difference"),
 }
 _STANDS_FOR: Mapping[Use, pl.DataType] = {
@@ -128,8 +130,7 @@ class Typing:
             return [_meeting(self._known(term.arguments[1:2]), "any"), *[Need("any")] * count]
         if operation == "Eval":
             return [Need("any")]
-        structural = family in ("Function", "ListExpr", "StructExpr", "StructEval", "AsStruct")
-        return [Need("any" if structural else "numeric")] * count
+        return [Need("any" if family in _STRUCTURAL else "choice")] * count
 
     def _known(self, terms: Sequence[Term]) -> list[pl.DataType]:
         found = filter(None, map(self.dtype, terms))
@@ -158,9 +159,11 @@ class Typing:
                 return Need("float" if fractional or len(known) < len(among) - 1 else "number")
             if operation == "Replace" and any(each.is_numeric() for each in known):
                 return Need("float" if fractional else "choice")
-            if need.use in _STANDS_FOR:
+            compares = operation.endswith("Horizontal") and all(each.is_numeric() for each in known)
+            # That its result is wanted as text does not make 9 more than 10.
+            if need.use in _STANDS_FOR and not (compares and need.use == "str"):
                 return need
-            if operation.endswith("Horizontal") and all(each.is_numeric() for each in known):
+            if compares:
                 return Need("numeric")
             if known and all(each.is_numeric() for each in known):
                 return Need("choice")
@@ -168,12 +171,12 @@ class Typing:
         if operation in ("Plus", "Minus"):
             if any(each.is_temporal() for each in known) or need.use == "time":
                 return Need("time", next((each for each in known if each == pl.Datetime), None))
-            if operation == "Plus" and (pl.String in known or need.use == "str"):
+            if operation == "Plus" and pl.String in known:
                 return Need("str")
             if not known and (operation == "Minus" or need.use not in NUMBERS):
                 return Need("difference" if operation == "Minus" else "numeric")
         inverts = operation == "Pow.Generic" and str(among[1]).startswith("-")
-        return Need("real" if inverts or (fractional and operation in GROWING) else "number")
+        return Need("real" if inverts or (fractional and operation in _GROWING) else "number")
 
 
 def _operands(term: Term) -> Sequence[Term]:
@@ -230,8 +233,9 @@ def field_of(term: Term, schema: Schema) -> Field:
     if name := copied(term):
         return schema[name]
     typing = Typing(schema)
-    return Field(None if has_selector(term) or typing.varies(term) else typing.dtype(term))
+    return Field(None if selects(term) or typing.varies(term) else typing.dtype(term))
 
 
-def has_selector(term: Term) -> bool:
-    return any(each.operation == "Selector" for each in term.walk())
+def selects(term: Term) -> bool:
+    """Whether only the rows tell which columns it reads or makes."""
+    return term.name is None or any(each.operation == "Selector" for each in term.walk())
