@@ -75,12 +75,12 @@ def restored(old, new):
     return new
 
 
-def drive(job, inputs, seed, restores=0.3, rejects=None):
+def drive(job, inputs, seed, restores=0.3, rejects=None, largest=None):
     """Each output's rows. The watermark is as high as it can be with no row late."""
     plan = optimise(job.plan, resumes=False)
     rng, budget = random.Random(seed), budget_for(seed)
     graph = Graph(plan, budget, bounded=True)
-    disorder, largest = rng.choice([0, 3_000, 10**12]), rng.choice([1, 5, 30, 1_000])
+    disorder, usual = rng.choice([0, 3_000, 10**12]), rng.choice([1, 5, 30, 1_000])
     nodes = [node for node in graph.names if node.source]
     queues = {
         node: sorted(
@@ -105,7 +105,7 @@ def drive(job, inputs, seed, restores=0.3, rejects=None):
             collect(graph.push(node, batch_of(plan, node, queue[:1]).slice(0, 0)))
     watermark = START
     while waiting := [node for node in nodes if queues[node]]:
-        node, size = rng.choice(waiting), rng.randint(1, largest)
+        node, size = rng.choice(waiting), rng.randint(1, largest or usual)
         collect(graph.push(node, batch_of(plan, node, queues[node][:size])))
         del queues[node][:size]
         if rng.random() < 0.8:

@@ -214,3 +214,29 @@ def test_the_squirrel_data():
 def test_the_norris_data(tmp_path):
     rows, _ = read(public_data("norris.csv"), tmp_path)
     assert (len(rows), rows[1]) == (36, {"y": 338.8, "x": 337.4})
+
+
+@pytest.mark.parametrize(
+    ("layout", "text", "expected"),
+    [
+        ("%Y %j %H%M", "2026 32 105", "2026-02-01T01:05"),
+        ("%Y %j %H%M", "2026 32 5", "2026-02-01T00:05"),
+        ("%H%M%S %d.%m.%Y", "10203 1.2.2026", "2026-02-01T01:02"),
+        ("%Y%m%dT%H%M", "20260201T1005", "2026-02-01T10:05"),
+    ],
+)
+def test_fields_that_run_together_are_read_by_their_widths(layout, text, expected):
+    minutes = sj.source("in", time="t", time_format=layout).reduce("1m", n=sj.count())
+    assert minutes.collect([{"t": text}])["window_start"].item().startswith(expected)
+
+
+def test_a_date_that_lacks_a_digit_is_not_guessed():
+    job = sj.Job("j", {"out": sj.source("days", time="t", time_format="%Y%m%d")})
+    results = job.collect(days=[{"t": "20261101"}, {"t": "2026111"}])
+    assert (len(results["out"]), len(results.rejects)) == (1, 1)
+
+
+def test_a_second_header_that_moves_the_columns_is_never_read_as_the_first(tmp_path):
+    path = write(tmp_path / "two.csv", "room,v,n\nlab,1,2\n\nv,room,n\n2,hall,3\n")
+    with pytest.raises(sj.JobError, match="line 4, is another header"):
+        sj.source("in", key="room").select("v").collect(path)

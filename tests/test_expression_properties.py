@@ -99,10 +99,12 @@ def test_on_typed_columns_an_expression_gives_what_polars_gives(seed):
         assert_frame_equal(source.filter(condition).select(**made).collect(given), expected)
 
 
-def outcomes(stream, rows, seed):
+def outcomes(stream, rows, seed, largest=1_000):
     """By each row's time: its result as JSON, or that it was rejected."""
     job = sj.Job("j", {"out": stream})
-    found = drive(job, {"in": rows}, seed, restores=0, rejects=(rejects := []))["out"]
+    found = drive(job, {"in": rows}, seed, restores=0, rejects=(rejects := []), largest=largest)[
+        "out"
+    ]
     assert len(found) + len(rejects) == len(rows)
     return {row["ts"]: json.dumps(row) for row in found}
 
@@ -117,10 +119,7 @@ def test_on_undeclared_columns_a_result_is_the_same_in_any_batch(seed):
         # The second step reads what the first made, whose type must not depend on the batch either.
         first = sj.source("in", time="ts").with_columns(expression(rng, kind, 2).alias(kind + "1"))
         stream = first.select("ts", x=expression(rng, rng.choice([kind, "b"]), 2), y=kind + "1")
-        alone = {}
-        for row in rows:
-            alone |= outcomes(stream, [row], seed)
-        assert outcomes(stream, rows, seed) == alone
+        assert outcomes(stream, rows, seed) == outcomes(stream, rows, seed, largest=1)
 
 
 @pytest.mark.parametrize("seed", range(8))

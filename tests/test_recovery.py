@@ -107,7 +107,7 @@ async def test_input_that_retention_removed_stops_the_job(read):
 async def test_an_exception_in_a_function_names_the_row_and_loses_nothing(step):
     def job(poison):
         def check(given):
-            if poison in (given["v"] if step == "map_batches" else [given["v"]]):
+            if poison in (given["v"].to_list() if step == "map_batches" else [given["v"]]):
                 raise ValueError("too hot")
             return given
 

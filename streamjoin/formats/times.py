@@ -21,6 +21,7 @@ from streamjoin.windows.durations import EARLIEST, END, LATEST, UNITS
 Unit = Literal["s", "ms", "us", "ns"]
 EPOCH_UNITS: tuple[str, ...] = get_args(Unit)
 
+_SAMPLE = pl.Series([datetime(2026, 11, 23, 15, 45, tzinfo=UTC)])
 _CLOCK_CHANGE, _UNFIT = -5, -6
 _REASONS = {
     time_scan.UNREADABLE: "bad time: {name} is not ISO 8601 or an epoch; give --time-format",
@@ -96,9 +97,26 @@ def _extended(texts: pl.Series) -> pl.Series:
 def _parsed(texts: pl.Series, layout: str) -> pl.Series:
     # Polars reads Python's `.%f` as a count of nanoseconds, and refuses hours without minutes.
     texts, layout = texts.str.strip_chars(), layout.replace(".%f", "%.f")
+    for run in re.finditer("(?:%[YymdjHIMS]){2,}", layout):
+        texts = _at_full_width(texts, layout[: run.start()], run[0])
     if re.search("%-?[HIkl]", layout) and not re.search("%-?M", layout):
         texts, layout = texts + " 00", layout + " %M"
     return texts.str.to_datetime(layout, time_unit="us", strict=False, cache=False)
+
+
+def _at_full_width(texts: pl.Series, before: str, run: str) -> pl.Series:
+    """Fields with nothing between them are told apart only by their widths.
+
+    A clock that was kept as a number has lost its leading zeros: as `%H%M`, 105 is 01:05. A date
+    that is too short may have lost any, and becomes null.
+    """
+    earlier = len(re.findall(r"\d+", _SAMPLE.dt.to_string(before).item())) if before else 0
+    width = len(_SAMPLE.dt.to_string(run).item())
+    parts = texts.str.extract_groups(rf"^((?:\D*\d+\D){{{earlier}}}\D*)(\d+)(.*)$").struct.unnest()
+    head, digits, tail = parts.get_columns()
+    digits = digits.str.zfill(width) if run.startswith(("%H", "%I")) else digits
+    short = (digits.str.len_bytes() < width).fill_null(False)
+    return (head + digits.set(short, None) + tail).alias(texts.name)
 
 
 def check(unit: str | None, layout: str | None) -> None:
@@ -109,11 +127,10 @@ def check(unit: str | None, layout: str | None) -> None:
     if "%Z" in layout:
         raise JobError("a zone's name (%Z) is ambiguous: spell it out, and give --timezone")
     try:
-        sample = pl.Series([datetime(2026, 11, 23, 15, 45, tzinfo=UTC)])
-        back = _parsed(sample.dt.to_string(layout.replace(".%f", "%.f")), layout).item()
+        back = _parsed(_SAMPLE.dt.to_string(layout.replace(".%f", "%.f")), layout).item()
     except pl.exceptions.PolarsError:
         back = None
-    if back is None or back.date() != sample.item().date():
+    if back is None or back.date() != _SAMPLE.item().date():
         raise JobError(f"{layout!r} is no time format with a whole date, as '%d/%m/%Y %H:%M' is")
 
 

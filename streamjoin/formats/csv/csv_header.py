@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import dropwhile, islice
+from operator import not_
 
 from streamjoin.errors import JobError
 from streamjoin.formats.json.json_scan import MOST_COLUMNS
@@ -67,6 +68,16 @@ def _has_row_numbers(width: int, rows: Iterator[tuple[list[str], int]]) -> bool:
     longer = [cells for cells in sample if len(cells) == width + 1]
     numbers = {cells[0] for cells in longer if re.fullmatch(r"\d{1,9}", cells[0])}
     return 2 * len(numbers) > len(sample) and any(cells[-1] for cells in longer)
+
+
+def is_another(header: Header, record: bytes) -> bool:
+    """Whether it names mostly the header's columns, and puts some of them in other places."""
+    cells, _ = next(_rows([record.decode(errors="replace")], 0, header.separator), ([], 0))
+    own = list(dropwhile(not_, header.cells))
+    cells = list(dropwhile(not_, cells))
+    shared = set(filter(None, cells)) & set(own)
+    moved = any(cells.index(name) != own.index(name) for name in shared)
+    return moved and 2 * len(shared) > len(cells)
 
 
 def names(header: Header, label: str, reading: Reading, known: Mapping[str, str]) -> list[str]:

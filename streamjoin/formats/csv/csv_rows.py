@@ -146,6 +146,13 @@ class CsvFile:
         for spelling in (header, codecs.BOM_UTF8 + header, header.rstrip(b"\r\n")):
             if (again := records == pl.Series([spelling])).any():
                 faults[again.to_numpy()] = csv_scan.BLANK
+        longest = max(self._census.reading.needed or self._header.cells, key=len).encode()
+        for row in np.flatnonzero(columns.flags(records.bin.contains(longest)) & (faults <= 0)):
+            if csv_header.is_another(self._header, records[int(row)]):
+                raise JobError(
+                    f"{self._label}, line {lines[row]}, is another header, with its columns in "
+                    "other places: cut the file in two there, and give both with a pattern"
+                )
         try:
             records.cast(pl.String)
         except pl.exceptions.ComputeError:
