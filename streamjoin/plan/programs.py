@@ -48,7 +48,7 @@ class Program:
         if carries and not (renames and untyped.issuperset(chosen) and _only_columns(term)):
             needs, carries = dict(typing.leaves(term, Need("any"))), False
         inputs, aliases = _inputs(typing, needs, renames=renames)
-        rewriter = _Rewriter(typing, aliases)
+        rewriter = _Rewriter(typing, aliases, needs)
         return Program(
             rewriter.rewritten(term).alias(outputs[0]) if renames else term.expression,
             outputs,
@@ -96,8 +96,10 @@ class Guards(NamedTuple):
 class _Rewriter:
     """Polars fails a whole batch for one bad value, or wraps it around. Guards find those rows."""
 
-    def __init__(self, typing: Typing, aliases: Mapping[Term, str]) -> None:
-        self._typing, self._aliases = typing, aliases
+    def __init__(
+        self, typing: Typing, aliases: Mapping[Term, str], needs: Mapping[Term, Need]
+    ) -> None:
+        self._typing, self._aliases, self._needs = typing, aliases, needs
 
     def rewritten(self, term: Term, floats: Sequence[Term] = ()) -> pl.Expr:
         wide = pl.List(pl.Float64) if term.operation.startswith("ListExpr") else pl.Float64
@@ -149,6 +151,12 @@ class _Rewriter:
                 guards.overflows.append(Overflow(term, self.rewritten(term), in_floats, reached))
         return guards
 
+    def _is_condition(self, term: Term) -> bool:
+        """The same whether or not the source has already converted its columns."""
+        read_as = {self._needs[each].use for each in term.walk() if each in self._needs}
+        dtype = self._typing.dtype(term)
+        return dtype == pl.Boolean if dtype else read_as == {"bool"}
+
     def _reached(self, term: Term, reached: pl.Expr) -> Iterator[tuple[Term, pl.Expr]]:
         """Each term, and the rows for which it counts: a branch only for those that take it."""
         yield term, reached
@@ -156,9 +164,7 @@ class _Rewriter:
         if term.operation == "Ternary":
             taken = self.rewritten(term.arguments[2]).fill_null(False)
             conditions[:2] = reached & taken, reached & ~taken
-        elif (
-            term.operation in ("And", "Or") and self._typing.dtype(term.arguments[0]) == pl.Boolean
-        ):
+        elif term.operation in ("And", "Or") and self._is_condition(term.arguments[0]):
             conditions[1] &= self.rewritten(term.arguments[0]).ne_missing(term.operation == "Or")
         for argument, condition in zip(term.arguments, conditions, strict=False):
             yield from self._reached(argument, condition)
