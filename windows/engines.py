@@ -1,6 +1,7 @@
 """The two ways to close windows: on a grid of times, or by counting rows taken in order.
 
-Keys are small whole numbers. Saved state is tables whose `key` column holds those numbers.
+Keys are small whole numbers. Saved state is tables whose `key` column holds those numbers. Loading
+adds to what is held: any panes, and the queues of keys that have none.
 """
 
 import math
@@ -11,7 +12,7 @@ from typing import Protocol
 import numpy as np
 import polars as pl
 
-from streamjoin.kernels.arrays import Floats, Ints, grown
+from streamjoin.kernels.arrays import Flags, Floats, Ints, grown
 from streamjoin.windows import kernels as k
 from streamjoin.windows.durations import END, START
 from streamjoin.windows.grids import Grid
@@ -57,10 +58,6 @@ def array_of(column: pl.Series) -> Floats:
 
 def array_column(name: str, slots: Floats) -> pl.Series:
     return pl.Series(name, slots.reshape(-1)).reshape((len(slots), slots.shape[1]))
-
-
-def states_of(table: pl.DataFrame) -> Floats:
-    return np.array(array_of(table["state"]), np.float64, order="C")
 
 
 class _Queued:
@@ -118,19 +115,17 @@ class _Queued:
             | {"rows": keys[key, k.ROWS], "seen": keys[key, k.SEEN]}
         ).with_columns(array_column("state", self.queues.states[item]))
 
-    def restore(self, saved: pl.DataFrame) -> None:
-        fields = _ints(saved, "key", "front", "stamp", "time", "position")
-        self.reserve(fields[0])
-        k.load_items(self.current(), fields, states_of(saved))
-        self.queues.keys[fields[0], k.ROWS] = saved["rows"].to_numpy()
-        self.queues.keys[fields[0], k.SEEN] = saved["seen"].to_numpy()
+    def load(self, saved: pl.DataFrame, keys: Ints, states: Floats) -> None:
+        self.reserve(keys)
+        fields = np.vstack([keys, _ints(saved, "front", "stamp", "time", "position")])
+        k.load_items(self.current(), fields, states)
+        self.queues.keys[keys, k.ROWS] = saved["rows"].to_numpy()
+        self.queues.keys[keys, k.SEEN] = saved["seen"].to_numpy()
 
 
 class GridWindows:
     """Rows merge into panes as they come, in any order. A pane is sealed when its first window
     closes, and then waits in its key's queue until its last one has."""
-
-    TABLES = ("panes", "queues")
 
     def __init__(self, grid: Grid, merging: Merging, watermark: int) -> None:
         self.grid = grid
@@ -220,19 +215,18 @@ class GridWindows:
         panes = panes.with_columns(array_column("state", self._states[: self._count].copy()))
         return {"panes": panes, "queues": self._queued.save()}
 
-    def restore(self, saved: dict[str, pl.DataFrame]) -> None:
-        keys, first, last = _ints(saved["panes"], "key", "first", "last")
-        self.add(keys, first, last, states_of(saved["panes"]))
-        self._queued.restore(saved["queues"])
-        keys, last = _ints(saved["queues"], "key", "stamp")
-        self._live = np.flatnonzero(np.bincount(keys))
-        self._latest = int(last.max(initial=self._latest))
+    def load(self, name: str, saved: pl.DataFrame, keys: Ints, states: Floats) -> None:
+        if name == "panes":
+            first, last = _ints(saved, "first", "last")
+            self.add(keys, first, last, states)
+            return
+        self._queued.load(saved, keys, states)
+        self._live = np.flatnonzero(np.bincount(np.concatenate([self._live, keys])))
+        self._latest = int(saved["stamp"].to_numpy().max(initial=self._latest))
 
 
 class CountedWindows:
     """Tuple windows, sessions, a window for each row, and totals since the start."""
-
-    TABLES = ("counted",)
 
     def __init__(self, window: Window, merging: Merging) -> None:
         self._queued = _Queued(merging, len(k.ITEM_FIELDS))
@@ -254,7 +248,7 @@ class CountedWindows:
 
     def advance(self, watermark: int) -> Iterator[Closed]:
         """Close the keys that have been silent for too long; at the end of input, all."""
-        horizon = END if watermark == END else max(watermark - self.rule.silence, START)
+        horizon = self.horizon(watermark)
         if self._oldest >= horizon:
             return
         held, seen = self._held()
@@ -264,6 +258,12 @@ class CountedWindows:
         for at in range(0, len(closing), RESULTS_AT_ONCE):
             some = closing[at : at + RESULTS_AT_ONCE]
             yield self._slide(_NOTHING, _NOTHING, np.empty((0, self._queued.width)), some)[1]
+
+    def horizon(self, watermark: int) -> int:
+        """A key whose last row is before this has been silent for too long."""
+        if watermark == END or self.rule.silence == END:
+            return END if watermark == END else START
+        return max(watermark - self.rule.silence, START)
 
     def _slide(self, keys: Ints, times: Ints, states: Floats, closing: Ints) -> tuple[Ints, Closed]:
         positions = np.empty(len(keys), np.int64)
@@ -291,8 +291,14 @@ class CountedWindows:
         if self.rule.slide == 1:
             return _NOTHING
         held, seen = self._held()
-        rows = self._queued.queues.keys[held, k.ROWS]
-        return seen[rows % self.rule.slide > 0] if self.rule.slide else seen
+        return seen[self.is_unfinished(self._queued.queues.keys[held, k.ROWS])]
+
+    def is_unfinished(self, rows: Ints) -> Flags:
+        """Of keys that have had so many rows."""
+        return rows % self.rule.slide > 0 if self.rule.slide else np.ones(len(rows), np.bool_)
+
+    def last_seen(self, keys: Ints) -> Ints:
+        return np.asarray(self._queued.queues.keys[keys, k.SEEN])
 
     def first_needed(self, keys: Ints) -> Ints:
         """For each key, the position of the earliest row that a later window may cover."""
@@ -305,6 +311,6 @@ class CountedWindows:
     def save(self) -> dict[str, pl.DataFrame]:
         return {"counted": self._queued.save()}
 
-    def restore(self, saved: dict[str, pl.DataFrame]) -> None:
-        self._queued.restore(saved["counted"])
-        self._oldest = int(self._held()[1].min(initial=END))
+    def load(self, name: str, saved: pl.DataFrame, keys: Ints, states: Floats) -> None:
+        self._queued.load(saved, keys, states)
+        self._oldest = int(saved["seen"].to_numpy().min(initial=self._oldest))

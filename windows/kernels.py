@@ -13,6 +13,7 @@ from streamjoin.kernels.compiling import inlined, kernel
 
 ADD, SUM, LEAST, MOMENTS, LOWEST = range(5)
 # A pair that begins with this goes on with a pointer to a text: negative if the greatest wins.
+# With the pointer 0 it is unknown, and so is all that it merges with.
 TEXT = -np.inf
 
 
@@ -80,6 +81,8 @@ def merge(rules: Rules, into: Floats, i: int, other: Floats, j: int) -> None:
 def _rest_is_less(rules: Rules, a: Floats, b: Floats, at: int, width: int) -> bool:
     """Of two tuples that begin alike."""
     if a[at] == TEXT and a[at + 1] != b[at + 1]:
+        if not (a[at + 1] and b[at + 1]):
+            return not a[at + 1]
         less = _text_is_less(rules, int(abs(a[at + 1])), int(abs(b[at + 1])))
         return bool(less == (a[at + 1] > 0))
     slot = at + 1

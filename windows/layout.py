@@ -9,14 +9,17 @@ A state is a row of floats. An exact number is a pair of them: its nearest float
     first, last      the row's rank, and a pointer to its value
     arg_min, arg_max a pair, a rank and a pointer; min and max of a time column have no rank
     moments, pairs   a count, the means and the co-moments
+    kept rows        a zero, so that these too can be unknown
 
 A rank is the row's time and order, in halves of 32 bits. The least tuple wins a merge, so what
-seeks the greatest is negated, and infinity stands for no value.
+seeks the greatest is negated, and infinity stands for no value. A part that is unknown, because
+rows came before it was added to the job, has NaN for its count or else wins every merge.
 """
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
 
 import numpy as np
 
@@ -39,14 +42,19 @@ def _identity(part: Part) -> tuple[object, ...]:
 
 class Layout:
     def __init__(
-        self, parts: Iterable[Part], order_width: int, *, ranked: bool, times: Collection[str] = ()
+        self,
+        parts: Iterable[Part],
+        order_width: int,
+        *,
+        ranked: bool,
+        times: Collection[str] = (),
+        spell: Callable[[Column], str] = label,
     ) -> None:
         """Rows are ordered by time, then by `order_width` numbers. If `ranked`, so are results."""
         unique = {_identity(part): part for part in [*parts, *[LATEST_ROW] * ranked]}
         self.order_width, self.ranked, self._times = order_width, ranked, times
         self.kept = [part for part in unique.values() if part.keeps_rows]
-        self.merged = [part for part in unique.values() if not part.keeps_rows]
-        self._names = dict(zip(unique, _names(unique.values()), strict=True))
+        self.merged, self._spell = list(unique.values()), spell
         self._slots: dict[tuple[object, ...], slice] = {}
         ops, at = [], 0
         for part in self.merged:
@@ -80,6 +88,31 @@ class Layout:
             return self.is_time(part.columns[0])
         return part.picks_row and part is not LATEST_ROW
 
+    @cached_property
+    def _names(self) -> dict[tuple[object, ...], str]:
+        """Such as `top[3](value)`. Parts that are spelt alike are numbered."""
+        names, seen = {}, Counter[str]()
+        for part in self.merged:
+            details = [str(part.size)] * (part.size > 1) + [", ".join(c) for c in part.categories]
+            details += ["time"] * (self.carries(part) and not part.picks_row)
+            name = part.kind + "".join(f"[{each}]" for each in details)
+            name += f"({', '.join(map(self._spell, part.columns))})"
+            seen[name] += 1
+            names[_identity(part)] = name if seen[name] == 1 else f"{name} {seen[name]}"
+        return names
+
+    def value_name(self, part: Part) -> str:
+        """Of the column of the values that it carries."""
+        return f"{self.name(part)} value"
+
+    def text_name(self, part: Part) -> str:
+        """Of the column of the texts that it compares."""
+        return f"{self.name(part)} text"
+
+    @cached_property
+    def value_names(self) -> list[str]:
+        return [name(part) for part in self.merged for name in (self.value_name, self.text_name)]
+
     def name(self, part: Part) -> str:
         return self._names[_identity(part)]
 
@@ -98,15 +131,3 @@ class Layout:
 def write_ranks(slots: Floats, time: Ints, order: Ints, sign: int) -> None:
     for i, rank in enumerate([time, *order.T]):
         slots[:, 2 * i], slots[:, 2 * i + 1] = sign * (rank >> 32), sign * (rank & 0xFFFFFFFF)
-
-
-def _names(parts: Iterable[Part]) -> list[str]:
-    """Such as `top[3](value)`. Parts that differ only in their expressions are numbered."""
-    names, seen = [], Counter[str]()
-    for part in parts:
-        details = [str(part.size)] * (part.size > 1) + [", ".join(c) for c in part.categories]
-        name = part.kind + "".join(f"[{each}]" for each in details)
-        name += f"({', '.join(map(label, part.columns))})"
-        seen[name] += 1
-        names.append(name if seen[name] == 1 else f"{name} {seen[name]}")
-    return names

@@ -118,6 +118,13 @@ def take(rows: pl.DataFrame, which: pl.Series) -> pl.DataFrame:
     return frame((column[which] for column in rows), len(which))
 
 
+def without(column: pl.Series, rows: Flags) -> pl.Series:
+    """Null in the flagged rows, whatever its type."""
+    if not rows.any():
+        return column
+    return column.gather(pl.Series(np.arange(len(rows))).set(pl.Series(rows), None))
+
+
 def rechunked(rows: pl.DataFrame) -> pl.DataFrame:
     return frame((column.rechunk() for column in rows), len(rows))
 

@@ -45,6 +45,8 @@ class Setup:
     rolled_up: bool = False
     # Whether the input will end.
     bounded: bool = False
+    # For a step that was added to a stored job: the latest event time that it may have missed.
+    since: int = START
     state: StateStore = field(default_factory=StateStore)
 
 

@@ -75,11 +75,14 @@ class Waiting:
             self.cold.append(rows.with_columns(rows[FORM].cast(pl.Categorical)))
             self._heap, self.rows = [], 0
 
-    def save(self) -> pl.DataFrame:
-        if not self._heap:
-            return pl.DataFrame(schema={KEY: pl.String})
+    def held(self) -> Batch | None:
+        """The rows that are in memory."""
         as_they_came = sorted(self._heap, key=lambda entry: entry[1])
-        return Batch.concat([batch for _, _, batch in as_they_came]).to_table()
+        return Batch.concat([batch for _, _, batch in as_they_came]) if self._heap else None
+
+    def save(self) -> pl.DataFrame:
+        held = self.held()
+        return held.to_table() if held else pl.DataFrame(schema={KEY: pl.String})
 
     def restore(self, table: pl.DataFrame) -> None:
         self._heap, self.rows, self.latest = [], 0, START
@@ -89,12 +92,6 @@ class Waiting:
     def _stored(self, table: pl.DataFrame) -> Batch:
         batch = Batch.from_table(table)
         return batch if self._order_width is None else batch.with_order_width(self._order_width)
-
-    @staticmethod
-    def restored(table: pl.DataFrame, cold: StateTable | None = None) -> "Waiting":
-        waiting = Waiting(cold)
-        waiting.restore(table)
-        return waiting
 
 
 def stops(waiting: Sequence[Waiting], watermark: int) -> list[int]:

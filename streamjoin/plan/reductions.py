@@ -87,7 +87,7 @@ class Reduction:
         if self.rollup:
             # It has the finer window's layout, whose results are ordered by a row's time and order.
             input_width, ranked = max(input_width - 1, 0), input_width > 0
-        return Layout(self.parts, input_width, ranked=ranked, times=self.times)
+        return Layout(self.parts, input_width, ranked=ranked, times=self.times, spell=_spelt)
 
     def order_width(self, input_width: int, ranked: bool) -> int:
         """The width of the results' order. They are `ranked` if a later step uses that."""
@@ -211,6 +211,10 @@ def _check_window(key: tuple[str, ...], window: Window, early: int | None) -> se
     if early and window.kind == "trailing":
         raise JobError("a slide of 1row has no open windows to emit early")
     return {*key, *own_columns(early)}
+
+
+def _spelt(column: Column) -> str:
+    return column if isinstance(column, str) else f"={terms.parse(column)}"
 
 
 def _use(part: Part, place: int, layout: Layout) -> Use:

@@ -1,4 +1,4 @@
-"""Rows into the states that `windows.layout` describes, and states back into values and tables.
+"""Rows into the states that `windows.layout` describes, and states back into values.
 
 A value that floats cannot hold lies beside the states, which point to it. Pointers count from 1
 and rise as rows come, so they also settle what order leaves tied.
@@ -21,7 +21,6 @@ from streamjoin.operators.values import BatchValues
 from streamjoin.plan.reductions import is_text, result_type
 from streamjoin.state.row_buffer import RowBuffer
 from streamjoin.windows.aggregates import Moments, Part
-from streamjoin.windows.engines import array_column, array_of
 from streamjoin.windows.kernels import TEXT, Rules
 from streamjoin.windows.layout import LATEST_ROW, Layout, write_ranks
 
@@ -44,6 +43,27 @@ def sign_of(part: Part) -> int:
     return -1 if part.kind in ("max", "last", "top", "arg_max") else 1
 
 
+def _seeks_least(part: Part) -> bool:
+    return part.typed and part.kind != "sum"
+
+
+def _count_slot(part: Part) -> int:
+    return 2 if part.kind in ("sum", "mean") else 0
+
+
+def set_empty(part: Part, slots: Floats, rows: Flags) -> None:
+    slots[rows] = np.inf if _seeks_least(part) else 0
+
+
+def set_unknown(part: Part, slots: Floats, rows: Flags) -> None:
+    set_empty(part, slots, rows)
+    if _seeks_least(part):
+        slots[rows, :2] = TEXT, 0
+        slots[rows, -1] = np.inf if part.size > 1 else 0
+    else:
+        slots[rows, _count_slot(part)] = np.nan
+
+
 class Accumulators:
     def __init__(self, layout: Layout) -> None:
         self.layout, self.width = layout, layout.width
@@ -59,11 +79,11 @@ class Accumulators:
     def rules(self) -> Rules:
         return Rules(self.layout.ops, *self._texts.buffers())
 
-    def value_name(self, part: Part) -> str:
-        return f"{self.layout.name(part)} value"
-
-    def _text_name(self, part: Part) -> str:
-        return f"{self.layout.name(part)} text"
+    def emptied(self) -> "Accumulators":
+        """With the types that it has learnt, and no values."""
+        made = Accumulators(self.layout)
+        made.types = self.types
+        return made
 
     def lift(self, values: BatchValues, time: Ints, order: Ints) -> States:
         """The state of each row on its own."""
@@ -71,6 +91,8 @@ class Accumulators:
         # Typed parts first: what has been read exactly need not be read again as floats.
         for part in sorted(self.parts, key=lambda part: not part.typed):
             slots = states.slots[:, self.layout.slots(part)]
+            if part.keeps_rows:
+                continue
             if part.kind == "count":
                 slots[:, 0] = values.present(part.columns[0]) if part.columns else 1
             elif part.kind == "tally":
@@ -97,7 +119,9 @@ class Accumulators:
             mark = 0.0 if self.layout.carries(part) else FLOAT_MARK
             _write_extremes(states.slots, at, sign, mark, *pairs)
             if self._compares_text(part):
-                states.values[self._text_name(part)] = columns.text(values.column(part.columns[0]))
+                states.values[self.layout.text_name(part)] = columns.text(
+                    values.column(part.columns[0])
+                )
                 slots[:, 0] = TEXT
             if part.picks_row:
                 write_ranks(slots[:, 2:], time, order, 1)
@@ -105,7 +129,7 @@ class Accumulators:
                 slots[:, 2:] = np.inf
         if part in self._carried:
             missing |= ~values.present(part.columns[-1])
-            states.values[self.value_name(part)] = values.column(part.columns[-1])
+            states.values[self.layout.value_name(part)] = values.column(part.columns[-1])
         slots[np.flatnonzero(missing)] = np.inf
 
     def _compares_text(self, part: Part) -> bool:
@@ -138,11 +162,13 @@ class Accumulators:
         """Put the values aside, and point to them."""
         for part in self.parts if states.values else ():
             slots = states.slots[:, self.layout.slots(part)]
-            if (texts := states.values.get(self._text_name(part))) is not None:
-                rows = np.flatnonzero(slots[:, 0] == TEXT)
+            if (texts := states.values.get(self.layout.text_name(part))) is not None:
+                rows = np.flatnonzero((slots[:, 0] == TEXT) & texts.is_not_null().to_numpy())
                 slots[rows, 1] = sign_of(part) * (1 + self._texts.number(texts[rows].cast(str)))
             if part in self._carried:
-                self._carried[part].add(states.values[self.value_name(part)].to_frame("value"))
+                self._carried[part].add(
+                    states.values[self.layout.value_name(part)].to_frame("value")
+                )
                 pointers = self._counts[part] + 1.0 + np.arange(len(slots))
                 self._counts[part] += len(slots)
                 slots[:, -1] = -pointers if part.kind == "last" else pointers
@@ -155,14 +181,14 @@ class Accumulators:
         for part in self.parts:
             own = slots[:, self.layout.slots(part)]
             if self._compares_text(part):
-                rows = own[:, 0] == TEXT
+                rows = (own[:, 0] == TEXT) & (own[:, 1] != 0)
                 texts = self._texts.texts(_places(own[rows, 1]))
-                values[self._text_name(part)] = _spread(texts, rows)
+                values[self.layout.text_name(part)] = _spread(texts, rows)
             if part in self._carried:
-                rows = own[:, 0] != np.inf
+                rows = (own[:, 0] != np.inf) & (own[:, -1] != 0)
                 found = self._carried[part].take(_places(own[rows, -1]))
                 carried = found.get_column("value", default=pl.Series(dtype=pl.Null))
-                values[self.value_name(part)] = _spread(carried, rows)
+                values[self.layout.value_name(part)] = _spread(carried, rows)
         return States(slots, values)
 
     def compact(self, arrays: Sequence[Floats]) -> None:
@@ -174,7 +200,7 @@ class Accumulators:
             used = _renumber([(each[:, last], each[:, last] != np.inf) for each in arrays])
             self._carried[part], self._counts[part] = RowBuffer(), len(used)
             self._carried[part].add(columns.detached(buffer.take(used)))
-        firsts = [self.layout.slots(part).start for part in self.parts if self._compares_text(part)]
+        firsts = [self.layout.slots(part).start for part in self.parts if _seeks_least(part)]
         used = _renumber([(a[:, at + 1], a[:, at] == TEXT) for a in arrays for at in firsts])
         texts, self._texts = self._texts.texts(used), Keys()
         self._texts.number(texts)
@@ -186,30 +212,25 @@ class Accumulators:
     def size(self) -> int:
         return self._texts.size() + sum(buffer.size() for buffer in self._carried.values())
 
-    def to_columns(self, states: States, parts: Sequence[Part]) -> list[pl.Series]:
-        """An array of floats for each part, under its name, and then the values."""
-        layout = self.layout
-        made = [array_column(layout.name(p), states.slots[:, layout.slots(p)]) for p in parts]
-        return made + [column.alias(name) for name, column in states.values.items()]
+    def make_unknown(self, slots: Floats, rows: Flags) -> None:
+        for part in self.parts if rows.any() else ():
+            set_unknown(part, slots[:, self.layout.slots(part)], rows)
 
-    def from_columns(
-        self, table: pl.DataFrame, parts: Sequence[Part]
-    ) -> tuple[States, pl.DataFrame]:
-        """The reverse of `to_columns`. Also returns the table's other columns."""
-        slots = np.zeros((len(table), self.width))
-        for part in parts:
-            slots[:, self.layout.slots(part)] = array_of(table[self.layout.name(part)])
-        names = [name(p) for p in self.parts for name in (self.value_name, self._text_name)]
-        values = {name: table[name] for name in names if name in table}
-        ours = {*values, *map(self.layout.name, parts)}
-        rest = columns.frame((each for each in table if each.name not in ours), len(table))
-        return States(slots, values), rest
+    def is_unknown(self, part: Part, slots: Floats) -> Flags:
+        own = slots[:, self.layout.slots(part)]
+        if not _seeks_least(part):
+            return np.isnan(own[:, _count_slot(part)])
+        is_text: Flags = own[:, 0] == TEXT
+        return is_text & (own[:, 1] == 0) if self._compares_text(part) else is_text
 
     def read(self, part: Part, states: States) -> tuple[Any, Flags]:
         """A part as `Aggregate.finish` gets it, and in which states it has overflowed."""
         slots, fine = states.slots[:, self.layout.slots(part)], np.zeros(len(states.slots), bool)
+        if (unknown := self.is_unknown(part, states.slots)).any():
+            slots = slots.copy()
+            set_empty(part, slots, unknown)
         if self.layout.carries(part):
-            return states.values[self.value_name(part)], fine
+            return states.values[self.layout.value_name(part)], fine
         if part.kind in ("count", "tally"):
             return slots[:, 0] if part.kind == "count" else slots, fine
         if part.kind == "mean":
@@ -226,7 +247,7 @@ class Accumulators:
         if is_text(dtype):
             # A job stored in format 1 read its text as numbers.
             earlier = columns.text(_extreme(slots, sign_of(part), NUMBER))
-            return states.values[self._text_name(part)].fill_null(earlier).cast(dtype), fine
+            return states.values[self.layout.text_name(part)].fill_null(earlier).cast(dtype), fine
         ranked = [_extreme(slots[:, 2 * i :], sign_of(part), dtype) for i in range(part.size)]
         return ranked if part.kind in ("top", "bottom") else ranked[0], fine
 
@@ -241,7 +262,8 @@ def _common(known: pl.DataType, new: pl.DataType) -> pl.DataType | None:
     if known == new:
         return new
     if is_text(known) or is_text(new):
-        return pl.String() if is_text(known) and is_text(new) else None
+        # Otherwise the column has been declared anew, and what was compared as text is unknown.
+        return pl.String() if is_text(known) and is_text(new) else new
     if known.is_temporal() or new.is_temporal():
         return min(known, new, key=exact.tick) if type(known) is type(new) else None
     if isinstance(known, pl.Decimal) and isinstance(new, pl.Decimal):

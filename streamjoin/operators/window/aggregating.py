@@ -56,6 +56,15 @@ class Aggregating(WindowFunction):
                 self._input_types[name] = dtype
         return states, kept, values.faults
 
+    def kept_in(self, operator: WindowOperator, table: pl.DataFrame) -> list[pl.Series]:
+        return [
+            table.get_column(name, default=columns.repeated(None, len(table)))
+            .cast(pl.Float64 if part.kind == "numbers" else pl.String)
+            .alias(name)
+            for part in operator.layout.kept
+            for name in operator.layout.kept_names(part)
+        ]
+
     def results(self, operator: WindowOperator, closed: Closed) -> Iterator[Results]:
         grouped, back = by_key(closed) if self.keeps_rows else (closed, None)
         spans = operator.kept.of(grouped) if self.keeps_rows else None
@@ -71,8 +80,14 @@ class Aggregating(WindowFunction):
         for name, aggregate in self._reduction.aggregates.items():
             with np.errstate(all="ignore"):
                 result, overflowed = self._finish(aggregate, read, operator)
-            faults[f"overflow: {name}={aggregate} is too large for its type"] = overflowed
+            unknown = np.any(
+                [operator.accumulators.is_unknown(part, states.slots) for part in aggregate.parts],
+                0,
+            )
+            reason = f"overflow: {name}={aggregate} is too large for its type"
+            faults[reason] = overflowed & ~unknown
             for column in user_aggregates.as_columns(name, result):
+                column = columns.without(column, unknown)
                 whole = column.dtype.is_integer() and aggregate.typed
                 interpolated = whole and self._reduction.fill == "linear"
                 values.append(columns.exact(column)[0] if interpolated else column)

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
-from streamjoin.data.batch import KEY, Batch
+from streamjoin.data.batch import KEY, OURS, TIME, Batch
 from streamjoin.errors import JobError, RunError
 from streamjoin.formats import python_rows
 from streamjoin.kernels.arrays import Flags, Ints, ranges
@@ -34,6 +34,10 @@ class Applying(WindowFunction):
         self._application = application
         self._previous: dict[str, _Previous] = {}
         self._previous_size = 0
+        self.tables = ("previous",)
+        # A session's first row may be recent enough, however long ago it came.
+        gap = application.window.silence if application.window.kind == "session" else 0
+        self.memory = max(application.forget, gap)
 
     def read(
         self, operator: WindowOperator, batch: Batch
@@ -41,7 +45,13 @@ class Applying(WindowFunction):
         states = States(np.zeros((len(batch), operator.layout.width)), {})
         return states, batch.rows.get_columns(), {}
 
+    def kept_in(self, operator: WindowOperator, table: pl.DataFrame) -> list[pl.Series]:
+        return [column for column in table if not column.name.startswith(OURS)]
+
     def results(self, operator: WindowOperator, closed: Closed) -> Iterator[Results]:
+        closed = closed.take(np.flatnonzero(~operator.is_incomplete(closed.start)))
+        if not len(closed.key):
+            return
         grouped, back = by_key(closed)
         spans = operator.kept.of(grouped)
         low, high = spans.low[back], spans.high[back]
@@ -118,12 +128,16 @@ class Applying(WindowFunction):
             previous = previous.filter(
                 (pl.col("time") >= horizon) | pl.col(KEY).is_in(held.implode())
             )
-        return {"previous": previous}
+        now = columns.repeated(min(operator.watermark, END - 1), len(previous), pl.Int64)
+        return {"previous": previous.hstack([now.alias(TIME)])}
 
-    def restore(self, state: State) -> None:
-        saved = state["previous"].select(KEY, "time", "result")
-        self._previous = {key: _Previous(time, result) for key, time, result in saved.iter_rows()}
-        self._previous_size = int(saved.estimated_size()) // max(len(saved), 1)
+    def load(self, table: pl.DataFrame) -> None:
+        saved = table.select(KEY, "time", "result")
+        self._previous |= {key: _Previous(time, result) for key, time, result in saved.iter_rows()}
+        self._previous_size = int(saved.estimated_size()) // len(saved)
+
+    def clear(self) -> None:
+        self._previous = {}
 
 
 def _as_frame(result: object) -> pl.DataFrame:

@@ -1,4 +1,8 @@
-"""What the window operators share. An operator cuts the windows; its function makes the results."""
+"""What the window operators share. An operator cuts the windows; its function makes the results.
+
+State is saved and evicted as the same tables. Each row has its KEY, the key's columns, and a TIME
+before which it does not expire, so any rows may be loaded beside those that are hot.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -8,16 +12,18 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
-from streamjoin.data.batch import FORM, KEY, Batch, Rejects
+from streamjoin.data.batch import FORM, KEY, TIME, Batch, Rejects
 from streamjoin.formats import times
 from streamjoin.kernels.arrays import Flags, Floats, Ints
 from streamjoin.operators.base import Output, Setup, State, Stateful
+from streamjoin.operators.window import saved
 from streamjoin.operators.window.accumulators import Accumulators, States
-from streamjoin.operators.window.kept import KeptRows
+from streamjoin.operators.window.kept import POSITION, ROW_TIME, KeptRows, order_of
 from streamjoin.operators.window.labels import Labels
 from streamjoin.plan.reductions import Application, Reduction
+from streamjoin.state.table import Lookup, Selection
 from streamjoin.windows.durations import END, START
-from streamjoin.windows.engines import Closed, CountedWindows, GridWindows, array_column, array_of
+from streamjoin.windows.engines import Closed, CountedWindows, GridWindows, array_of
 
 Spec = Reduction | Application
 Engine = GridWindows | CountedWindows
@@ -37,12 +43,19 @@ class Results:
 class WindowFunction(ABC):
     # Whether it needs a window's rows; and if so, whether in order, and whether with repeats.
     keeps_rows = needs_order = needs_repeats = True
+    # The table of what it remembers of each key, and for how long after the key's last row.
+    tables: tuple[str, ...] = ()
+    memory = END
 
     @abstractmethod
     def read(
         self, operator: "WindowOperator", batch: Batch
     ) -> tuple[States, list[pl.Series], dict[str, Flags]]:
         """Each row's state, the columns to keep, and the rows to reject."""
+
+    @abstractmethod
+    def kept_in(self, operator: "WindowOperator", table: pl.DataFrame) -> list[pl.Series]:
+        """The columns to keep, from a saved table."""
 
     @abstractmethod
     def results(self, operator: "WindowOperator", closed: Closed) -> Iterator[Results]: ...
@@ -61,31 +74,52 @@ class WindowFunction(ABC):
         """`held` has the keys that have rows in the operator."""
         return {}
 
-    def restore(self, state: State) -> None:  # noqa: B027
+    def load(self, table: pl.DataFrame) -> None:  # noqa: B027
+        pass
+
+    def clear(self) -> None:  # noqa: B027
         pass
 
 
 class WindowOperator(Stateful):
+    # Tables of which a key's rows may be partly hot and partly cold.
+    SCATTERED: tuple[str, ...] = ()
+    # Tables whose rows leave and come back with all of their key's.
+    WHOLE: tuple[str, ...] = ()
+
     def __init__(self, spec: Spec, setup: Setup, function: WindowFunction) -> None:
         self.spec, self.setup, self.function = spec, setup, function
         self.layout = spec.layout(setup.order_widths[0], setup.ranked)
         self.order_width = spec.order_width(setup.order_widths[0], setup.ranked)
         self.form: str | None = None
+        self._whole = (*self.WHOLE, *function.tables)
+        self._cold = {
+            name: setup.state.table(name, by_key=name != "waiting")
+            for name in (*self.SCATTERED, *self._whole)
+        }
         self._passed = START
+        # The watermark up to which every key's windows have closed.
+        self._reached = START
+        self.labels, self.accumulators = Labels(spec.key), Accumulators(self.layout)
         self._clear()
 
     def _clear(self) -> None:
-        self.labels, self.accumulators = Labels(self.spec.key), Accumulators(self.layout)
+        """Empty the hot part."""
+        self.labels, self.accumulators = self.labels.emptied(), self.accumulators.emptied()
+        self.function.clear()
+        self._clear_rows()
+
+    def _clear_rows(self) -> None:
         on_grid, function = self.spec.window.on_grid, self.function
         self.kept = KeptRows(
             self.layout.order_width if on_grid and function.needs_order else 0,
+            function.kept_in(self, pl.DataFrame()),
             in_order=not on_grid,
             by_pane=on_grid and not function.needs_repeats,
         )
-        self._engines = self._start_engines()
 
     @abstractmethod
-    def _start_engines(self) -> Sequence[Engine]: ...
+    def _engines(self) -> Sequence[Engine]: ...
 
     @abstractmethod
     def accept(self, batch: Batch) -> Generator[Rejects, None, Batch]:
@@ -102,9 +136,17 @@ class WindowOperator(Stateful):
     def _time_of(self, end: Ints) -> Ints:
         """The event time of a window's result."""
 
+    @abstractmethod
+    def _numbered_tables(self) -> State:
+        """The hot part, with keys as numbers and states as the engines have them."""
+
+    @abstractmethod
+    def _load(self, name: str, table: pl.DataFrame) -> None:
+        """Add a saved table's rows to the hot part."""
+
     def earliest_row_to_come(self) -> int:
         """Of the next window of a key that has no rows here."""
-        return self.watermark
+        return self._reached
 
     def _earliest_result_to_come(self) -> int:
         return END
@@ -131,11 +173,14 @@ class WindowOperator(Stateful):
         for closed in self._close(watermark):
             if len(closed.key):
                 any_closed = True
+                self.accumulators.make_unknown(closed.states, self.is_incomplete(closed.start))
                 for results in self.function.results(self, closed):
                     yield from self._emit(results, self._for_rollup(closed))
+        self._reached = watermark
+        self._expire()
         if any_closed:
             self._release_rows()
-        self.accumulators.compact([each for engine in self._engines for each in engine.arrays()])
+        self.accumulators.compact([each for engine in self._engines() for each in engine.arrays()])
         if ending and (header := self.function.header()) is not None:
             # No rows, so that even an output without results has its columns.
             none = np.empty(0, np.int64)
@@ -144,6 +189,20 @@ class WindowOperator(Stateful):
         watched = self.setup.watched and watermark < END
         earliest = self._earliest_result_to_come() if watched else END
         self._passed = max(self._passed, min(watermark, earliest))
+
+    def is_incomplete(self, start: Ints) -> Flags:
+        """Which windows may have had rows before this step was added to its job."""
+        window, since = self.spec.window, self.setup.since
+        if since == START or window.kind == "tuple" or window.size == "all":
+            return np.zeros(len(start), np.bool_)
+        return start <= since + (window.silence if window.kind == "session" else 0)
+
+    def _expire(self) -> None:
+        """Drop the cold rows that are of no more use."""
+        for name in self.function.tables if self.function.memory < END else ():
+            self._cold[name].expire(max(self.earliest_row_to_come() - self.function.memory, START))
+        for table in self._cold.values() if self._reached == END else ():
+            table.clear()
 
     def _emit(self, results: Results, states: State | None) -> Output:
         yield (yield from replace(self.batch_of(results), states=states).without(results.faults))
@@ -165,18 +224,66 @@ class WindowOperator(Stateful):
         tables = {"windows": windows.hstack(self._by_part(closed.states))}
         if self.function.keeps_rows:
             tables["kept"] = self.kept.within(closed)
-        return self.labels.spell(tables) | {"types": self._types()}
+        return {name: self.labels.spelt(each) for name, each in tables.items()} | self._types()
 
     def _by_part(self, slots: Floats) -> list[pl.Series]:
-        return self.accumulators.to_columns(self.accumulators.fetch(slots), self.layout.merged)
+        return saved.to_columns(self.layout, self.accumulators.fetch(slots), self.layout.merged)
 
-    def _from_parts(self, table: pl.DataFrame) -> tuple[Floats, pl.DataFrame]:
-        states, rest = self.accumulators.from_columns(table, self.layout.merged)
-        return self.accumulators.store(states), rest
+    def _states_in(self, table: pl.DataFrame, *, ranked: bool = True) -> States:
+        parts = self.layout.merged if ranked else self.accumulators.parts
+        return saved.from_columns(self.layout, table, parts, ever=self.spec.window.size == "all")
 
-    def _types(self) -> pl.DataFrame:
+    def _load_engine(self, engine: Engine, name: str, table: pl.DataFrame) -> None:
+        slots = self.accumulators.store(self._states_in(table))
+        engine.load(name, table, self.labels.numbers_of(table), slots)
+
+    def _load_kept(self, table: pl.DataFrame, panes: Ints | None = None) -> None:
+        if self.function.keeps_rows:
+            positions, time = table[POSITION].to_numpy(), table[ROW_TIME].to_numpy()
+            order = order_of(table, self.layout.order_width)
+            values = self.function.kept_in(self, table)
+            self.kept.add(self.labels.numbers_of(table), positions, time, order, values, panes)
+
+    def load(self, tables: Mapping[str, pl.DataFrame | None]) -> None:
+        for name, table in tables.items():
+            if table is None or name not in self._cold or not len(table):
+                continue
+            if name in self.function.tables:
+                self.function.load(table)
+            else:
+                self._load(name, table)
+
+    def _find(self, keys: pl.Series) -> tuple[Lookup, dict[str, Selection]]:
+        """The cold rows that must come back before these keys' state is used."""
+        lookup = Lookup(keys)
+        return lookup, {name: self._cold[name].of_keys(lookup) for name in self._whole}
+
+    def _any_key_is_cold(self) -> bool:
+        return any(self._cold[name] for name in self._whole)
+
+    def _recall(self, found: Mapping[str, Selection]) -> None:
+        self.load({name: selection.take() for name, selection in found.items()})
+
+    def cold_state_of(self, keys: pl.Series) -> State:
+        """A copy."""
+        lookup, wanted = Lookup(keys), keys.implode()
+        found = {
+            name: (table.between() if name == "waiting" else table.of_keys(lookup)).read()
+            for name, table in self._cold.items()
+        }
+        return {
+            n: rows.filter(rows[KEY].is_in(wanted)) for n, rows in found.items() if rows is not None
+        }
+
+    def _types(self) -> State:
         """One row of nulls, since a change of parallelism drops a table without rows."""
-        return pl.DataFrame(schema=self.accumulators.types).clear(1)
+        return {"types": pl.DataFrame(schema=self.accumulators.types).clear(1)}
+
+    def _learn_types(self, state: Mapping[str, pl.DataFrame]) -> None:
+        names = set(map(self.layout.name, self.layout.merged))
+        # Tasks that met different types leave JSON, and only numbers can be of different types.
+        known = (each for each in state["types"] if each.dtype != columns.JSON)
+        self.accumulators.types = {each.name: each.dtype for each in known if each.name in names}
 
     def passed(self) -> int:
         return self._passed
@@ -185,46 +292,46 @@ class WindowOperator(Stateful):
         return self.labels.keys.count
 
     def needed(self) -> int:
-        return max(engine.live_keys() for engine in self._engines)
+        return max(engine.live_keys() for engine in self._engines())
 
     def size(self) -> int:
-        parts = (self.labels, self.accumulators, self.kept, self.function, *self._engines)
+        parts = (self.labels, self.accumulators, self.kept, self.function, *self._engines())
         return sum(part.size() for part in parts)
 
+    def _engine_tables(self, engine: Engine) -> State:
+        return {
+            name: table.drop("state")
+            .rename({"key": KEY})
+            .hstack(self._by_part(array_of(table["state"])))
+            for name, table in engine.save().items()
+        }
+
+    def _tables(self) -> State:
+        self._release_rows()
+        tables = {name: self.labels.spelt(each) for name, each in self._numbered_tables().items()}
+        return tables | self.function.save(self, tables["kept"][KEY])
+
+    def evict(self) -> None:
+        tables = self._tables()
+        self._clear()
+        while tables:
+            name, table = tables.popitem()
+            self._cold[name].append(table)
+
     def save(self) -> State:
-        state = self._save_rows()
-        held = pl.concat([state[name][KEY] for name in ("kept", "waiting") if name in state])
         meta = pl.DataFrame(
             {FORM: [self.form], "passed": [self._passed]}, {FORM: pl.String, "passed": pl.Int64}
         )
-        return state | {"meta": meta, "types": self._types()} | self.function.save(self, held)
-
-    def _save_rows(self, **more: pl.DataFrame) -> State:
-        """The tables whose rows belong to keys."""
-        self._release_rows()
-        tables = {"kept": self.kept.rows(), **more}
-        for engine in self._engines:
-            for name, table in engine.save().items():
-                parts = self._by_part(array_of(table["state"]))
-                tables[name] = table.drop("state").rename({"key": KEY}).hstack(parts)
-        return self.labels.spell(tables)
+        return self._tables() | {"meta": meta} | self._types()
 
     def restore(self, state: State) -> None:
+        self._reached = self.watermark
         self._clear()
         self.form = next(iter(state["meta"][FORM].drop_nulls()), None)
         self._passed = min(state["meta"]["passed"])
-        self._learn(state)
-        for engine in self._engines:
-            tables = {}
-            for name in engine.TABLES:
-                slots, rest = self._from_parts(self.labels.numbered(state[name]))
-                tables[name] = rest.rename({KEY: "key"}).hstack([array_column("state", slots)])
-            engine.restore(tables)
-        self.kept.add(self.labels.numbered(state["kept"]))
-        self.function.restore(state)
+        self._learn_types(state)
+        self.load(state)
 
-    def _learn(self, state: Mapping[str, pl.DataFrame]) -> None:
-        self.labels.learn(state["labels"])
-        # Tasks that met different types leave JSON, and only numbers can be of different types.
-        known = state["types"].schema.items()
-        self.accumulators.types = {name: dtype for name, dtype in known if dtype != columns.JSON}
+
+def timed(table: pl.DataFrame, time: Ints) -> pl.DataFrame:
+    return table.hstack([pl.Series(TIME, time, pl.Int64)])

@@ -11,6 +11,7 @@ from streamjoin.operators.window.early import EarlyResults
 from streamjoin.operators.window.filling import FilledWindows
 from streamjoin.operators.window.grid import Rollup, RunningWindows, TimeWindows
 from streamjoin.plan.reductions import Application
+from streamjoin.state.store import StateStore
 
 _BY_KIND: dict[str, type[WindowOperator]] = {"time": TimeWindows, "running": RunningWindows}
 
@@ -19,7 +20,7 @@ def build(spec: Spec, setup: Setup) -> Stateful:
     operator = _operator(spec, setup, fills=True)
     if not spec.early:
         return operator
-    alone = replace(setup, rolled_up=False, watched=False)
+    alone = replace(setup, rolled_up=False, watched=False, state=StateStore())
     return EarlyResults(operator, lambda: _operator(spec, alone, fills=False), spec.early)
 
 

@@ -10,10 +10,13 @@ from streamjoin.data.batch import KEY, Batch
 from streamjoin.operators.base import Output, State, Stateful
 from streamjoin.operators.window.base import WindowOperator
 from streamjoin.windows.durations import END, START
+from streamjoin.windows.engines import RESULTS_AT_ONCE
 
 
 class EarlyResults(Stateful):
-    def __init__(self, inner: WindowOperator, fresh: Callable[[], Stateful], every: int) -> None:
+    def __init__(
+        self, inner: WindowOperator, fresh: Callable[[], WindowOperator], every: int
+    ) -> None:
         """`fresh` makes an operator that can take `inner`'s state, and be run to its end."""
         self.inner, self._fresh, self._every = inner, fresh, every
         self.order_width, self.lag = inner.order_width, inner.lag
@@ -32,19 +35,28 @@ class EarlyResults(Stateful):
     def tick(self, now: int) -> Output:
         if not self._changed or now < self._due:
             return
-        changed, self._changed = pl.concat(self._changed).implode(), []
+        changed, self._changed = pl.concat(self._changed).unique(maintain_order=True), []
         self._due = now + self._every
-        copy = self._fresh()
+        hot = self.save()
+        for at in range(0, len(changed), RESULTS_AT_ONCE):
+            yield from self._finish(changed[at : at + RESULTS_AT_ONCE], hot)
+
+    def _finish(self, keys: pl.Series, hot: State) -> Output:
+        copy, wanted = self._fresh(), keys.implode()
         copy.watermark = self.watermark
         copy.restore(
             {
-                name: table.filter(table[KEY].is_in(changed)) if KEY in table else table
-                for name, table in self.save().items()
+                name: table.filter(table[KEY].is_in(wanted)) if KEY in table else table
+                for name, table in hot.items()
             }
         )
+        copy.load(self.inner.cold_state_of(keys))
         for each in copy.advance(END):
             if isinstance(each, Batch) and len(each):
                 yield _marked(each, final=False)
+
+    def evict(self) -> None:
+        self.inner.evict()
 
     def passed(self) -> int:
         return self.inner.passed()

@@ -1,25 +1,38 @@
-"""Windows that close on a grid of times. Rows merge into panes as they come, in any order."""
+"""Windows that close on a grid of times. Rows merge into panes as they come, in any order.
+
+A row never looks at cold state. When a window closes, its cold panes come back if they fit in
+memory. If not, they are copied a span of keys at a time, and stay where they are until they expire.
+"""
 
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 
-from streamjoin.data.batch import KEY, TIME, Batch, Rejects
+from streamjoin.data.batch import Batch, Rejects
 from streamjoin.errors import RunError
 from streamjoin.kernels.arrays import Ints
-from streamjoin.operators.base import Setup
-from streamjoin.operators.window.base import Engine, Spec, WindowFunction, WindowOperator
+from streamjoin.operators.base import Setup, State
+from streamjoin.operators.window.base import Engine, Spec, WindowFunction, WindowOperator, timed
+from streamjoin.operators.window.kept import ROW_TIME
+from streamjoin.state.table import key_spans
+from streamjoin.windows.durations import END, LATEST, START
 from streamjoin.windows.engines import Closed, CountedWindows, GridWindows
 
 
 class TimeWindows(WindowOperator):
+    SCATTERED = ("queues", "panes", "kept")
+
     def __init__(self, spec: Spec, setup: Setup, function: WindowFunction) -> None:
         self._grid = spec.window.grid(setup.timezone)
         super().__init__(spec, setup, function)
 
-    def _start_engines(self) -> Sequence[Engine]:
-        self._panes = GridWindows(self._grid, self.accumulators, self.watermark)
+    def _clear_rows(self) -> None:
+        super()._clear_rows()
+        self._panes = GridWindows(self._grid, self.accumulators, self._reached)
+
+    def _engines(self) -> Sequence[Engine]:
         return [self._panes]
 
     def accept(self, batch: Batch) -> Generator[Rejects, None, Batch]:
@@ -31,14 +44,57 @@ class TimeWindows(WindowOperator):
         self.accumulators.rank(states.slots, batch.time, batch.order)
         self._panes.add(keys, first, last, self.accumulators.store(states))
         if self.function.keeps_rows:
-            self.kept.add(self.kept.table(keys, batch.time, batch, kept), first + last)
+            self.kept.add(keys, batch.time, batch.time, batch.order, kept, first + last)
         return batch
 
     def _close(self, watermark: int) -> Iterator[Closed]:
-        return self._panes.advance(watermark)
+        tables = {name: self._cold[name] for name in self.SCATTERED}
+        if any(tables.values()) and (high := self._reach(watermark)) > START:
+            budget, spans = self.setup.state.budget, key_spans([*tables.values()], high=high)
+            if len(spans) > 1 and len(spans) * budget.piece_bytes + self.size() > budget.limit // 6:
+                yield from self._close_cold(watermark, high)
+                return
+            self.load({name: table.between(high=high).take() for name, table in tables.items()})
+        yield from self._slide(watermark)
+
+    def _reach(self, watermark: int) -> int:
+        """The panes of the windows that close have their TIME before this."""
+        until = self._grid.first_open(watermark)
+        if until <= self._grid.first_open(self._reached):
+            return START
+        if watermark > LATEST:
+            return END
+        return self._grid.end(
+            int(self._grid.windows_of(np.array([self._grid.end(until - 1) - 1]))[1][0])
+        )
+
+    def _close_cold(self, watermark: int, high: int) -> Iterator[Closed]:
+        self.evict()
+        tables = {name: self._cold[name] for name in self.SCATTERED}
+        for span in key_spans([*tables.values()], high=high):
+            for name, table in tables.items():
+                self.load({name: table.between(high=high, keys=span).read()})
+            yield from self._slide(watermark)
+            self._clear_rows()
+            self.evict()
+        self._reached = watermark
+        self._clear_rows()
+
+    def _slide(self, watermark: int) -> Iterator[Closed]:
+        for closed in self._panes.advance(watermark):
+            if self._any_key_is_cold():
+                self._recall(self._find(self.labels.keys.texts(closed.key))[1])
+            yield closed
+
+    def _expire(self) -> None:
+        super()._expire()
+        self._cold["panes"].expire(self._reached)
+        self._cold["queues"].expire(self._reached)
+        if self._cold["kept"]:
+            self._cold["kept"].expire(self.earliest_row_to_come())
 
     def earliest_row_to_come(self) -> int:
-        return int(self._grid.bounds(np.array([self._panes.first_open]))[0][0])
+        return int(self._grid.bounds(np.array([self._grid.first_open(self._reached)]))[0][0])
 
     def _release_rows(self) -> None:
         self.kept.retain(lambda _, positions: positions >= self.earliest_row_to_come())
@@ -47,22 +103,55 @@ class TimeWindows(WindowOperator):
         return end - 1
 
     def pending(self) -> int:
-        return self._panes.pending()
+        cold = [each.latest() + 1 for name in ("panes", "queues") if (each := self._cold[name])]
+        return max([self._panes.pending(), *cold])
+
+    def _numbered_tables(self) -> State:
+        tables, kept = self._engine_tables(self._panes), self.kept.rows()
+        return {
+            name: timed(tables[name], self._grid.bounds(tables[name][last].to_numpy())[1] - 1)
+            for name, last in (("queues", "stamp"), ("panes", "last"))
+        } | {"kept": timed(kept, kept[ROW_TIME].to_numpy())}
+
+    def _load(self, name: str, table: pl.DataFrame) -> None:
+        if name == "kept":
+            self._load_kept(table, np.add(*self._grid.windows_of(table[ROW_TIME].to_numpy())))
+        else:
+            self._load_engine(self._panes, name, table)
 
 
 class RunningWindows(TimeWindows):
     """Totals since each key's start. A slide's pane counts as one row, at its last instant."""
 
-    def _start_engines(self) -> Sequence[Engine]:
+    WHOLE = ("counted",)
+
+    def _clear(self) -> None:
+        super()._clear()
         self._totals = CountedWindows(self.spec.window, self.accumulators)
-        return [*super()._start_engines(), self._totals]
+
+    def _engines(self) -> Sequence[Engine]:
+        return [self._panes, self._totals]
 
     def _close(self, watermark: int) -> Iterator[Closed]:
-        for panes in self._panes.advance(watermark):
+        for panes in super()._close(watermark):
             closed = self._totals.add(panes.key, panes.end - 1, panes.states)[1]
             start = self._grid.bounds(self._grid.windows_of(closed.start)[0])[0]
             yield replace(closed, start=start, end=closed.end + 1)
         yield from self._totals.advance(watermark)
+
+    def _expire(self) -> None:
+        super()._expire()
+        self._cold["counted"].expire(self._totals.horizon(self._reached))
+
+    def _numbered_tables(self) -> State:
+        totals = self._engine_tables(self._totals)["counted"]
+        return super()._numbered_tables() | {"counted": timed(totals, totals["seen"].to_numpy())}
+
+    def _load(self, name: str, table: pl.DataFrame) -> None:
+        if name == "counted":
+            self._load_engine(self._totals, name, table)
+        else:
+            super()._load(name, table)
 
 
 class Rollup(TimeWindows):
@@ -77,14 +166,11 @@ class Rollup(TimeWindows):
                 own = batch.rows.drop(*self.spec.key, "window_start", "window_end")
                 self.function.expect(own.drop("final", strict=False).get_columns())
             return batch
-        self._learn(batch.states)
-        slots, windows = self._from_parts(self.labels.numbered(batch.states["windows"]))
-        keys, starts, ends = (windows[n].to_numpy(writable=True) for n in (KEY, "start", "end"))
-        first, last = self._grid.windows_of(ends - 1)
-        if not np.array_equal(self._grid.windows_of(starts), (first, last)):
+        self._learn_types(batch.states)
+        windows = batch.states["windows"]
+        first, last = self._grid.windows_of(windows["end"].to_numpy() - 1)
+        if not np.array_equal(self._grid.windows_of(windows["start"].to_numpy()), (first, last)):
             raise RunError(f"the windows being rolled up do not always nest in {self.spec.window}")
-        self._panes.add(keys, first, last, slots)
-        if self.function.keeps_rows:
-            rows = self.labels.numbered(batch.states["kept"])
-            self.kept.add(rows, np.add(*self._grid.windows_of(rows[TIME].to_numpy())))
+        panes = windows.hstack([pl.Series("first", first), pl.Series("last", last)])
+        self.load({"panes": panes, "kept": batch.states.get("kept")})
         return batch

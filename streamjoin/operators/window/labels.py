@@ -6,35 +6,42 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
-from streamjoin.data.batch import KEY, Batch
+from streamjoin.data.batch import KEY, OURS, Batch
 from streamjoin.data.keys import Keys
 from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Ints
-from streamjoin.operators.base import State
 from streamjoin.state.row_buffer import RowBuffer
 
 
 class Labels:
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
+        # What the key's columns are called in a saved table, where their own names may be taken.
+        self.saved_as = [f"{OURS}label{i}" for i in range(len(names))]
         self.keys = Keys()
         self._rows = RowBuffer()
         # The key's columns with no rows, for as long as there is no key.
         self._header = [pl.Series(name, dtype=pl.Null) for name in names]
 
-    def number(self, batch: Batch) -> Ints:
-        return self._number(batch.key_texts(), batch.rows)
+    def emptied(self) -> "Labels":
+        labels = Labels(self._names)
+        labels._header = self._header
+        return labels
 
-    def _number(self, texts: pl.Series, rows: pl.DataFrame) -> Ints:
+    def number(self, batch: Batch) -> Ints:
+        return self._number(batch.key_texts(), batch.rows, self._names)
+
+    def _number(self, texts: pl.Series, rows: pl.DataFrame, found_as: Sequence[str]) -> Ints:
         known = self.keys.count
         numbers = self.keys.number(texts)
         if (self.keys.count > known or not known) and self._names:
-            labels = pl.DataFrame([json_rows.column(rows, name) for name in self._names])
+            pairs = zip(found_as, self._names, strict=True)
+            labels = pl.DataFrame([json_rows.column(rows, at).alias(name) for at, name in pairs])
             self._header = labels.clear().get_columns()
             # Numbers are given in turn, so a new key's first row is where the highest so far rises.
             highest = np.maximum.accumulate(np.maximum(numbers, known - 1))
             if len(first := np.flatnonzero(np.diff(highest, prepend=known - 1))):
-                self._rows.add(columns.detached(labels[first]))
+                self._rows.add(columns.detached(columns.take(labels, columns.index(first))))
         return numbers
 
     def of(self, numbers: Ints) -> list[pl.Series]:
@@ -45,23 +52,12 @@ class Labels:
     def size(self) -> int:
         return self.keys.size() + self._rows.size()
 
-    def spell(self, tables: State) -> State:
-        """The tables with each key's text for its number, and a table of those keys' labels."""
-        used = np.zeros(self.keys.count, np.bool_)
-        spelt = {}
-        for name, table in tables.items():
-            numbers = table[KEY].to_numpy()
-            used[numbers] = True
-            spelt[name] = table.with_columns(self._texts(numbers))
-        numbers = np.flatnonzero(used)
-        return spelt | {"labels": pl.DataFrame([self._texts(numbers), *self.of(numbers)])}
+    def spelt(self, table: pl.DataFrame) -> pl.DataFrame:
+        """The table with each key's text in place of its number, and with its columns."""
+        numbers = table[KEY].to_numpy()
+        labels = map(pl.Series.alias, self.of(numbers), self.saved_as)
+        return table.drop(KEY).hstack([self.keys.texts(numbers).alias(KEY), *labels])
 
-    def _texts(self, numbers: Ints) -> pl.Series:
-        return self.keys.texts(numbers).alias(KEY)
-
-    def learn(self, labels: pl.DataFrame) -> None:
-        self._number(labels[KEY], labels)
-
-    def numbered(self, table: pl.DataFrame) -> pl.DataFrame:
-        """The reverse of `spell`, for a table whose labels have been learnt."""
-        return table.with_columns(pl.Series(KEY, self.keys.number(table[KEY])))
+    def numbers_of(self, table: pl.DataFrame) -> Ints:
+        """Of a table that was `spelt`."""
+        return self._number(table[KEY], table, self.saved_as)

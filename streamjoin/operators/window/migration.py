@@ -10,16 +10,17 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
-from streamjoin.data.batch import KEY, ORDER, OURS, TIME
+from streamjoin.data.batch import KEY, ORDER, OURS
 from streamjoin.data.numbers import EXACT_FLOATS, NUMBER
 from streamjoin.kernels.arrays import Flags, Floats
 from streamjoin.operators import exact
 from streamjoin.operators.base import State, Stateful
+from streamjoin.operators.window import saved
 from streamjoin.operators.window.accumulators import FLOAT_MARK, States, sign_of
 from streamjoin.operators.window.base import WindowOperator
 from streamjoin.operators.window.early import EarlyResults
-from streamjoin.operators.window.filling import WINDOW
-from streamjoin.operators.window.kept import PANE, POSITION
+from streamjoin.operators.window.filling import WINDOW, FilledWindows
+from streamjoin.operators.window.kept import POSITION, ROW_TIME
 from streamjoin.plan.arrays import SENSOR
 from streamjoin.windows.aggregates import Part
 from streamjoin.windows.engines import array_of
@@ -37,22 +38,26 @@ def from_format_1(operators: Mapping[str, Stateful], states: dict[str, State]) -
 
 
 def _window(operator: WindowOperator, old: State) -> State:
-    layout, new = operator.layout, old | {"types": pl.DataFrame()}
+    layout, key, new = operator.layout, operator.spec.key, {}
     for name in old.keys() & {"panes", "queues", "counted"}:
         new[name] = _by_part(operator, old[name], layout.merged)
-    ours = {"position": POSITION, "time": TIME, "pane": PANE}
-    ours |= {f"order {i}": f"{ORDER}{i}" for i in range(len(operator.kept.order))}
+    ours = {"position": POSITION, "time": ROW_TIME}
+    ours |= {f"order {i}": f"{ORDER}{i}" for i in range(layout.order_width)}
     new["kept"] = _kept(layout, old["kept"], ours)
+    if isinstance(operator, FilledWindows):
+        filled = _renamed(old["filled"], {"number": WINDOW}, "value ")
+        new["filled"] = filled.rename(lambda c: c if c in (KEY, WINDOW) else operator.saved_name(c))
+    # The key's columns were in a table of their own, except for rows that waited.
+    labels = old["labels"].rename(dict(zip(key, operator.labels.saved_as, strict=True)))
+    labels = labels.unique(KEY, keep="first")
+    new = {
+        name: each.join(labels, KEY, "left", maintain_order="left") for name, each in new.items()
+    }
     if len(waiting := old["waiting"]):
-        # Rows that waited had their keys' columns with them.
-        labels = [waiting[f"key {n}"].alias(n) for n in operator.spec.key]
-        both = columns.concat([old["labels"], pl.DataFrame([waiting[KEY], *labels])])
-        new["labels"] = both.unique(KEY, keep="first", maintain_order=True)
+        names = {f"key {a}": b for a, b in zip(key, operator.labels.saved_as, strict=True)}
         parts = _by_part(operator, waiting.select("state"), operator.accumulators.parts)
-        new["waiting"] = _kept(layout, waiting, {}).hstack(parts.get_columns())
-    if "filled" in old:
-        new["filled"] = _renamed(old["filled"], {"number": WINDOW}, "value ")
-    return new
+        new["waiting"] = _kept(layout, waiting, names).hstack(parts.get_columns())
+    return old | new | {"types": pl.DataFrame()}
 
 
 def _renamed(table: pl.DataFrame, names: Mapping[str, str], theirs: str) -> pl.DataFrame:
@@ -75,7 +80,7 @@ def _old_slots(layout: Layout) -> dict[tuple[object, ...], slice]:
     """A sum and a mean were each a total and a count, which they shared with any that had them."""
     slots: dict[tuple[object, ...], slice] = {}
     at = 0
-    for part in layout.merged:
+    for part in (part for part in layout.merged if not part.keeps_rows):
         width = layout.slots(part).stop - layout.slots(part).start
         if part.kind == "mean" or (part.typed and not part.picks_row):
             width = part.size
@@ -91,10 +96,10 @@ def _known_as(kind: str, part: Part) -> tuple[object, ...]:
 
 
 def _by_part(operator: WindowOperator, table: pl.DataFrame, parts: list[Part]) -> pl.DataFrame:
-    layout, accumulators = operator.layout, operator.accumulators
+    layout = operator.layout
     old, places = array_of(table["state"]), _old_slots(layout)
     states = States(np.zeros((len(table), layout.width)), {})
-    for part in parts:
+    for part in (part for part in parts if not part.keeps_rows):
         new = states.slots[:, layout.slots(part)]
         was = old[:, places[_known_as("sum" if part.kind == "mean" else part.kind, part)]]
         if part.kind in ("sum", "mean"):
@@ -111,9 +116,9 @@ def _by_part(operator: WindowOperator, table: pl.DataFrame, parts: list[Part]) -
             value = was[:, -1] if part.picks_row else sign_of(part) * was[:, 0]
             value = np.where(was[:, 0] == np.inf, np.nan, value)
             pairs = exact.Pairs(value, np.zeros(len(value)), _is_float(value))
-            states.values[accumulators.value_name(part)] = exact.join(pairs, NUMBER)[0]
+            states.values[layout.value_name(part)] = exact.join(pairs, NUMBER)[0]
     rest = (column for column in table if column.name != "state")
-    return columns.frame([*rest, *accumulators.to_columns(states, parts)], len(table))
+    return columns.frame([*rest, *saved.to_columns(layout, states, parts)], len(table))
 
 
 def _is_float(values: Floats) -> Flags:
