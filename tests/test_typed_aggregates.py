@@ -212,6 +212,7 @@ TYPED = [
     pl.Series([True, None, False, True]),
     pl.Series(["NA", None, "10", "9"]),
     pl.Series(["b", None, "a", "c"], dtype=pl.Categorical),
+    pl.Series(["mid", None, "low", "high"], dtype=pl.Enum(["low", "mid", "high"])),
     pl.Series(MOMENTS),
     pl.Series(MOMENTS).dt.replace_time_zone("Asia/Tokyo").dt.cast_time_unit("ns"),
     pl.Series([date(2026, 1, 2), None, date(1, 1, 1), date(9999, 12, 31)]),
@@ -226,7 +227,7 @@ TYPED = [
 def test_a_typed_column_gives_what_polars_gives(values):
     names = ["min", "max", "first", "last", "count"]
     adds = values.dtype.is_numeric() or values.dtype == pl.Duration
-    names += ["sum"] * adds
+    names += ["sum"] * adds + ["mean"] * (values.dtype == pl.Duration)
     rows = frame(v=values)
     fine = SOURCE.reduce("1s", **{name: getattr(sj, name)("v") for name in names})
     expected = rows.select(getattr(pl.col("v"), name)().alias(name) for name in names)
@@ -249,6 +250,15 @@ def test_the_time_column_and_window_bounds_compare_as_times(tmp_path):
         "1m", z=sj.max("ts"), twice=sj.aggregate(lambda z: 2 * z, z=sj.max("ts"))
     )
     assert written(tmp_path, epochs, [{}, {}]) == ([{"z": T + 1_000, "twice": 2 * T + 2_000}], [])
+
+
+def test_times_in_a_format_compare_as_times_and_stay_times(tmp_path):
+    source = sj.source("in", key="k", time="ts", time_format="%d.%m.%Y %H:%M")
+    stream = source.reduce("1w", z=sj.max("ts"), a=sj.min(pl.col("ts")), last=sj.last("ts"))
+    stream = stream.with_columns(day=pl.col("z").dt.day(), last=pl.col("last").dt.hour())
+    rows = [{"ts": "31.12.2025 08:00"}, {"ts": "02.01.2026 09:00"}]
+    expected = {"z": rows[1]["ts"], "a": rows[0]["ts"], "last": 9, "day": 2}
+    assert written(tmp_path, stream, rows) == ([expected], [])
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,13 @@ def label(column: Column) -> str:
     return column if isinstance(column, str) else f"f({', '.join(column.meta.root_names())})"
 
 
+def plain_name(column: Column) -> str | None:
+    """Of a column that is given by its name, or as `pl.col` of it."""
+    if isinstance(column, str):
+        return column
+    return column.meta.output_name() if column.meta.is_column() else None
+
+
 def _of(name: str, column: Column, finish: Callable[..., Any], kind: Kind) -> Aggregate:
     return Aggregate(name, (Part(kind, (column,)),), finish)
 

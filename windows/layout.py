@@ -24,7 +24,7 @@ from functools import cached_property
 import numpy as np
 
 from streamjoin.kernels.arrays import Floats, Ints
-from streamjoin.windows.aggregates import Column, Part, label
+from streamjoin.windows.aggregates import Column, Part, label, plain_name
 from streamjoin.windows.kernels import ADD, LEAST, LOWEST, MOMENTS, SUM
 
 # The latest row of a window, whose order the window's result takes.
@@ -80,7 +80,7 @@ class Layout:
         return ADD, math.prod(map(len, part.categories))
 
     def is_time(self, column: Column) -> bool:
-        return isinstance(column, str) and column in self._times
+        return plain_name(column) in self._times
 
     def carries(self, part: Part) -> bool:
         """Whether its last slot points to a value of its last column, which is kept as it came."""

@@ -110,7 +110,9 @@ class Stream:
                     None if early is None else positive(early, "early"),
                     fill,
                     END if max_gap is None else positive(max_gap, "max_gap"),
-                    times=tuple(n for n, each in self.node.schema.fields.items() if each.time),
+                    times={
+                        n: each.time for n, each in self.node.schema.fields.items() if each.time
+                    },
                 )
             )
 

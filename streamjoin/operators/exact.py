@@ -37,7 +37,7 @@ def _wide(number: int) -> pl.Series:
 def split(column: pl.Series) -> tuple[Pairs, Flags]:
     """Also returns which values are no numbers, or too long to hold."""
     dtype = column.dtype
-    if dtype.is_temporal() or dtype.is_integer() or dtype.is_decimal():
+    if dtype.is_temporal() or dtype.is_integer() or dtype.is_decimal() or dtype == pl.Enum:
         wholes = column.to_physical()
         wholes = wholes.cast(pl.Int128) * _wide(tick(dtype)) if tick(dtype) > 1 else wholes
         high = wholes.cast(pl.Float64).to_numpy(writable=True)
@@ -89,6 +89,8 @@ def join(pairs: Pairs, dtype: pl.DataType) -> tuple[pl.Series, Flags]:
             .cast(pl.Int64, strict=False)
             .cast(dtype)
         )
+    elif isinstance(dtype, pl.Enum):
+        made = dtype.categories.cast(dtype).gather(_wholes(high, low))
     else:
         made = _wholes(high, low).cast(dtype, strict=False)
     return made, present & made.is_null().to_numpy()

@@ -12,7 +12,8 @@ from streamjoin.kernels.arrays import Flags, Floats, Ints
 from streamjoin.operators import exact
 from streamjoin.operators.exact import Pairs
 from streamjoin.operators.expressions import Expression
-from streamjoin.windows.aggregates import Column
+from streamjoin.plan.schema import TimeSpelling
+from streamjoin.windows.aggregates import Column, plain_name
 from streamjoin.windows.durations import END, UNITS
 from streamjoin.windows.layout import identity
 from streamjoin.windows.spans import canonical
@@ -27,9 +28,10 @@ class BatchValues:
         expressions: Mapping[str | int, Expression] = {},
         form: str | None = None,
         timezone: str = "UTC",
+        spellings: Mapping[str, TimeSpelling] = {},
     ) -> None:
         self._rows, self._expressions = rows, expressions
-        self._form, self._timezone = form, timezone
+        self._form, self._timezone, self._spellings = form, timezone, spellings
         self._pairs: dict[str | int, Pairs] = {}
         self._columns: dict[str | int, pl.Series] = {}
         self._numbers: dict[str | int, Floats] = {}
@@ -54,18 +56,20 @@ class BatchValues:
             self._numbers[identity(column)] = values
         return self._numbers[identity(column)]
 
-    def pairs(self, column: Column, *, as_time: bool = False) -> Pairs:
-        """Exact numbers. A type of time is one only `as_time`."""
+    def pairs(self, column: Column, dtype: pl.DataType) -> Pairs:
+        """Exact numbers, for a result of this type. Only such a result takes a time or an Enum."""
         given = self.column(column)
-        if given.dtype.is_temporal() and not as_time:
-            self.numbers(column)
+        if dtype.is_temporal() or dtype == pl.Enum:
+            return exact.split(given)[0]
+        if given.dtype.is_temporal() or given.dtype == pl.Enum:
+            given = columns.text(given)
         if identity(column) not in self._pairs:
             self._pairs[identity(column)], unfit = exact.split(given)
             if unfit.any():
                 bad = unfit & columns.numbers(given)[1]
                 self.faults[f"not a number: {column}"] = bad
                 self.faults[f"too many digits: {column}; declare it a float"] = unfit & ~bad
-            elif not given.dtype.is_temporal():
+            else:
                 self._numbers[identity(column)] = self._pairs[identity(column)].high
         return self._pairs[identity(column)]
 
@@ -75,7 +79,8 @@ class BatchValues:
         pairs, unfit = exact.split(given)
         if unit and not unfit.any():
             return pairs
-        instants = times.read(given, self._timezone).values
+        spelling = self._spellings[plain_name(column) or ""]
+        instants = times.read(given, self._timezone, spelling.unit, spelling.layout).values
         is_time = (instants != END) & (unfit | (not unit))
         high, low, _ = exact.split(pl.Series(instants // (unit or 1)))[0]
         self.faults[f"not a time: {column}"] = unfit & ~is_time

@@ -96,7 +96,8 @@ class Reduce(Windowed):
                 return self.rows[column].dtype
             return uses.field_of(terms.parse(column), self.rows).dtype
 
-        results = {name: Field(dtype) for name, dtype in self.spec.types(type_of).items()}
+        times, types = self.spec.result_times, self.spec.types(type_of)
+        results = {name: Field(dtype, times.get(name)) for name, dtype in types.items()}
         return self._schema(results, rest=self.spec.open)
 
     def reads(self, port: int) -> Reads:

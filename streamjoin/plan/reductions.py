@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 import polars as pl
@@ -12,8 +12,8 @@ from streamjoin.data.columns import JSON
 from streamjoin.data.numbers import NUMBER
 from streamjoin.errors import JobError
 from streamjoin.plan import terms
-from streamjoin.plan.schema import Use
-from streamjoin.windows.aggregates import Aggregate, Column, Part
+from streamjoin.plan.schema import TimeSpelling, Use
+from streamjoin.windows.aggregates import Aggregate, Column, Part, plain_name
 from streamjoin.windows.durations import END, spell
 from streamjoin.windows.kinds import Window
 from streamjoin.windows.layout import Layout
@@ -37,7 +37,7 @@ class Reduction:
     # Whether it merges the states of a finer reduction, rather than rows.
     rollup: bool = False
     # The input's columns that hold times, which `min` and `max` compare as such even in ISO form.
-    times: tuple[str, ...] = ()
+    times: Mapping[str, TimeSpelling] = field(default_factory=dict)
 
     @property
     def parts(self) -> list[Part]:
@@ -74,9 +74,28 @@ class Reduction:
                 dtype = type_of(part.columns[-1])
                 dtype = dtype if layout.carries(part) else result_type(part, dtype)
                 dtype = interpolated_type(dtype) if self.fill == "linear" else dtype
+            elif (
+                part.kind == "mean" and not each.inputs and type_of(part.columns[0]) == pl.Duration
+            ):
+                dtype = type_of(part.columns[0])
             names = each.columns(name)
             types |= zip(names, each.dtypes or [dtype] * len(names), strict=True)
         return types
+
+    def spelling(self, column: Column) -> TimeSpelling | None:
+        """Of one of the input's columns, if it holds times."""
+        return self.times.get(plain_name(column) or "")
+
+    @property
+    def result_times(self) -> dict[str, TimeSpelling]:
+        """The results that carry one of the input's times."""
+        layout = self.layout(0, ranked=False)
+        return {
+            name: spelling
+            for name, each in self.aggregates.items()
+            if each.typed and layout.carries(each.parts[0])
+            if (spelling := self.spelling(each.parts[0].columns[-1]))
+        }
 
     @property
     def uses_order(self) -> bool:
@@ -229,7 +248,7 @@ def _use(part: Part, place: int, layout: Layout) -> Use:
 
 
 def is_text(dtype: Type) -> bool:
-    return isinstance(dtype, pl.String | pl.Categorical | pl.Enum)
+    return isinstance(dtype, pl.String | pl.Categorical)
 
 
 def result_type(part: Part, dtype: Type) -> pl.DataType:
@@ -243,7 +262,7 @@ def result_type(part: Part, dtype: Type) -> pl.DataType:
         if isinstance(dtype, pl.Decimal):
             return pl.Decimal(38, dtype.scale)
         return dtype if dtype.is_float() or dtype == pl.Duration else NUMBER
-    if is_text(dtype):
+    if is_text(dtype) or dtype == pl.Enum:
         return NUMBER if part.kind in ("top", "bottom") else dtype
     return dtype if dtype.is_numeric() or dtype.is_temporal() or dtype == pl.Boolean else NUMBER
 

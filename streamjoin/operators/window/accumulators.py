@@ -97,6 +97,14 @@ class Accumulators:
                 slots[:, 0] = values.present(part.columns[0]) if part.columns else 1
             elif part.kind == "tally":
                 _lift_categories(part, values, slots)
+            elif (
+                part.kind == "mean"
+                and (dtype := values.column(part.columns[0]).dtype) == pl.Duration
+            ):
+                self.types[self.layout.name(part)] = dtype
+                high, low, _ = values.pairs(part.columns[0], dtype)
+                rows = ~np.isnan(high)
+                slots[rows, 0], slots[rows, 1], slots[rows, 2] = high[rows], low[rows], 1
             elif not part.typed:
                 _lift_floats(part, values, slots)
             elif part.kind == "sum":
@@ -152,7 +160,7 @@ class Accumulators:
         if is_text(dtype):
             present = values.present(column)
             return Pairs(np.where(present, 0.0, np.nan), np.zeros(len(present)), ~present)
-        return values.pairs(column, as_time=dtype.is_temporal())
+        return values.pairs(column, dtype)
 
     def rank(self, slots: Floats, time: Ints, order: Ints) -> None:
         if self.layout.ranked:
@@ -234,7 +242,11 @@ class Accumulators:
         if part.kind in ("count", "tally"):
             return slots[:, 0] if part.kind == "count" else slots, fine
         if part.kind == "mean":
-            return slots[:, 0] / slots[:, 2], ~np.isfinite(slots[:, 0])
+            mean = slots[:, 0] / slots[:, 2]
+            if duration := self.types.get(self.layout.name(part)):
+                ticks = pl.Series(mean / exact.tick(duration), nan_to_null=True)
+                return ticks.cast(pl.Int64).cast(duration), fine
+            return mean, ~np.isfinite(slots[:, 0])
         if not part.typed:
             n = len(part.columns)
             moments = Moments(slots[:, 0], slots[:, 1 : 1 + n], slots[:, 1 + n :].reshape(-1, n, n))
@@ -264,6 +276,8 @@ def _common(known: pl.DataType, new: pl.DataType) -> pl.DataType | None:
     if is_text(known) or is_text(new):
         # Otherwise the column has been declared anew, and what was compared as text is unknown.
         return pl.String() if is_text(known) and is_text(new) else new
+    if pl.Enum in (known, new):
+        return None
     if known.is_temporal() or new.is_temporal():
         return min(known, new, key=exact.tick) if type(known) is type(new) else None
     if isinstance(known, pl.Decimal) and isinstance(new, pl.Decimal):

@@ -40,7 +40,8 @@ class Aggregating(WindowFunction):
     def read(
         self, operator: WindowOperator, batch: Batch
     ) -> tuple[States, list[pl.Series], dict[str, Flags]]:
-        values = BatchValues(batch.rows, self._expressions, operator.form, operator.setup.timezone)
+        zone, spellings = operator.setup.timezone, self._reduction.times
+        values = BatchValues(batch.rows, self._expressions, operator.form, zone, spellings)
         states = operator.accumulators.lift(values, batch.time, batch.order)
         kept = [
             (
@@ -109,7 +110,9 @@ class Aggregating(WindowFunction):
                 *(self._finish(each, read, operator) for each in aggregate.inputs.values()),
                 strict=True,
             )
-            result, overflowed = user_aggregates.call(aggregate, given, operator)
+            result, overflowed = user_aggregates.call(
+                aggregate, given, self._reduction, operator.setup.timezone
+            )
             return result, np.any([overflowed, *overflows], axis=0)
         parts, overflows = zip(*map(read, aggregate.parts), strict=True)
         result = aggregate.finish(*parts)

@@ -16,7 +16,8 @@ from streamjoin.data.numbers import EXACT_FLOATS, NUMBER
 from streamjoin.formats import python_rows, times
 from streamjoin.kernels.arrays import Flags, Ints
 from streamjoin.operators import exact
-from streamjoin.operators.window.base import WindowOperator
+from streamjoin.plan.reductions import Reduction
+from streamjoin.plan.schema import TimeSpelling
 from streamjoin.windows.aggregates import Aggregate
 from streamjoin.windows.durations import END
 
@@ -42,10 +43,16 @@ def _column(values: Any) -> pl.Series:
     return values if isinstance(values, pl.Series) else pl.Series(values, nan_to_null=True)
 
 
-def call(aggregate: Aggregate, given: Sequence[Any], operator: WindowOperator) -> tuple[Any, Flags]:
+def call(
+    aggregate: Aggregate, given: Sequence[Any], reduction: Reduction, zone: str
+) -> tuple[Any, Flags]:
     """The function's result, and in which windows it overflowed."""
     inputs = dict(zip(aggregate.inputs, given, strict=True))
-    typed = {name: each for name, each in aggregate.inputs.items() if each.typed or each.inputs}
+    typed = {
+        name: each
+        for name, each in aggregate.inputs.items()
+        if each.typed or each.inputs or each.name == "mean"
+    }
     ways = [_ways(leaf) for name in typed for leaf in _leaves(inputs[name])]
     count = len(next(_leaves(given[0])))
     way_of = np.max([np.zeros(count, np.int64), *ways], axis=0)
@@ -53,9 +60,10 @@ def call(aggregate: Aggregate, given: Sequence[Any], operator: WindowOperator) -
     def run(rows: Ints) -> Any:
         arguments = {name: _map(lambda leaf: leaf[rows], each) for name, each in inputs.items()}
         for name, each in typed.items():
-            column = each.parts[0].columns[-1] if each.typed else ""
-            zone = operator.setup.timezone if operator.layout.is_time(column) else None
-            arguments[name] = _map(partial(_array, way_of[rows[0]], zone), arguments[name])
+            spelling = reduction.spelling(each.parts[0].columns[-1]) if each.typed else None
+            arguments[name] = _map(
+                partial(_array, way_of[rows[0]], spelling, zone), arguments[name]
+            )
         return aggregate.finish(**arguments)
 
     groups = [np.flatnonzero(way_of == way) for way in np.unique(way_of)]
@@ -106,17 +114,17 @@ def _ways(values: Any) -> Ints:
     return np.where(unfit, _ITSELF, np.where((np.abs(high) >= EXACT_FLOATS) & ~is_float, _WIDE, 0))
 
 
-def _array(way: int, time_zone: str | None, values: Any) -> Any:
-    """`time_zone` is given for the values of a time column."""
+def _array(way: int, spelling: TimeSpelling | None, zone: str, values: Any) -> Any:
+    """A `spelling` is given for the values of a time column."""
     if not isinstance(values, pl.Series):
         return values
     as_itself = not _is_number(values) or (way == _ITSELF and values.dtype == columns.JSON)
-    if not as_itself or (time_zone and not columns.numbers(values)[1].any()):
+    if not as_itself or (spelling and not columns.numbers(values)[1].any()):
         high, low, _ = exact.split(values)[0]
         return np.array(high) if way == _FLOAT else high.astype(np.longdouble) + low
     if values.dtype.is_temporal():
         return values.to_numpy(writable=True)
-    if time_zone:
-        instants = times.read(values, time_zone).values
+    if spelling:
+        instants = times.read(values, zone, spelling.unit, spelling.layout).values
         return np.where(instants == END, np.datetime64("NaT", "ns"), instants.view("M8[ns]"))
     return np.fromiter((row["v"] for row in python_rows.to_dicts(values.to_frame("v"))), object)
