@@ -10,11 +10,12 @@ import polars as pl
 import pytest
 
 import streamjoin as sj
+from streamjoin.connectors.kafka.cluster import KafkaCluster
 from streamjoin.connectors.memory import MemoryCluster
-from streamjoin.runtime import agents, segment_log, snapshots
+from streamjoin.runtime import agents, control, segment_log, snapshots
 from streamjoin.runtime.segment_log import SegmentLog
 from streamjoin.state import merging, store
-from tests.support import T
+from tests.support import T, consume, create_topic, produce
 from tests.test_live_time import NOW, counting, row
 
 A, B = (sj.source(name, key="k", time="ts") for name in "ab")
@@ -209,3 +210,23 @@ async def test_a_full_spill_disk_stops_the_job_and_loses_nothing(full_disk, tmp_
         await topics.restart()
         await topics.send("b", unique_keys(0, 4_000))
         assert len(topics.rows("out")) == 4_010
+
+
+async def test_segments_on_a_real_broker_are_read_back_cleared_and_reset(broker, unique):
+    a, b = (sj.source(f"{unique}.{name}", key="k", time="ts") for name in "ab")
+    job = sj.Job(unique, {unique: sj.join(a.named("a"), b.named("b"), within="1h")})
+    options = {"brokers": broker.address, "max_state": 1}
+    for name in "ab":
+        create_topic(broker, f"{unique}.{name}")
+    rows = unique_keys(0).to_dicts()
+    produce(broker, f"{unique}.a", rows)
+    await job.serve(catch_up=True, **options)
+    produce(broker, f"{unique}.b", rows)
+    await job.serve(until_end=True, parallelism=2, **options)
+    assert sorted(each["a_v"] for each in consume(broker, unique)) == list(range(len(rows)))
+    async with KafkaCluster(broker.address) as cluster:
+        extents = (await cluster.extents(f"{unique}.segments")).values()
+        assert [each.first > 0 for each in extents] == [True, True]
+    await control.reset(broker.address, unique)
+    async with KafkaCluster(broker.address) as cluster:
+        assert not await cluster.extents(f"{unique}.segments")

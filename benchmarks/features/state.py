@@ -166,6 +166,8 @@ class _Worker:
         while reached < until:
             if self.process.poll() is not None:
                 raise RunError(self.process.stderr.read())
+            if time.perf_counter() - (moments or [self.assigned_at])[-1] > 90:
+                raise RunError(f"the output stopped at {reached:,} of {until:,}")
             time.sleep(0.01)
             self.peak_bytes = max(self.peak_bytes, anonymous_bytes(self.process.pid))
             if (now := self._cluster.committed(self._output)) > reached:
@@ -208,8 +210,8 @@ def live(_: Path, scale: float) -> Rows:
             workers.append(_Worker(cluster, output, budget))
             pauses = np.diff(workers[0].commits(until=rows))
             stopping = workers[0].stop()
-            # Markers take offsets too, so the first worker may have left a few rows.
-            asyncio.run(_send(broker.address, "b", frames["b"].tail(more)))
+            latest = frames["b"].tail(more).with_columns(pl.col("ts").max())
+            asyncio.run(_send(broker.address, "b", latest))
             _bytes_since(broker.address, stored)
             before = cluster.committed(output)
             workers.append(_Worker(cluster, output, budget))

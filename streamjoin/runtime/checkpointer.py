@@ -26,7 +26,8 @@ class _Begun(NamedTuple):
 class Checkpointer:
     def __init__(self, task: Task, store: Store) -> None:
         self._task, self._store = task, store
-        self.journal, self.segments = store.journal(task.index), store.segment_log(task.index)
+        self.journal = store.journal(task.index)
+        self.segments = store.segment_log(task.index, task.count)
         # How long the operators stood still for the last snapshot.
         self.snapshot_seconds = 0.0
         self._storing: asyncio.Task[Stored] | None = None

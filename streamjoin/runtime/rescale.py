@@ -48,7 +48,7 @@ async def lay_out(context: Context, store: Store, *, anew: bool = False) -> bool
         plan = context.plan_for(record)
         old = [Task(context, plan, index, before, store) for index in range(before)]
         journals = [store.journal(index) for index in range(max(count, before))]
-        logs = [store.segment_log(index) for index in range(max(count, before))]
+        logs = [store.segment_log(index, count) for index in range(max(count, before))]
         for each in logs:
             stack.push_async_callback(each.close)
         if old:

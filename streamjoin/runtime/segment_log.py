@@ -35,7 +35,8 @@ class Location(NamedTuple):
 
 
 class SegmentLog:
-    def __init__(self, cluster: Cluster, job: str, task: int) -> None:
+    def __init__(self, cluster: Cluster, job: str, task: int, tasks: int) -> None:
+        self._tasks = tasks
         self._cluster, self._topic, self._partition = cluster, segment_topic(job), task
         self._locations: WeakKeyDictionary[Segment, Location] = WeakKeyDictionary()
         # All that it has read or written, and not yet released.
@@ -47,9 +48,9 @@ class SegmentLog:
 
     async def _opened(self) -> Writer:
         if not self._writer:
-            await self._cluster.create(self._topic, self._partition + 1, STATE_TOPIC_CONFIG)
+            await self._cluster.create(self._topic, self._tasks, STATE_TOPIC_CONFIG)
             await settle_config(self._cluster, self._topic, STATE_TOPIC_CONFIG)
-            await self._cluster.grow(self._topic, self._partition + 1)
+            await self._cluster.grow(self._topic, self._tasks)
             self._writer = await self._cluster.writer(None)
         return self._writer
 

@@ -55,8 +55,8 @@ class Store:
     def journal(self, task: int) -> Journal:
         return Journal(self.cluster, self.job, task)
 
-    def segment_log(self, task: int) -> SegmentLog:
-        return SegmentLog(self.cluster, self.job, task)
+    def segment_log(self, task: int, tasks: int) -> SegmentLog:
+        return SegmentLog(self.cluster, self.job, task, tasks)
 
     @property
     def _exchange(self) -> str:
