@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from streamjoin.kernels.arrays import Ints
+
 _DAY = 86_400_000
 _READINGS_A_BLOCK = 50_000
 NEW_YEAR_2026 = 1_767_225_600_000
@@ -29,6 +31,14 @@ QUANTITIES = {
     "humidity": Quantity(45.0, 10.0, 4, 1.0, 0, 100),  # % relative
     "air_quality": Quantity(18.0, 9.0, 8, 2.0, 0, 500),  # µg/m³ of PM2.5
 }
+
+
+def _scrambled(numbers: Ints) -> Ints:
+    """53 bits that look random, and depend on nothing else."""
+    bits = numbers.astype(np.uint64)
+    for factor in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D):
+        bits = ((bits ^ bits >> np.uint64(29)) + np.uint64(1)) * np.uint64(factor)
+    return (bits >> np.uint64(11)).astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,10 @@ class Sensors:
     # Each reading arrives `delay` after it was taken, and up to `disorder` later still.
     delay: int = 0
     disorder: int = 0
+    # The share of the time for which a sensor is offline, `outage` at a time. It keeps what it
+    # reads meanwhile, and sends that when it is back.
+    outages: float = 0.0
+    outage: int = 600_000
 
     def __post_init__(self) -> None:
         if self.quantity not in QUANTITIES:
@@ -62,6 +76,8 @@ class Sensors:
             raise ValueError("simulate from 1 to 10,000,000 sensors, that read at most every 1ms")
         if not (0 <= self.dropouts < 1 and 0 <= self.duplicates <= 1):
             raise ValueError("dropouts and duplicates are shares, from 0 to below 1")
+        if not 0 <= self.outages <= 1 or self.outage < 1:
+            raise ValueError("outages is a share from 0 to 1, and an outage lasts at least 1ms")
         if not min(self.noise, self.drift, self.delay, self.disorder, self.seed) >= 0:
             raise ValueError("noise, drift, delay, disorder and seed cannot be negative")
 
@@ -80,6 +96,15 @@ class Sensors:
             left, on_the_way = left - arrived, [known.slice(arrived)]
             if left <= 0:
                 return
+
+    def _sent_at(self, time: Ints, sensor: Ints) -> Ints:
+        """Each sensor's time is cut in stretches, with its own offset, and some are outages."""
+        if not self.outages:
+            return time
+        identity = _scrambled(sensor + _scrambled(np.array([self.seed + len(self.quantity)])))
+        stretch, gone = np.divmod(time + identity % self.outage, self.outage)
+        is_offline = _scrambled(identity + stretch) < self.outages * 2.0**53
+        return np.where(is_offline, time - gone + self.outage, time)
 
     def _taken(self) -> Iterator[tuple[pl.DataFrame, int]]:
         """Each block of readings, and the time before which all have then been taken."""
@@ -111,7 +136,7 @@ class Sensors:
             columns = {
                 "ts": time[sent],
                 "value": value[sent].clip(quantity.low, quantity.high).round(2),
-                "arrival": time[sent]
+                "arrival": self._sent_at(time, sensor)[sent]
                 + self.delay
                 + random.integers(0, self.disorder + 1, len(sent)),
                 "room number": room[sensor[sent]],

@@ -1,8 +1,8 @@
 """Exactly once through faults, on a real broker: `python -m tests.faults [FAULTS] [SEED]`.
 
 Rows keep coming while workers are killed, paused, added, removed and rescaled, and the broker is
-killed. Their state is beyond their budget, so it spills. At the end the committed results and
-rejects must equal DuckDB's, row for row.
+killed. Their state is beyond their budget, so it spills. At the end the committed results less
+their retractions, and the rejects, must equal DuckDB's, row for row.
 """
 
 import json
@@ -14,14 +14,16 @@ import threading
 import time
 from collections import Counter
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import confluent_kafka
 import duckdb
 import polars as pl
 
+import streamjoin as sj
 from tests import support
-from tests.support import ROOT, T, consume, create_topic, producer, wait_until
+from tests.support import ROOT, T, create_topic, messages, producer, wait_until
 from tools.broker import Broker
 
 MOMENTS = ["mid-snapshot", "before commit", "mid-commit", "after commit"]
@@ -40,11 +42,14 @@ IMPATIENT = {
 
 
 class Sensors(threading.Thread):
-    """Two topics, placed in different ways, a little out of order, with a few bad messages."""
+    """Two topics, placed in different ways, a little out of order, with a few bad messages.
+
+    Their rows are the simulator's, whose sensors go offline and return with their buffers.
+    """
 
     def __init__(self, broker, seed):
         super().__init__(daemon=True)
-        self.random, self.stopping = random.Random(seed), threading.Event()
+        self.seed, self.stopping = seed, threading.Event()
         self.clients = {
             "a": producer(broker, partitioner="consistent", **IMPATIENT),
             "b": producer(broker, partitioner="murmur2", **IMPATIENT),
@@ -52,14 +57,23 @@ class Sensors(threading.Thread):
         self.rows, self.bad = {"a": [], "b": []}, []
 
     def run(self):
+        settings = {"every": 600, "dropouts": 0.1, "disorder": 2_000, "seed": self.seed}
+        settings |= {"rooms": 60, "start": T, "outages": 0.03, "outage": 8_000}
+        blocks = {
+            topic: sj.Sensors(quantity, **settings).blocks()
+            for topic, quantity in zip("ab", ("temperature", "humidity"), strict=True)
+        }
+        readings = {
+            topic: (row for block in own for row in block.select("room", "ts").iter_rows())
+            for topic, own in blocks.items()
+        }
         tick = 0
         while not self.stopping.wait(0.05):
             tick += 1
             for topic, client in self.clients.items():
-                for _ in range(10):
+                for room, ts in islice(readings[topic], 10):
                     rows = self.rows[topic]
-                    ts = T + tick * 100 - self.random.randrange(2_000)
-                    rows.append({"k": f"k{self.random.randrange(60)}", "ts": ts, "n": len(rows)})
+                    rows.append({"k": room, "ts": ts, "n": len(rows)})
                     client.produce(topic, json.dumps(rows[-1]), rows[-1]["k"])
                 if tick % 10 == 0:
                     self.bad.append(f"bad {topic} {tick}")
@@ -217,14 +231,17 @@ def compare(broker, sensors):
     }
     report = {}
     for topic, (rows, names) in expected.items():
-        wanted, found = (
-            Counter(rows),
-            Counter(tuple(row.get(n) for n in names) for row in consume(broker, topic)),
+        written, retracted = (
+            Counter(each.value() for each in messages(broker, name))
+            for name in (topic, f"{topic}.retractions")
         )
+        standing = map(json.loads, (written - retracted).elements())
+        wanted, found = Counter(rows), Counter(tuple(map(row.get, names)) for row in standing)
         report[topic] = {
             "expected": len(rows),
+            "retracted": retracted.total(),
             "lost": (wanted - found).total(),
-            "duplicated": (found - wanted).total(),
+            "duplicated": (found - wanted).total() + (retracted - written).total(),
         }
     return report
 

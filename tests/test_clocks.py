@@ -103,7 +103,7 @@ async def test_a_partition_of_only_rejected_messages_is_passed_over(junk):
 
 
 async def test_so_is_one_whose_clock_is_stuck_behind_the_watermark():
-    async with sj.in_memory(counting(), now=NOW, partitions=2) as topics:
+    async with sj.in_memory(counting(correct_for="0"), now=NOW, partitions=2) as topics:
         for second in range(0, 400, 20):
             await topics.send("in", [row(second)])
             await topics.send("in", [row(-500)] * (second > 100), partition=1)

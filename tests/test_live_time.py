@@ -122,7 +122,7 @@ async def test_a_device_a_day_ahead_makes_no_other_row_late(running, backlog):
         assert sum(n for _, n in counts(topics)) == 20
 
 
-async def test_a_gateway_that_returns_with_its_buffer_loses_only_the_window_that_closed(running):
+async def test_a_gateway_that_returns_with_its_buffer_corrects_the_window_that_closed(running):
     async with running(counting(), partitions=2) as topics:
         await topics.send("in", [row(0), row(20)])
         await topics.advance("10m")
@@ -132,17 +132,13 @@ async def test_a_gateway_that_returns_with_its_buffer_loses_only_the_window_that
                 "in", [row(s + partition) for s in range(40, 620, 20)], partition=partition
             )
         await topics.advance("10m")
-        assert [json.loads(each["raw"]) for each in topics.rejects()] in (
-            [row(40), row(41)],
-            [row(41), row(40)],
-        )
-        assert counts(topics) == [(0, 2)] + [(start, 6) for start in range(60, 600, 60)] + [
-            (600, 2)
-        ]
+        assert not topics.rejects()
+        latest = [((each["window_start"] - T) // 1_000, each["n"]) for each in topics.latest("out")]
+        assert latest == [(0, 4), *((start, 6) for start in range(60, 600, 60)), (600, 2)]
 
 
-async def test_a_row_older_than_the_last_closed_window_is_rejected(caplog):
-    async with sj.in_memory(counting(), now=NOW) as topics:
+async def test_a_row_older_than_the_last_closed_window_is_rejected_without_corrections(caplog):
+    async with sj.in_memory(counting(correct_for="0"), now=NOW) as topics:
         await topics.send("in", [row(0), row(200)])
         await topics.send("in", [row(59), row(121)])
         position = {"partition": 0, "offset": 2}
@@ -156,7 +152,7 @@ async def test_a_row_older_than_the_last_closed_window_is_rejected(caplog):
                 "raw": raw,
             }
         ]
-    assert "--lateness 141s would have kept" in caplog.text
+    assert "up to 1.3m behind the watermark" in caplog.text
 
 
 async def test_bad_messages_are_rejected_and_their_neighbours_count(running):
@@ -233,7 +229,8 @@ async def test_partitions_added_to_an_input_are_picked_up(running):
 
 
 async def test_a_table_is_followed_through_updates_and_tombstones(running):
-    enriched = sj.join(sj.source("in", key="k", time="ts"), sj.table("rooms", key="k"), how="left")
+    rooms = sj.table("rooms", key="k", latest=True)
+    enriched = sj.join(sj.source("in", key="k", time="ts"), rooms, how="left")
     async with running(sj.Job("enrich", {"out": enriched})) as topics:
         for update in ({"k": "k", "floor": 1}, {"k": "k", "floor": 2}, None):
             await topics.send("rooms", [update], key="k")

@@ -4,7 +4,17 @@ import click
 
 from benchmarks import report
 
-PARTS = ("joins", "windows", "recovery", "state", "formats", "service", "analytics", "wide")
+PARTS = (
+    "joins",
+    "windows",
+    "recovery",
+    "state",
+    "corrections",
+    "formats",
+    "service",
+    "analytics",
+    "wide",
+)
 
 
 @click.command()

@@ -182,7 +182,7 @@ class _Worker:
         return time.perf_counter() - began
 
 
-def _bytes_since(address: str, starts: dict[tuple[str, int], int]) -> int:
+def bytes_since(address: str, starts: dict[tuple[str, int], int]) -> int:
     """Of the messages from these offsets to the end, which are moved there."""
     settings = {"bootstrap.servers": address, "group.id": "benchmark", "enable.auto.commit": False}
     consumer, total = Consumer(settings | {"enable.partition.eof": True}), 0
@@ -212,7 +212,7 @@ def live(_: Path, scale: float) -> Rows:
             stopping = workers[0].stop()
             latest = frames["b"].tail(more).with_columns(pl.col("ts").max())
             asyncio.run(_send(broker.address, "b", latest))
-            _bytes_since(broker.address, stored)
+            bytes_since(broker.address, stored)
             before = cluster.committed(output)
             workers.append(_Worker(cluster, output, budget))
             recovery = workers[1].commits(until=before + more)[0] - workers[1].assigned_at
@@ -220,7 +220,7 @@ def live(_: Path, scale: float) -> Rows:
         finally:
             for worker in workers:
                 worker.process.kill()
-        written = _bytes_since(broker.address, stored)
+        written = bytes_since(broker.address, stored)
         status = [*STREAMJOIN, "status", f"kafka://{broker.address}/{output}", "--json"]
         state = sum(json.loads(subprocess.check_output(status))["state"].values())
     return [

@@ -15,7 +15,7 @@ from streamjoin.data.batch import Rejects
 from streamjoin.errors import JobError
 from streamjoin.plan import explain as explaining
 from streamjoin.plan.optimiser import optimise
-from streamjoin.plan.plan import Plan
+from streamjoin.plan.plan import CORRECT_FOR, Plan
 from streamjoin.runtime.options import Options
 from streamjoin.runtime.stats import Counts
 from streamjoin.service.running import Running
@@ -45,6 +45,8 @@ class Job:
     max_ahead: Duration = "1h"
     # The zone of times without an offset, of calendar windows, and of the times written.
     timezone: str = "UTC"
+    # How far behind the watermark a row still counts, by correcting results. 0 rejects it.
+    correct_for: Duration = CORRECT_FOR
     plan: Plan = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -61,7 +63,8 @@ class Job:
             raise JobError('a job needs its outputs by name, as in outputs={"hourly": stream}')
         nodes = {name: stream.node for name, stream in self.outputs.items()}
         timing = {
-            name: getattr(self, name) for name in ("lateness", "idle", "max_ahead", "timezone")
+            name: getattr(self, name)
+            for name in ("lateness", "idle", "max_ahead", "timezone", "correct_for")
         }
         object.__setattr__(self, "plan", Plan.of(self.name, nodes, **timing))
 

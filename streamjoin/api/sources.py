@@ -46,9 +46,23 @@ def source(
 
 
 @checked
-def table(name: str, *, key: Names, columns: declared.Schema = {}) -> Table:
-    """An input that is held whole: a file, or a compacted topic whose updates are followed."""
+def table(
+    name: str,
+    *,
+    key: Names,
+    columns: declared.Schema = {},
+    time: Names = None,
+    latest: bool | None = None,
+) -> Table:
+    """An input that is held whole: a file, or a compacted topic whose updates are followed.
+
+    A row meets the version that was in force at its event time. A version dates from its column
+    `time`, or else from its Kafka timestamp. With `latest`, a row meets the last that was read.
+    """
+    if latest and time:
+        raise JobError(f"the table {name} follows its time, or is the latest: give one")
     if not names(key):
         raise JobError(f"the table {name} needs a key")
-    made = Source(name, names(key), columns=declared.types_of(columns), is_table=True)
+    types = declared.types_of(columns)
+    made = Source(name, names(key), names(time), columns=types, is_table=True, latest=latest)
     return Table(Scan((), made), name)

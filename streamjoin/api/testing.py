@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -121,11 +122,24 @@ class MemoryTopics:
 
     def rows(self, topic: str) -> list[dict[str, Any]]:
         """All that is committed to a topic, in the order in which it was written."""
+        return [json.loads(value) for value in self._values(topic)]
+
+    def latest(self, topic: str) -> list[dict[str, Any]]:
+        """The same, less the rows that have been retracted."""
+        place = self.worker.context.binding.retractions_of(topic)
+        retracted = Counter(self._values(place) if place in self.cluster.topics else ())
+        standing = []
+        for value in self._values(topic):
+            retracted[value] -= 1
+            standing += [json.loads(value)] if retracted[value] < 0 else []
+        return standing
+
+    def _values(self, topic: str) -> list[bytes]:
         written = sorted(
             (w for each in self._log(topic) for w in each.log if w.committed),
             key=lambda w: w.serial,
         )
-        return [json.loads(value) for each in written for value in each.values]
+        return [value for each in written for value in each.values]
 
     def rejects(self) -> list[dict[str, Any]]:
         sink = self.worker.context.binding.rejects

@@ -48,6 +48,11 @@ def _take(settings: dict[str, Any], *names: str) -> dict[str, Any]:
 @click.option("--how", type=click.Choice(["inner", "left", "full"]), help="Default: inner.")
 @click.option("--table", metavar="NAME=IN", multiple=True, help="A table to look keys up in.")
 @click.option(
+    "--table-latest/--no-table-latest",
+    default=None,
+    help="Meet a table's latest rows, not those of a row's own time.",
+)
+@click.option(
     "--algorithm",
     metavar="A",
     help="auto, symmetric-hash, mjoin, amjoin, handshake, sort-merge or nested-loop.",

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime
 from itertools import count
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -25,6 +26,7 @@ _SECONDS, _STEPS_A_SECOND = 7, 5
 # Each step of the demo is this much of the sensors' day, in seconds.
 _STEP = 600
 _STEPS_BETWEEN_FAULTS = 12
+_RETRACTIONS = "comfort.retractions", "so_far.retractions"
 
 
 def demo_job() -> "sj.Job":
@@ -36,7 +38,7 @@ def demo_job() -> "sj.Job":
         "comfort": paired.reduce("30m", slide="10m", warmth=warmth, damp=damp),
         "so_far": paired.reduce("all", slide="10m", pairs=sj.count(), warmth=warmth),
     }
-    return sj.Job("demo", outputs, idle="1h")
+    return sj.Job("demo", outputs, idle="1h", correct_for="3h")
 
 
 def _stretches(sensors: "sj.Sensors") -> Iterator["pl.DataFrame"]:
@@ -57,7 +59,17 @@ def _stretches(sensors: "sj.Sensors") -> Iterator["pl.DataFrame"]:
 async def _steps(topics: "sj.MemoryTopics", *, live: bool) -> AsyncIterator[int]:
     start = topics.cluster.now() // 1_000_000
     feeds = {
-        name: _stretches(sj.Sensors(name, _ROOMS, start=start, dropouts=0.02, disorder=5_000))
+        name: _stretches(
+            sj.Sensors(
+                name,
+                _ROOMS,
+                start=start,
+                dropouts=0.02,
+                disorder=5_000,
+                outages=0.04 * live,
+                outage=2_400_000,
+            )
+        )
         for name in ("temperature", "humidity")
     }
     for step in count(1) if live else range(1, _SECONDS * _STEPS_A_SECOND + 1):
@@ -68,7 +80,7 @@ async def _steps(topics: "sj.MemoryTopics", *, live: bool) -> AsyncIterator[int]
             await topics.send("temperature", [_faulty(step, topics.cluster.now() // 1_000_000)])
         yield step
         # Topics in memory have no retention of their own.
-        for name in (*feeds, "comfort", "so_far", "comfort.rejects"):
+        for name in (*feeds, "comfort", "so_far", "comfort.rejects", *_RETRACTIONS):
             extents = await topics.cluster.extents(name)
             await topics.cluster.delete_before(name, 0, extents[0].stable_end)
 
@@ -76,7 +88,7 @@ async def _steps(topics: "sj.MemoryTopics", *, live: bool) -> AsyncIterator[int]
 def _faulty(step: int, now: int) -> dict[str, Any] | str:
     """What real sensors also send, so that the page has rejects to show."""
     faults: list[dict[str, Any] | str] = [
-        {"room": "room-2", "ts": now - 2_400_000, "value": 20.5},
+        {"room": "room-2", "ts": now - 86_400_000, "value": 20.5},
         '{"room": "room-5", "ts": 17',
         {"ts": now, "value": 22.1},
     ]
@@ -109,7 +121,9 @@ async def _watch(topics: "sj.MemoryTopics", stopped: "asyncio.Event", *, live: b
     with Live(auto_refresh=False) as display:
         async for step in _steps(topics, live=live):
             for name, rooms in latest.items():
-                rooms |= {row["room"]: row for row in topics.rows(name)}
+                # A correction of an earlier window is not the latest news.
+                rows = sorted([*rooms.values(), *topics.rows(name)], key=itemgetter("window_end"))
+                rooms |= {row["room"]: row for row in rows}
             table = _table(*latest.values())
             display.update(table, refresh=True)
             if not display.console.is_terminal and step % (2 * _STEPS_A_SECOND) == 0:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("streamjoin")
 
-_OF_THE_JOB = ("name", "lateness", "idle", "max_ahead", "timezone")
+_OF_THE_JOB = ("name", "lateness", "idle", "max_ahead", "timezone", "correct_for")
 # How long a run has to stop; and one that stores a snapshot first.
 _SECONDS_TO_STOP, _SECONDS_TO_STORE = 8, 28
 
@@ -34,6 +35,11 @@ def execute(job: "Job", settings: dict[str, Any], **places: Any) -> None:
     given.setdefault("parallelism", workers)
     if "max_state" in given:
         given["max_state"] = options.size(given["max_state"])
+    if "correct_budget" in given:
+        given["correct_budget"] = options.size(given["correct_budget"], "--correct-budget")
+    if places_given := given.pop("retractions", None):
+        split = (re.fullmatch(r"(?:([\w.-]+)=)?(.*)", each, re.S) for each in places_given)
+        given["retractions"] = {each[1] or "": each[2] for each in split if each}
     if (load := click.get_current_context().obj) is not None:
         from streamjoin.plan.explain import explain
         from streamjoin.plan.optimiser import optimise

@@ -60,6 +60,14 @@ def _until_cancelled(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
 @click.option("--duplicates", type=float, default=0.0, metavar="SHARE", help="Of readings resent.")
 @duration("--delay", "Between taking a reading and sending it.", "0s")
 @duration("--disorder", "The most that a reading is delayed further.", "0s")
+@click.option(
+    "--outages",
+    type=float,
+    default=0.0,
+    metavar="SHARE",
+    help="Of the time that a sensor is offline, and buffers.",
+)
+@duration("--outage", "How long it is offline at a time.", "10m")
 @_partitions
 @click.option(
     "--placement",
@@ -99,7 +107,7 @@ def simulate(
         raise JobError("give --brokers for a topic for each quantity, or -o for one output")
     speed = math.inf if rate is None else options.speed("--rate", rate)
     with checking():
-        for name in ("every", "delay", "disorder"):
+        for name in ("every", "delay", "disorder", "outage"):
             settings[name] = nanoseconds(settings[name], name) // 1_000_000
         natural = settings["rooms"] * settings["per_room"] * 1_000 / max(settings["every"], 1)
         if start is not None:

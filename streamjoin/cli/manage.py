@@ -66,7 +66,7 @@ def status(as_json: bool, **which: str | None) -> None:
     import asyncio
 
     from streamjoin.runtime import control
-    from streamjoin.runtime.stats import moment
+    from streamjoin.runtime.stats import lasting, moment
     from streamjoin.windows.durations import START
 
     job = _find(**which)
@@ -75,10 +75,11 @@ def status(as_json: bool, **which: str | None) -> None:
         click.echo("\n".join(map(json.dumps, tasks)))
         return
     table = [["task", "owner", "lag", "watermark", "state", "rows in", "rows out", "rejects"]]
+    table[0] += ["late", "retracted", "horizon"]
     for task in tasks:
         totals = [
             sum(task["totals"].get(name, {}).values())
-            for name in ("rows_in", "rows_out", "rejects")
+            for name in ("rows_in", "rows_out", "rejects", "late", "retracted")
         ]
         state = f"{sum(task.get('state', {}).values()) / 1e6:,.1f} MB"
         watermark = moment(task.get("watermark", START))
@@ -86,6 +87,7 @@ def status(as_json: bool, **which: str | None) -> None:
             [str(task["task"]), task["owner"] or "none", f"{task['lag']:,}", watermark, state]
         )
         table[-1] += [f"{total:,}" for total in totals]
+        table[-1].append(lasting(task["horizon"]) if task.get("horizon") else "0")
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())

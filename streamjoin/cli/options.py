@@ -88,6 +88,14 @@ running = together(
     duration("--lateness", "How far behind its partition a row may be. Default: 1m."),
     duration("--idle", "How long an empty partition holds the others back. Default: 1m."),
     duration("--max-ahead", "How far in the future a row may be stamped. Default: 1h."),
+    duration("--correct-for", "How far behind the watermark a row still counts. Default: 7d."),
+    click.option("--correct-budget", metavar="SIZE", help="For that history. Default: 1GB."),
+    click.option(
+        "--retractions",
+        metavar="[NAME=]OUT",
+        multiple=True,
+        help="Default: the topic OUTPUT.retractions.",
+    ),
     timezone,
     rejects,
     click.option("--max-state", metavar="SIZE", help="Such as 4GB. Default: half the free memory."),
@@ -129,9 +137,9 @@ def speed(option: str, text: str) -> float:
     raise JobError(f"{option} is a number above zero, or max, not {text}")
 
 
-def size(text: str) -> int:
+def size(text: str, option: str = "--max-state") -> int:
     found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(i?)b?", text.lower())
     if not found or not float(found[1]):
-        raise JobError(f"--max-state is a size such as 500MB or 4GB, not {text!r}")
+        raise JobError(f"{option} is a size such as 500MB or 4GB, not {text!r}")
     scale: int = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
     return math.ceil(float(found[1]) * scale)

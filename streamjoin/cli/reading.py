@@ -129,11 +129,16 @@ def declare(
         raise JobError(f"two inputs are named {twice.pop()}: give one another name, as NAME=IN")
     places = streams | looked_up
     keys = by_input("--key", settings.pop("key"), places)
-    times = by_input("--time", settings.pop("time"), places)
+    given, latest = settings.pop("time"), settings.pop("table_latest", None)
+    times = by_input("--time", given, places)
+    # A table has a time only if it is named.
+    dated = {each.partition("=")[0] for each in given if "=" in each}
     declared = [
         sj.source(name, key=keys[name], time=times[name])
         if name in streams
-        else sj.table(name, key=keys[name])
+        else sj.table(
+            name, key=keys[name], time=times[name] if name in dated else None, latest=latest
+        )
         for name in places
     ]
     return declared, places

@@ -19,6 +19,14 @@ from streamjoin.errors import JobError, RunError
 from streamjoin.kernels.arrays import Ints
 
 NO_STOP = 1 << OFFSET_BITS
+# By partition: the name and the value of a header that all its messages get.
+Headers = Mapping[int, tuple[str, bytes]]
+
+
+def header_bytes(header: tuple[str, bytes] | None) -> bytes:
+    """A message's headers in Kafka's form. Name and value are under 64 bytes each."""
+    parts = (header[0].encode(), header[1]) if header else ()
+    return bytes([len(parts)]) + b"".join(bytes([2 * len(part)]) + part for part in parts)
 
 
 class InterruptionError(Exception):
@@ -112,6 +120,8 @@ class Fetch:
     rejects: Sequence[Rejects] = ()
     # For each partition that moved on: the leader epoch of its last message.
     epochs: Mapping[int, int] = field(default_factory=dict)
+    # If they were asked for: each message's headers, as `header_bytes` writes them.
+    headers: Any = None
 
 
 class Reader(Protocol):
@@ -130,7 +140,9 @@ class Writer(Protocol):
     # How long after its first message a transaction is given up.
     transaction_seconds: int
 
-    def pack(self, partitions: Ints, keys: Any, values: Any, limit: int) -> list[Any]:
+    def pack(
+        self, partitions: Ints, keys: Any, values: Any, limit: int, headers: Headers = {}
+    ) -> list[Any]:
         """Messages as batches of at most `limit` bytes, for `send`. Safe on any thread.
 
         `values`, and `keys` if there are any, are Polars or Arrow columns of text or bytes.
@@ -203,7 +215,7 @@ class Cluster(Protocol):
 
     async def delete_before(self, topic: str, partition: int, offset: int) -> None: ...
 
-    async def reader(self, topic: str, *, keys: bool = False) -> Reader: ...
+    async def reader(self, topic: str, *, keys: bool = False, headers: bool = False) -> Reader: ...
 
     async def writer(self, name: str | None, seconds: int | None = None) -> Writer:
         """With a name: fences the last writer of that name, and ends its transaction.

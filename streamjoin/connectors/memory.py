@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
@@ -16,9 +16,12 @@ from streamjoin.connectors.base import (
     FencedError,
     Fetch,
     Group,
+    Headers,
     LostInputError,
     Mark,
+    header_bytes,
 )
+from streamjoin.data import columns
 from streamjoin.data.batch import OFFSET_BITS
 from streamjoin.kernels.arrays import Ints
 from streamjoin.windows.durations import START
@@ -36,6 +39,7 @@ class _Written:
     timestamp: int
     # None while its transaction is open.
     committed: bool | None
+    headers: bytes = header_bytes(None)
     serial: int = field(default_factory=count().__next__)
 
     @property
@@ -61,7 +65,7 @@ class _Partition:
             if written.first < stop and written.committed:
                 skip, length = max(start - written.first, 0), stop - max(start, written.first)
                 keys, values = written.keys.slice(skip, length), written.values.slice(skip, length)
-                found.append(_Written(written.first + skip, keys, values, written.timestamp, True))
+                found.append(replace(written, first=written.first + skip, keys=keys, values=values))
         return found[::-1]
 
 
@@ -150,8 +154,10 @@ class MemoryCluster:
         held.first = max(held.first, offset)
         held.log = [written for written in held.log if written.end > offset]
 
-    async def reader(self, topic: str, *, keys: bool = False) -> "MemoryReader":
-        return MemoryReader(self, topic)
+    async def reader(
+        self, topic: str, *, keys: bool = False, headers: bool = False
+    ) -> "MemoryReader":
+        return MemoryReader(self, topic, headers=headers)
 
     async def writer(self, name: str | None, seconds: int | None = None) -> "MemoryWriter":
         writer = MemoryWriter(self, name)
@@ -185,8 +191,8 @@ class _OnlyWorker:
 
 
 class MemoryReader:
-    def __init__(self, cluster: MemoryCluster, topic: str) -> None:
-        self._cluster, self._topic = cluster, topic
+    def __init__(self, cluster: MemoryCluster, topic: str, *, headers: bool = False) -> None:
+        self._cluster, self._topic, self._headers = cluster, topic, headers
         self._last_fetch = START
 
     async def fetch(self, wanted: Mapping[int, tuple[int, int]], wait: float) -> Fetch:
@@ -221,6 +227,9 @@ class MemoryReader:
             at=cluster.now(),
             in_touch_since=START,
             partitions=len(partitions),
+            headers=joined([columns.repeated(w.headers, len(w.values)) for _, w in found])
+            if self._headers
+            else None,
         )
 
     async def close(self) -> None:
@@ -235,18 +244,26 @@ class MemoryWriter:
         self._open: list[_Written] = []
         self._first_offsets: dict[tuple[str, int], int] = {}
 
-    def pack(self, partitions: Ints, keys: Any, values: Any, limit: int) -> list[Any]:
+    def pack(
+        self, partitions: Ints, keys: Any, values: Any, limit: int, headers: Headers = {}
+    ) -> list[Any]:
         values = pl.Series(values)
         keys = values.clear(len(values)) if keys is None else pl.Series(keys)
         return [
-            (number, keys.filter(partitions == number), values.filter(partitions == number))
+            (
+                number,
+                keys.filter(partitions == number),
+                values.filter(partitions == number),
+                header_bytes(headers.get(number)),
+            )
             for number in np.unique(partitions).tolist()
         ]
 
     async def send(self, topic: str, packed: list[Any]) -> None:
         self._check()
-        for number, keys, values in packed:
+        for number, keys, values, headers in packed:
             self._open.append(self._cluster.append(topic, number, keys, values))
+            self._open[-1].headers = headers
             self._first_offsets.setdefault((topic, number), self._open[-1].first)
         if not self._name:
             self._end(committed=True)

@@ -14,6 +14,7 @@ import polars as pl
 
 from streamjoin.connectors.base import Extent, Fetch, Reader
 from streamjoin.connectors.locations import Topic
+from streamjoin.connectors.retractions import Rows
 from streamjoin.data.batch import Origin
 from streamjoin.data.keys import KeyText
 from streamjoin.formats import times
@@ -115,6 +116,14 @@ class Source(ABC):
 
     @abstractmethod
     async def reader(self) -> Reader: ...
+
+    async def retractions(self) -> "Source | None":
+        """After `discover`: the source of what retracts its rows, if there is one, discovered."""
+        return None
+
+    async def retraction_reader(self, rows: Rows) -> Reader:
+        """Of a source that `retractions` gave."""
+        raise NotImplementedError
 
     @abstractmethod
     def chunk(self, fetch: Fetch) -> Chunk | None:

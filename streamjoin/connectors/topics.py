@@ -9,8 +9,10 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
+from streamjoin.connectors import retractions
 from streamjoin.connectors.base import Cluster, Extent, Fetch, Reader, Writer
 from streamjoin.connectors.locations import Topic
+from streamjoin.connectors.retractions import Rows
 from streamjoin.connectors.sink import Encoded, Sink
 from streamjoin.connectors.source import METADATA, Request, Source
 from streamjoin.data import columns, json_objects
@@ -47,6 +49,7 @@ class TopicSource(Source):
     """Its splits are the partitions, and its positions their offsets."""
 
     unbounded = True
+    _retracted: Rows | None = None
     topic: Topic
 
     def __init__(self, topic: Topic, request: Request, clusters: Clusters) -> None:
@@ -77,7 +80,21 @@ class TopicSource(Source):
     async def reader(self) -> Reader:
         keys = self._request.declared.is_table or "_key" in self.metadata
         keys = keys or self._request.devices_by_message_key
+        if self._retracted:
+            reader = await self._cluster.reader(self.topic.name, keys=keys, headers=True)
+            return retractions.RetractionReader(reader, self._retracted)
         return await self._cluster.reader(self.topic.name, keys=keys)
+
+    async def retractions(self) -> Self | None:
+        other = copy(self)
+        other.topic = retractions.topic_of(self.topic)
+        other.splits = await other.extents()
+        return other if other.splits else None
+
+    async def retraction_reader(self, rows: Rows) -> Reader:
+        own = copy(self)
+        own._retracted = rows
+        return await own.reader()
 
     def chunk(self, fetch: Fetch) -> Chunk | None:
         if not len(fetch.positions):

@@ -106,6 +106,8 @@ class Batch:
     raw: pl.Series | Unwritten | None = None
     # Results of open windows, which no operator may keep.
     early: bool = False
+    # Rows that were emitted earlier, and no longer hold.
+    retracts: bool = False
     # The states behind a window's results, for a rollup to merge.
     states: Mapping[str, pl.DataFrame] | None = None
 

@@ -19,6 +19,8 @@ class Source:
     # A JSON field whose array holds the rows.
     readings: str | None = None
     is_table: bool = False
+    # Of a table: whether a row meets its latest version, whatever the row's time. None if unsaid.
+    latest: bool | None = None
 
     @property
     def time_name(self) -> str | None:

@@ -11,7 +11,7 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -47,6 +47,8 @@ class Setup:
     bounded: bool = False
     # For a step that was added to a stored job: the latest event time that it may have missed.
     since: int = START
+    # Whether it will be asked for early results.
+    ticks: bool = True
     state: StateStore = field(default_factory=StateStore)
 
 
@@ -68,6 +70,13 @@ class Operator(ABC):
 
     def forget(self, port: int) -> None:  # noqa: B027
         """Empty the table on this input."""
+
+    def may_emit_from(self, time: int) -> None:  # noqa: B027
+        """Later steps will take rows from this time on, though it has passed that."""
+
+    def stale_tables(self) -> Sequence[int]:
+        """The inputs whose tables were stored under another rule, and must be read anew."""
+        return ()
 
     def passed(self) -> int:
         return self.watermark

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from streamjoin.plan import corrections
 from streamjoin.plan.joins import Join, JoinPlan
 from streamjoin.plan.keyed import Windowed
 from streamjoin.plan.nodes import Node
@@ -25,8 +26,11 @@ class _Load:
 
 def explain(plan: Plan, rate: float, keys: int, parallelism: int) -> str:
     load = _Load(keys, nanoseconds(plan.lateness, "lateness") / SECOND)
+    # As it would run on live topics, less the steps that only that adds.
+    live = corrections.live(plan, corrections.Run(plan.names.values()))
     lines = [
-        f"{plan.name}: lateness {plan.lateness}, idle {plan.idle}, timezone {plan.timezone}",
+        f"{plan.name}: lateness {plan.lateness}, idle {plan.idle}, timezone {plan.timezone}, "
+        f"correct for {plan.correct_for}",
         f"State is estimated for {rate:,g} rows a second on each input, over {keys:,} keys.",
     ]
     rates: dict[Node, float] = {}
@@ -48,7 +52,9 @@ def explain(plan: Plan, rate: float, keys: int, parallelism: int) -> str:
             notes.append("cannot be split by key, so it runs as one task at any parallelism")
         if parallelism > 1 and any(consumer is node for consumer, _ in plan.exchanged):
             notes.append("its rows come through the exchange topic")
-        notes += [f"written to {output}" for output, end in plan.outputs.items() if end is node]
+        for output in (output for output, end in plan.outputs.items() if end is node):
+            notes.append(f"written to {output}")
+            notes.append(f"from topics, {corrections.advice(live, output)}")
         inputs = f" of {', '.join(plan.names[each] for each in node.inputs)}" if node.inputs else ""
         lines += ["", f"{name}{inputs}: {node.text}".rstrip(": "), *(f"    {n}" for n in notes)]
     return "\n".join(lines)

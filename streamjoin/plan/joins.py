@@ -196,6 +196,10 @@ class JoinPlan:
 @dataclass(frozen=True, eq=False)
 class Join(Node):
     plan: JoinPlan
+    # For each table: whether a row meets the version of its own time. `corrections.live` sets both.
+    follows_time: tuple[bool, ...] = ()
+    # Whether even a lookup must have a key's rows in one task, where their retractions will come.
+    placed_by_key: bool = False
     kind = "join"
     stateful = holds_rows = True
 
@@ -224,7 +228,7 @@ class Join(Node):
     @property
     def needs(self) -> Placement:
         if self.plan.window.kind == "lookup":
-            return "any"
+            return "key" if self.placed_by_key else "any"
         return "key" if self.key and self.plan.window.per_key else "first"
 
     @property

@@ -16,6 +16,13 @@ from streamjoin.windows.durations import Duration, nanoseconds, positive, zone
 Port = tuple[Node, int]
 
 
+class _Untold(str):
+    """A default, which can be told from the same value given."""
+
+
+CORRECT_FOR: Duration = _Untold("7d")
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     name: str
@@ -26,7 +33,13 @@ class Plan:
     idle: Duration = "1m"
     max_ahead: Duration = "1h"
     timezone: str = "UTC"
+    correct_for: Duration = CORRECT_FOR
     key_text: KeyText = key_text
+    # `corrections.live` sets these: the horizon's length in this run, the steps that correct their
+    # results, and the nodes whose rows may be retracted.
+    horizon: int = 0
+    corrected: frozenset[Node] = frozenset()
+    retracting: frozenset[Node] = frozenset()
 
     @staticmethod
     def of(name: str, outputs: Mapping[str, Node], **timing: Any) -> "Plan":
@@ -34,6 +47,7 @@ class Plan:
         with checking():
             nanoseconds(plan.lateness, "lateness")
             nanoseconds(plan.max_ahead, "max_ahead")
+            nanoseconds(plan.correct_for, "correct_for")
             positive(plan.idle, "idle")
             zone(plan.timezone)
         for node in plan.names:

@@ -173,9 +173,10 @@ class Agents:
         if moved:
             self._replay_seconds += time.monotonic() - began + _SECONDS_TO_FETCH_A_STEP
             self._unsaved_since = self._unsaved_since or began
+        counts = replace(counts or Counts(), late=task.graph.horizon.take_late_rows())
         checkpoint = task.checkpoint() | {"status": self._diagnosis.status()}
         summary, ended = task.coordinator.summary, last and task.done
-        self.latest = Boundary(step, counts or Counts(), checkpoint, summary, moved, last, ended)
+        self.latest = Boundary(step, counts, checkpoint, summary, moved, last, ended)
         checkpointer = self.committer.checkpointer
         if checkpointer and (snapshot or self._snapshot_due(checkpointer)):
             storing = await checkpointer.take_snapshot(wait=snapshot)

@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import Enum, auto
 from typing import Any
 
 from streamjoin.connectors.locations import STANDARD, Topic
 from streamjoin.connectors.places import Connectors
+from streamjoin.connectors.retractions import SUFFIX
 from streamjoin.connectors.sink import Sink
 from streamjoin.connectors.source import Request, Source
 from streamjoin.connectors.topics import Clusters
@@ -39,6 +40,8 @@ class Input:
     check: ColumnCheck
     # The bounded input that comes before it, in a backfill. It is discovered only if needed.
     history: "Input | None" = None
+    # If it is another input's retractions: that one's name.
+    retracts: str | None = None
 
     @property
     def sources(self) -> list[Source]:
@@ -72,17 +75,26 @@ class Input:
 class Binding:
     connectors: Connectors
     # By the names of the plan's source nodes, and of its outputs.
-    inputs: Mapping[str, Input]
+    inputs: dict[str, Input]
     outputs: Mapping[str, Sink]
     rejects: Sink
     until: Until
     # The brokers of its sinks' topics, and whether it also stores its state there.
     home: str | None
     resumable: bool
+    # For each topic output that may retract, once the run is open: where its retractions go.
+    retractions: dict[str, Topic | Sink] = field(default_factory=dict)
 
     @property
     def sinks(self) -> list[Sink]:
         return [*self.outputs.values(), self.rejects]
+
+    def retractions_of(self, topic: str) -> str:
+        """The name of the topic that has, or would have, those of an output's topic."""
+        for name, place in self.retractions.items():
+            if isinstance(place, Topic) and self.outputs[name].topic == Topic(place.brokers, topic):
+                return place.name
+        return topic + SUFFIX
 
     @property
     def provisional(self) -> bool:
@@ -101,6 +113,11 @@ class Binding:
                 await sink.open(stack, None)
         unseen = all(sink.discardable for sink in self.sinks)
         await self._discover(repeatable and unseen and not any(s.unbounded for s in sources))
+        for name, each in list(self.inputs.items()):
+            if each.is_endless_stream and (other := await each.source.retractions()):
+                self.inputs[f"{name} retractions"] = replace(
+                    each, source=other, history=None, retracts=name
+                )
         widest = max(len(source.splits) for source in sources)
         for sink in self.sinks:
             if sink.topic:
@@ -126,6 +143,11 @@ def bind(plan: Plan, options: Options, clusters: Clusters) -> Binding:
     for kind, given, known in (
         ("input", options.inputs, names),
         ("output", options.outputs, plan.outputs),
+        (
+            "output",
+            set(options.retractions) - {""} if isinstance(options.retractions, Mapping) else (),
+            plan.outputs,
+        ),
         *(("input", each.keys() - {""}, names) for each in options.by_input()),
     ):
         if unknown := [name for name in given if name not in known]:
@@ -207,6 +229,8 @@ def _check(plan: Plan, options: Options, binding: Binding, endless: list[str]) -
             f"{endless[0]} is a live topic, so {whole} would never be whole: "
             "add --until-end, or write to a topic"
         )
+    if options.retractions and not any(sink.topic for sink in outputs):
+        raise JobError("--retractions is for outputs that are topics, and none is one")
     if whole and binding.resumable:
         raise JobError(f"a job from topics to topics can resume, which {whole} could not")
     if options.parallelism > 1 and not binding.resumable:

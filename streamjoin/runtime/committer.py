@@ -18,7 +18,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from streamjoin.connectors.base import Membership, Writer
-from streamjoin.runtime import exchange
+from streamjoin.connectors.retractions import marked
+from streamjoin.plan.corrections import advice
+from streamjoin.runtime import exchange, retractions
 from streamjoin.runtime.checkpointer import Checkpointer
 from streamjoin.runtime.graph import Emitted, Rejected, Result
 from streamjoin.runtime.journal import Json
@@ -81,6 +83,7 @@ class Committer:
         self._context = task.context
         binding = task.context.binding
         self._sinks = {name: sink.within(writer) for name, sink in binding.outputs.items()}
+        self._retractions = retractions.sinks(task.context, writer)
         self._rejects = binding.rejects.within(writer)
         self._queue: asyncio.Queue[Boundary | _Pending] = asyncio.Queue(_BATCHES_IN_HAND)
         self._held: list[_Pending] = []
@@ -107,6 +110,8 @@ class Committer:
         encode: Callable[[], Any]
         if isinstance(item, Rejected):
             return self._prepare_rejects(item)
+        if isinstance(item, Result) and item.batch.retracts:
+            return self._prepare_retractions(item)
         if isinstance(item, Result):
             encode = partial(self._sinks[item.output].encode, item.batch.rows, item.batch.key)
         else:
@@ -126,6 +131,23 @@ class Committer:
                 self._open.results.append(item)
             for rejects in encoded.rejects:
                 await self._prepare_rejects(Rejected(item.output, rejects))()
+
+        return write
+
+    def _prepare_retractions(self, item: Result) -> Callable[[], Awaitable[None]]:
+        output, batch = item.output, item.batch
+        sink = self._retractions.get(output) or self._sinks[output]
+        rows = batch.rows if sink.topic else marked(batch.rows)
+        encoding = asyncio.get_running_loop().run_in_executor(None, sink.encode, rows, batch.key)
+
+        async def write() -> None:
+            encoded = await encoding
+            await sink.write(encoded.content)
+            # A row that the sink cannot take was never written.
+            self._open.counts.retracted[output] += len(batch) - sum(map(len, encoded.rejects))
+            self._context.stats.corrected(output, lambda: advice(self._task.plan, output))
+            if self._context.stats.listeners:
+                self._open.results.append(item)
 
         return write
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from streamjoin.connectors.places import connect_kafka
 from streamjoin.connectors.topics import Clusters, Connect
 from streamjoin.data.keys import key_text_of_format_1
+from streamjoin.plan import corrections
 from streamjoin.plan.optimiser import optimise
 from streamjoin.plan.plan import Plan
-from streamjoin.runtime.binding import Binding, bind
+from streamjoin.runtime.binding import Binding, Until, bind
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.options import Options
 from streamjoin.runtime.requests import configured
@@ -49,9 +50,16 @@ class Context:
 
     def plan_for(self, record: Json | None) -> Plan:
         """The plan that tasks run, given the job's stored record if it has one."""
-        if record and began_in_format_1(record):
-            return replace(self.job, key_text=key_text_of_format_1)
-        return self.job
+        binding, is_old = self.binding, bool(record and began_in_format_1(record))
+        ends = binding.until is Until.END and not binding.resumable
+        run = corrections.Run(
+            [name for name, each in binding.inputs.items() if each.source.unbounded],
+            [each.retracts for each in binding.inputs.values() if each.retracts],
+            [name for name, sink in binding.outputs.items() if ends and not sink.topic],
+            is_old,
+        )
+        plan = corrections.live(self.job, run)
+        return replace(plan, key_text=key_text_of_format_1) if is_old else plan
 
 
 def began_in_format_1(record: Json) -> bool:

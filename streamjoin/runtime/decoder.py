@@ -22,7 +22,9 @@ from streamjoin.operators.keying import keyed
 from streamjoin.operators.projection import Projection
 from streamjoin.runtime.column_check import ColumnCheck, present
 from streamjoin.runtime.devices import Sightings
+from streamjoin.windows.durations import LATEST
 
+_LAST_MS = LATEST // 1_000_000
 _LONGEST_REPEATED = 2_000
 # A batch has a cell for every row and column, however few fields each message had.
 MOST_CELLS = 4 << 20
@@ -86,7 +88,7 @@ class Decoder:
                 arrival.found |= {*(present(rows, request.needed) if missing else request.needed)}
             made = Batch(rows, time, order[start:stop], origin=source.origin, raw=own)
             made = _gathering(self._checked(made, fetch), arrival.rejects if first else [])
-            if first and request.declared.time:
+            if first and request.declared.time and not request.declared.is_table:
                 seen.append(self._sightings(made, fetch, message))
             if not self._has_updates:
                 return made
@@ -144,7 +146,7 @@ class Decoder:
             # A column of times has no offsets unless it has a zone, but text must.
             form = "iso" if self._as_text and str(read.form).startswith("datetime") else read.form
             batch, faults = replace(batch, time=read.values, form=form), read.faults | faults
-        if source.time and self._source.unbounded:
+        if source.time and self._source.unbounded and not source.is_table:
             # By the clock that the step records: a message's timestamp may be what is wrong.
             faults["future"] = batch.time > fetch.at + self._max_ahead
         batch = replace(batch, rows=rows)
@@ -239,7 +241,13 @@ def _as_updates(batch: Batch, fetch: Fetch, first: int, last: int) -> Batch:
     deleted = np.flatnonzero((pl.Series(fetch.content).is_null() & keys.is_not_null()).to_numpy())
     deleted = deleted[(first <= deleted) & (deleted < last)]
     rows = columns.concat([batch.rows.with_columns(owners), keys[deleted].to_frame()])
+    # A version without a time of its own dates from its message, or failing that from now.
+    assert fetch.timestamps is not None
+    stamps = np.where(
+        fetch.timestamps < 0, fetch.at, fetch.timestamps.clip(max=_LAST_MS) * 1_000_000
+    )
+    time = np.concatenate([batch.time if batch.form else stamps[message], stamps[deleted]])
     order = np.zeros((len(rows), 2), np.int64)
     key = batch.key_texts().extend_constant(None, len(deleted))
-    updates = Batch(rows, order[:, 0], order, key)
+    updates = Batch(rows, time, order, key)
     return updates.take(np.argsort(np.concatenate([message, deleted]), kind="stable"))

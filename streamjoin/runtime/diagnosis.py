@@ -94,6 +94,8 @@ class Diagnosis:
             "at": time.time(),
             "watermark": task.graph.watermark,
             "state": dict(task.sizes),
+            "horizon": task.graph.horizon.length(task.graph.watermark),
+            "history": task.graph.horizon.nbytes(),
             "why": self.why(),
             "held_by": str(holder(task) or "") or None,
             "lag": sum(max(each.end - each.position, 0) for each in partitions),

@@ -45,7 +45,7 @@ def split(sent: Sent, tasks: int) -> Iterator[tuple[int, Batch]]:
 def pack_rows(sent: Sent, tasks: int) -> list[Envelope]:
     origin = sent.batch.origin
     told = {"edge": sent.edge, "form": sent.batch.form, "origin": origin and asdict(origin)}
-    header = json.dumps(told)
+    header = json.dumps(told | ({"retracts": True} if sent.batch.retracts else {}))
     envelopes = []
     for task, batch in split(sent, tasks):
         table = batch.to_table()
@@ -78,17 +78,19 @@ def unpack(fetch: Fetch) -> Received:
     received = Received(fetch)
     if not len(fetch.positions):
         return received
-    by_header: dict[bytes, list[bytes]] = {}
+    # Messages are joined by their header, but no row may pass a retraction, nor the reverse.
+    by_header: dict[tuple[int, bytes], list[bytes]] = {}
+    turn = 0
     for key, value in zip(fetch.keys.to_pylist(), fetch.content.to_pylist(), strict=True):
-        by_header.setdefault(key, []).append(value)
-    for key, values in by_header.items():
+        turn += key.endswith(b'"retracts": true}') != turn % 2
+        by_header.setdefault((turn, key), []).append(value)
+    for (_, key), values in by_header.items():
         header = json.loads(key)
         if "sender" in header:
             received.summaries[header["sender"]] = Summary.of(json.loads(values[-1]))
         else:
             batch = Batch.from_table(columns.concat([pl.read_ipc_stream(each) for each in values]))
             origin = header["origin"] and Origin(**header["origin"])
-            received.batches.append(
-                (header["edge"], replace(batch, origin=origin, form=header["form"]))
-            )
+            batch = replace(batch, origin=origin, form=header["form"])
+            received.batches.append((header["edge"], replace(batch, retracts="retracts" in header)))
     return received

@@ -87,16 +87,16 @@ class InputFeed(Feed[Arrival]):
     ) -> None:
         """It reads the partitions in `share`. Only one task `reports` the rows of a table."""
         source = bound.source
-        timed = bool(bound.request.declared.time)
+        timed = bool(bound.request.declared.time) and not bound.is_table
         lateness = nanoseconds(plan.lateness, "lateness") if source.unbounded else 0
         super().__init__(lateness if timed else None)
         self._idle = nanoseconds(plan.idle, "idle")
         self.name, self.node, self.input, self.source = name, node, bound, source
-        self.decoder, self._share, self.reports = decoder, share, reports
+        self.decoder, self.share, self.reports = decoder, share, reports
         self.unbounded, self.grows = source.unbounded, source.unbounded and until is Until.STOPPED
 
     def owns(self, number: int) -> bool:
-        return number in self._share
+        return number in self.share
 
     def stop_of(self, number: int) -> int:
         splits = self.source.splits
@@ -155,6 +155,9 @@ class InputFeed(Feed[Arrival]):
                 self.reach(self.partitions[number], floor, arrival.rows)
                 if mark.next >= mark.end:
                     self.partitions[number].stop = mark.next
+        self._grow(fetch)
+
+    def _grow(self, fetch: Fetch) -> None:
         for number in range(fetch.partitions) if self.grows else ():
             if number not in self.partitions:
                 self.place(number, Partition(0))
@@ -208,4 +211,4 @@ class ExchangeFeed(Feed[Received]):
 
     def deliver(self, arrival: Received, graph: Graph) -> Iterator[Emitted]:
         for edge, batch in arrival.batches:
-            yield from graph.feed(*graph.edges[edge], batch)
+            yield from graph.receive(edge, batch)

@@ -3,14 +3,19 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from streamjoin.data.batch import Batch, Rejects
 from streamjoin.operators.base import Operator, Output, Setup, State, Stateful
-from streamjoin.operators.build import build
+from streamjoin.operators.corrections.base import PREFIX, Remembering
+from streamjoin.operators.corrections.build import build
 from streamjoin.operators.projection import Projection
+from streamjoin.plan.corrections import LEDGER_OF, Ledger
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan, is_table
 from streamjoin.runtime.column_check import ColumnCheck, present
+from streamjoin.runtime.horizon import HORIZON, Horizon
+from streamjoin.runtime.netting import Netting
 from streamjoin.runtime.traffic import Traffic
 from streamjoin.state.budget import Budget
 from streamjoin.state.store import StateStore
@@ -64,6 +69,7 @@ class Graph:
         *,
         shared: bool = False,
         bounded: bool = False,
+        history_bytes: float = 1e9,
     ) -> None:
         """If `shared` with other tasks, edges into state that is placed elsewhere are cut."""
         self.plan, self.names, self._consumers = job, job.names, job.consumers
@@ -76,7 +82,9 @@ class Graph:
         self._projections = {
             (node, port): Projection(node.demand(port, job.demands[node]))
             for node, port in job.edges.values()
-            if node.holds_rows or (node, port) in self.cut
+            if node.holds_rows
+            or (node, port) in self.cut
+            or (node in job.corrected and node.kind != "rollup")
         }
         # Cut or not, these take the lowest watermark of all tasks. So every task's copy of an
         # operator reaches the same one, and their states can be dealt out anew.
@@ -89,7 +97,9 @@ class Graph:
         # How far each node's input may trail the job's watermark.
         self._trail: dict[Node, int] = {}
         self.stores = {name: StateStore(budget) for n, name in self.names.items() if n.stateful}
-        self._build(job, bounded)
+        self._build(job, bounded, history_bytes)
+        self.horizon = Horizon(job, self.operators, history_bytes, shared=shared)
+        self._nettings = {name: Netting() for name in job.outputs}
         self.stateful = {
             self.names[n]: op for n, op in self.operators.items() if isinstance(op, Stateful)
         }
@@ -104,7 +114,7 @@ class Graph:
         self.rows_kept = 0
         self._told: set[tuple[str, str | None, str | None]] = set()
 
-    def _build(self, job: Plan, bounded: bool) -> None:
+    def _build(self, job: Plan, bounded: bool, history_bytes: float) -> None:
         watched, lags = job.upstream_of(lambda node: node.stateful), dict.fromkeys(self.names, 0)
         for node in (node for node in self.names if not node.source):
             setup = Setup(
@@ -118,7 +128,7 @@ class Graph:
                 bounded=bounded,
                 state=self.stores.get(self.names[node]) or StateStore(),
             )
-            operator = self.operators[node] = build(node, setup)
+            operator = self.operators[node] = build(node, setup, job, history_bytes, self.operators)
             self._trail[node] = max(lags[each] for each in node.inputs)
             lags[node] = self._trail[node] + operator.lag
 
@@ -128,9 +138,11 @@ class Graph:
             check.see(batch.rows.columns, present(batch.rows, check.missing), len(batch))
         self.traffic.leaves(node, batch)
         for name in self._outputs[node]:
-            yield Result(name, batch)
+            yield from (Result(name, each) for each in self._nettings[name].add(batch))
         for consumer, port in self._consumers[node]:
             if batch.early and consumer.stateful:
+                if isinstance(consumer, Ledger) and not consumer.holds:
+                    yield from self.push(consumer, batch)
                 continue
             own = batch
             if projection := self._projections.get((consumer, port)):
@@ -143,10 +155,21 @@ class Graph:
             else:
                 yield from self.feed(consumer, port, own)
 
+    def receive(self, edge: str, batch: Batch) -> Iterator[Emitted]:
+        """Rows from another task, which may have been sent before corrections were turned off."""
+        if edge not in self.edges and edge.startswith(LEDGER_OF):
+            yield from [] if batch.retracts else [Result(unquote(edge[len(LEDGER_OF) : -2]), batch)]
+        elif not batch.retracts or self.edges[edge][0] in self.horizon.steps:
+            yield from self.feed(*self.edges[edge], batch)
+
     def feed(self, node: Node, port: int, batch: Batch) -> Iterator[Emitted]:
         self.traffic.enters(node, port, batch)
         self.rows_kept += len(batch) if node.stateful else 0
-        yield from self._route(node, self.operators[node].process(port, batch))
+        output = self.operators[node].process(port, batch)
+        if batch.retracts and not isinstance(self.operators[node], Remembering):
+            # A row that this step rejects was rejected when it first came.
+            output = (replace(each, retracts=True) for each in output if isinstance(each, Batch))
+        yield from self._route(node, output)
         self._fit(node)
 
     def _fit(self, node: Node) -> None:
@@ -163,6 +186,7 @@ class Graph:
     def advance(self, watermark: int, edges: Mapping[str, int] = {}) -> Iterator[Emitted]:
         """`edges` has the lowest `sent_watermarks` of all tasks."""
         self.watermark = watermark
+        self.horizon.agree(edges)
         remote = {port: edges.get(edge, START) for port, edge in self._agreed.items()}
         for node, operator in self.operators.items():
             passed = [
@@ -172,9 +196,13 @@ class Graph:
             ]
             reached = max(min(passed), operator.watermark)
             yield from self._route(node, operator.advance(reached))
+            if isinstance(operator, Remembering):
+                yield from self._route(node, operator.settle(self.horizon.floors(node, watermark)))
             if isinstance(operator, Stateful):
                 operator.tidy()
                 self._fit(node)
+        for name, netting in self._nettings.items():
+            yield from (Result(name, each) for each in netting.flush())
         for check in self.column_checks.values() if self.ended else ():
             check.conclude()
 
@@ -187,7 +215,7 @@ class Graph:
 
     def sent_watermarks(self) -> dict[str, int]:
         """What this task will send no row before. Rows from a source need only the job's."""
-        return {
+        return self.horizon.proposal(self.watermark) | {
             edge: self._passed(node.inputs[port]) for (node, port), edge in self._agreed.items()
         }
 
@@ -209,22 +237,49 @@ class Graph:
         for consumer, port in self._consumers[table]:
             self.operators[consumer].forget(port)
 
+    def has_stale(self, table: Node) -> bool:
+        """Whether a table was stored under another rule, and so must be loaded again."""
+        return any(p in self.operators[node].stale_tables() for node, p in self._consumers[table])
+
     def save(self) -> tuple[Watermarks, dict[str, State]]:
         watermarks = {name: operator.watermark for name, operator in self.stateful.items()}
         states = {name: operator.save() for name, operator in self.stateful.items()}
-        return Watermarks(self.watermark, watermarks), states
+        return Watermarks(self.watermark, watermarks | {HORIZON: self.horizon.time}), states
 
     def restore(self, watermarks: Watermarks, states: Mapping[str, State]) -> None:
         self.watermark = watermarks.job
+        self.horizon.agree(watermarks.named)
         for name, operator in self.stateful.items():
             operator.watermark = watermarks.named.get(name, watermarks.job)
             # A step that is new starts empty.
             operator.restore(states[name] if name in states else operator.save())
+            if name not in states and isinstance(operator, Remembering):
+                operator.is_stale = True
+
+    def renew_history(self) -> bool:
+        """Once it is restored: drop all that is of no more use. Returns whether there was any."""
+        stale = [step for step in self.horizon.steps.values() if step.is_stale]
+        for step in stale:
+            step.renew()
+        unused = [
+            table
+            for step, store in self.stores.items()
+            for name, table in store.tables.items()
+            if table
+            and name.startswith(PREFIX)
+            and not isinstance(self.stateful[step], Remembering)
+        ]
+        for table in unused:
+            table.clear()
+        return bool(stale or unused)
 
 
 def lowest(sent: Sequence[Mapping[str, int]]) -> dict[str, int]:
     """Of every task's `sent_watermarks`."""
-    return {edge: min(each.get(edge, START) for each in sent) for edge in sent[0]}
+    return {
+        edge: (max if edge == HORIZON else min)(each.get(edge, START) for each in sent)
+        for edge in sent[0]
+    }
 
 
 def _follows_state(node: Node) -> bool:

@@ -37,6 +37,8 @@ class Options:
     inputs: Mapping[str, Any] = field(default_factory=dict)
     outputs: Mapping[str, Any] = field(default_factory=dict)
     rejects: Any = None
+    # Where a topic's retractions go, for one output or by name. The default is TOPIC.retractions.
+    retractions: ByInput = None
     # For sources that do not say: the unit of epoch times, the format of others, and the field
     # whose array holds a message's rows.
     time_unit: times.Unit | None = None
@@ -64,6 +66,8 @@ class Options:
     accept_changes: bool = False
     # In bytes. The default is half the available memory.
     max_state: float | None = None
+    # In bytes, for the history that corrections need, over all tasks. The oldest goes first.
+    correct_budget: float = 1e9
     # Where state beyond that goes. The default is a temporary folder.
     spill_dir: str | Path | None = None
     # A Kafka client's properties, or the path of a file of them.
@@ -80,6 +84,8 @@ class Options:
             )
         if not 1 <= self.parallelism <= KEY_GROUPS:
             raise JobError(f"parallelism is from 1 to {KEY_GROUPS}, not {self.parallelism}")
+        if not self.correct_budget > 0:
+            raise JobError("--correct-budget is above 0: --correct-for 0 turns corrections off")
         self._check_forms()
 
     def _check_forms(self) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from streamjoin.connectors.base import InterruptionError, Reader
 from streamjoin.errors import JobError, RunError
+from streamjoin.operators.corrections.operator import Corrected
 from streamjoin.operators.window import migration
 from streamjoin.runtime import backfill, journal, snapshots
 from streamjoin.runtime.binding import Until
@@ -55,6 +56,9 @@ async def recover(task: Task, history: History, segments: SegmentLog) -> bool:
     task.resume(history.checkpoints[-1])
     await confirm_positions(task)
 
+    if any(each.get("steps") for each in history.checkpoints):
+        task.graph.horizon.will_repeat(history.checkpoints[-1].get("lineage", ()))
+
     changed = False
     async with AsyncExitStack() as stack:
         readers: dict[str, Reader] = {}
@@ -65,7 +69,7 @@ async def recover(task: Task, history: History, segments: SegmentLog) -> bool:
             if any(repeated.rows[kind] != recorded.rows[kind] for kind in kinds) and not changed:
                 changed = True
                 _report_change(task, recorded, repeated)
-    return changed or stored_in < journal.FORMAT
+    return task.graph.renew_history() or changed or stored_in < journal.FORMAT
 
 
 async def _restore(task: Task, snapshot: bytes, segments: SegmentLog) -> int:
@@ -75,7 +79,9 @@ async def _restore(task: Task, snapshot: bytes, segments: SegmentLog) -> int:
         raise InterruptionError("the job's parallelism has just changed")
     stored_in: int = meta.get("format", 1)
     if stored_in == 1:
-        states = await asyncio.to_thread(migration.from_format_1, task.graph.stateful, states)
+        steps = task.graph.stateful.items()
+        plain = {name: op.inner if isinstance(op, Corrected) else op for name, op in steps}
+        states = await asyncio.to_thread(migration.from_format_1, plain, states)
     watermarks = Watermarks.of(meta["watermarks"])
     if states or watermarks.job > START:
         await snapshots.restore(task.graph, watermarks, states, segments)
@@ -130,7 +136,7 @@ def _report_change(task: Task, recorded: Step, repeated: Step) -> None:
 
 def reload_tables(task: Task) -> bool:
     """A bounded table may have been edited, so it is read anew once the old steps are repeated."""
-    feeds = [feed for feed in task.inputs if feed.reloaded]
+    feeds = [feed for feed in task.inputs if feed.reloaded or task.graph.has_stale(feed.node)]
     for feed in feeds:
         task.graph.forget(feed.node)
         for number, extent in feed.source.splits.items():

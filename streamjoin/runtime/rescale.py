@@ -15,7 +15,7 @@ from streamjoin.runtime.backfill import first_partitions
 from streamjoin.runtime.committer import Committer
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.dealing import deal
-from streamjoin.runtime.feeds import ExchangeFeed
+from streamjoin.runtime.feeds import AnyFeed, ExchangeFeed
 from streamjoin.runtime.fingerprint import check_unchanged
 from streamjoin.runtime.graph import Emitted, Sent, lowest
 from streamjoin.runtime.journal import Json
@@ -97,26 +97,29 @@ async def _drain(tasks: Sequence[Task], committer: Committer) -> None:
                     await committer.prepare(each)()
                     continue
                 for owner, batch in exchange.split(each, len(tasks)):
-                    work.append(
-                        tasks[owner].graph.feed(*tasks[owner].graph.edges[each.edge], batch)
-                    )
+                    work.append(tasks[owner].graph.receive(each.edge, batch))
 
-    for task in tasks:
-        feed = task.exchange
-        assert feed
-        end = (await feed.extents())[task.index].end
-        unread, reader = (
-            {task.index: (feed.partitions[task.index].position, end)},
-            await feed.reader(),
-        )
+    async def read(task: Task, feed: AnyFeed, ends: Mapping[int, int]) -> None:
+        unread = {n: (each.position, ends.get(n, 0)) for n, each in feed.partitions.items()}
+        reader = await feed.reader()
         try:
-            async for received in arrivals(feed, reader, unread):
-                work.append(task.take(Step(), feed, received))
+            async for arrival in arrivals(feed, reader, unread):
+                work.append(task.take(Step(), feed, arrival))
                 await settle()
         finally:
             await reader.close()
+
+    for task in tasks:
+        # The first task's tables are kept, so the others must correct what those have changed.
+        for first in (each for each in tasks[0].inputs if each.input.is_table and each.unbounded):
+            ends = {number: each.position for number, each in first.partitions.items()}
+            await read(task, task.feeds[first.name], ends)
+        assert task.exchange
+        extents = await task.exchange.extents()
+        await read(task, task.exchange, {number: each.end for number, each in extents.items()})
     watermark = max(task.graph.watermark for task in tasks)
-    for _ in range(len(tasks[0].graph.stateful) + 1):
+    # Each round moves a watermark one step on, and then the horizon that follows it.
+    for _ in range(2 * len(tasks[0].graph.stateful) + 2):
         edges = lowest([task.graph.sent_watermarks() for task in tasks])
         work.extend(task.graph.advance(watermark, edges) for task in tasks)
         await settle()

@@ -17,7 +17,7 @@ from streamjoin.windows.durations import END, SECOND, START, UNITS, spell
 
 log = logging.getLogger("streamjoin")
 
-_SECONDS_BETWEEN_WARNINGS = 30
+_SECONDS_BETWEEN_WARNINGS, _SECONDS_BETWEEN_REMINDERS = 30, 3_600
 _LONGEST_ATTEMPT_SECONDS = 300
 _REJECTS_KEPT, _REJECTS_OF_A_BATCH, _CHARACTERS_KEPT = 20, 3, 300
 COMMIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, inf)
@@ -49,6 +49,9 @@ class Counts:
     # By input: tombstones and overlap; and overlap alone, which a backfill's files stand for.
     skipped: Counter[str] = field(default_factory=Counter)
     overlap: Counter[str] = field(default_factory=Counter)
+    # Late rows that counted, by the step that took them, and retractions by output.
+    late: Counter[str] = field(default_factory=Counter)
+    retracted: Counter[str] = field(default_factory=Counter)
 
     @property
     def tombstones(self) -> Counter[str]:
@@ -89,12 +92,31 @@ class Stats:
         self.rejects_place = rejects_place
         self._lateness, self._late_by = lateness, 0
         self._warned: dict[str, float] = {}
+        self._corrected: set[str] = set()
+        # The horizon that the job asks for.
+        self._horizon = 0
 
-    def warn(self, subject: str, message: str) -> None:
+    def warn(self, subject: str, message: str, every: int = _SECONDS_BETWEEN_WARNINGS) -> None:
         now = time.monotonic()
-        if now - self._warned.get(subject, -_SECONDS_BETWEEN_WARNINGS) >= _SECONDS_BETWEEN_WARNINGS:
+        if now - self._warned.get(subject, -inf) >= every:
             self._warned[subject] = now
             log.warning("%s", message)
+
+    def corrected(self, output: str, advice: Callable[[], str]) -> None:
+        if output not in self._corrected:
+            self._corrected.add(output)
+            log.info("Late rows are correcting %s: %s", printable(output), advice())
+
+    def holds(self, asked: int, held: int, *, by_budget: bool) -> None:
+        """Of the horizon's length."""
+        self._horizon = asked
+        if by_budget and held < asked:
+            self.warn(
+                "horizon",
+                f"--correct-budget holds {lasting(held)} of history, not the {spell(asked)} of "
+                "--correct-for: rows that are later than that are rejected",
+                _SECONDS_BETWEEN_REMINDERS,
+            )
 
     def set_back(self, task: int, cause: str) -> None:
         now, before = time.monotonic(), self.setbacks.get(task)
@@ -121,8 +143,15 @@ class Stats:
         )
 
     def _advice(self) -> str:
-        enough = -(-(self._lateness + self._late_by) // SECOND) * SECOND
-        return f"--lateness {spell(enough)} would have kept the late rows"
+        behind = f"the late rows were up to {lasting(self._late_by)} behind the watermark"
+        if not self._horizon:
+            return f"{behind}, and --correct-for is 0: a longer one would count them"
+        if self._late_by > self._horizon:
+            return f"{behind}, and --correct-for is {spell(self._horizon)}"
+        return (
+            f"{behind}, before the oldest history: that goes when --correct-budget is full, and "
+            "when the job is edited"
+        )
 
     def summary(self) -> str:
         counts, seconds = self.counts, time.monotonic() - self.began
@@ -131,6 +160,9 @@ class Stats:
             parts.append(f"{counts.tombstones.total():,} tombstones skipped")
         if counts.overlap.total():
             parts.append(f"{counts.overlap.total():,} skipped as not after the files")
+        if counts.late.total() or counts.retracted.total():
+            parts.append(f"{counts.late.total():,} late and counted")
+            parts.append(f"{counts.retracted.total():,} retracted")
         rejected = f"{counts.rejects.total():,} rejected"
         if counts.rejects.total():
             reasons = ", ".join(

@@ -22,10 +22,11 @@ from streamjoin.runtime.graph import Emitted, Graph, Rejected, Result, Watermark
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.progress import Summary
 from streamjoin.runtime.requests import requests
+from streamjoin.runtime.retractions import RetractionFeed
 from streamjoin.runtime.stats import Counts
 from streamjoin.runtime.store import Store
 from streamjoin.runtime.updates import Updates
-from streamjoin.windows.durations import END, nanoseconds
+from streamjoin.windows.durations import END, START, nanoseconds
 
 # About what an operator takes when it holds nothing.
 _EMPTY_BYTES = 20_000
@@ -72,8 +73,16 @@ class Task:
         self.context, self.plan, self.store = context, plan, store
         self.index, self.count = index, count
         until = context.binding.until
-        self.graph = Graph(plan, context.budget, shared=count > 1, bounded=until is Until.END)
+        self.graph = Graph(
+            plan,
+            context.budget,
+            shared=count > 1,
+            bounded=until is Until.END,
+            history_bytes=context.options.correct_budget / count,
+        )
         self.inputs = list(self._input_feeds())
+        self._retractions = list(self._retraction_feeds())
+        self.inputs += self._retractions
         self.streams = [feed for feed in self.inputs if not feed.input.is_table]
         self.exchange = ExchangeFeed(store, index) if store and count > 1 else None
         self.feeds: dict[str, AnyFeed] = {feed.name: feed for feed in self.inputs}
@@ -105,6 +114,12 @@ class Task:
                 name = history_feed(name)
                 yield InputFeed(name, node, past, decoder, plan, until, range(1), reports=True)
 
+    def _retraction_feeds(self) -> Iterator[RetractionFeed]:
+        binding, feeds = self.context.binding, {feed.name: feed for feed in self.inputs}
+        for name, bound in binding.inputs.items():
+            if bound.retracts:
+                yield RetractionFeed(name, bound, feeds[bound.retracts], self.graph, binding.until)
+
     def wanted(self, feed: AnyFeed) -> dict[int, tuple[int, int]]:
         sharing = sum(len(each.partitions) for each in self.streams) or 1
         return feed.wanted(self.coordinator.pace(), sharing)
@@ -112,6 +127,7 @@ class Task:
     def admit(self, feed: AnyFeed, arrival: Arrival | Received) -> Step:
         """Move the partitions on. This is the only part of a step that runs on the event loop."""
         feed.admit(arrival, self.graph.watermark)
+        self.graph.horizon.read = min((f.read_until() for f in self._retractions), default=END)
         if isinstance(arrival, Received):
             self.coordinator.hear(arrival.summaries)
         marks = arrival.fetch.marks
@@ -138,6 +154,10 @@ class Task:
         while step.watermarks[-1:] != [reached := self.coordinator.agree(own, now)]:
             step.watermarks.append(reached)
             yield from self.graph.advance(*reached)
+        if START < reached.job < END:
+            horizon = self.graph.horizon
+            held = horizon.length(reached.job)
+            self.context.stats.holds(self.plan.horizon, held, by_budget=horizon.is_over_budget)
         if now and reached.job < END:
             yield from self.graph.tick(now)
         self._check_size()
@@ -190,6 +210,7 @@ class Task:
             "partitions": {name: feed.checkpoint() for name, feed in self.feeds.items()},
             "peers": {str(task): summary.stored() for task, summary in peers.items()},
             "ended": self.coordinator.summary.ended,
+            "lineage": self.graph.horizon.lineage,
         }
 
     def resume(self, checkpoint: Json) -> None:

@@ -16,6 +16,7 @@ from streamjoin.connectors.base import (
     Writer,
 )
 from streamjoin.errors import JobError, RestartError, RunError
+from streamjoin.runtime import retractions
 from streamjoin.runtime.agents import Agents
 from streamjoin.runtime.backfill import first_partitions
 from streamjoin.runtime.binding import Until
@@ -134,6 +135,7 @@ class Worker:
         record = await claim(store.cluster, store.job)
         check_unchanged(context, record)
         await check_record(context, record, tell=True)
+        await retractions.open_places(context, record, stack)
         await store.create(options.parallelism)
         self._store = store
         return await stack.enter_async_context(

@@ -47,6 +47,7 @@ class Metrics(Collector):
     def _counts(self) -> Iterator[Metric]:
         counts, binding = self._context.stats.counts, self._context.binding
         inputs = [each.source.origin.source for each in binding.inputs.values()]
+        steps = [name for node, name in self._context.job.names.items() if node.stateful]
         # The particulars of a reason may be a sensor's name, of which there is no end.
         rejects = Counter({"late": 0, "future": 0})
         for reason, count in counts.rejects.items():
@@ -54,6 +55,8 @@ class Metrics(Collector):
         for name, text, label, counter, known in (
             ("rows_in", "Rows read.", "input", counts.rows_in, inputs),
             ("rows_out", "Results committed.", "output", counts.rows_out, binding.outputs),
+            ("retractions", "Results retracted.", "output", counts.retracted, binding.outputs),
+            ("late_rows", "Late rows that counted.", "operator", counts.late, steps),
             ("rejects", "Rows rejected.", "reason", rejects, rejects),
             ("tombstones", "Tombstones skipped.", "input", counts.tombstones, inputs),
             ("overlap", "Rows skipped in a backfill.", "input", counts.overlap, inputs),
@@ -82,6 +85,10 @@ class Metrics(Collector):
         yield self._family(
             "watermark_delay_seconds", "How far the watermark is behind the clock.", "task", delay
         )
+        horizon = {index: task["horizon"] / SECOND for index, task in tasks.items()}
+        history = {index: task["history"] for index, task in tasks.items()}
+        yield self._family("horizon_seconds", "How late a row may be, and count.", "task", horizon)
+        yield self._family("history_bytes", "What is kept for corrections.", "task", history)
         yield self._family("state_bytes", "The size of the state.", "task operator", state)
         yield self._family(
             "no_output", "1 while rows come in and none go out.", "task output cause", quiet

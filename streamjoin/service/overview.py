@@ -1,6 +1,7 @@
 """What the live page shows of a worker, apart from its results."""
 
 import time
+from collections import Counter
 from typing import Any
 
 from streamjoin.runtime.diagnosis import holder, places
@@ -33,6 +34,9 @@ def overview(health: Health) -> dict[str, Any]:
         "rows_in": stats.counts.rows_in.total(),
         "rows_out": {name: stats.counts.rows_out[name] for name in context.job.outputs},
         "rejected": stats.counts.rejects.total(),
+        "late": stats.counts.late.total(),
+        "retracted": stats.counts.retracted.total(),
+        "horizon": min((each["horizon"] // 1_000_000 for each in statuses), default=0),
         "lag": sum(each["lag"] for each in statuses),
         "why": [
             why | {"output": output, "task": index}
@@ -48,7 +52,9 @@ def overview(health: Health) -> dict[str, Any]:
 
 def _nodes(worker: Worker) -> list[dict[str, Any]]:
     job, statuses = worker.context.job, worker.context.stats.tasks.values()
-    traffic = [agents.task.graph.traffic for agents in worker.working.values()]
+    made = Counter[str]()
+    for graph in (agents.task.graph for agents in worker.working.values()):
+        made.update({name: graph.traffic.made[node] for node, name in graph.names.items()})
     names = job.names
     return [
         {
@@ -58,7 +64,7 @@ def _nodes(worker: Worker) -> list[dict[str, Any]]:
             "inputs": [names[each] for each in node.inputs],
             "outputs": [output for output, end in job.outputs.items() if end is node],
             "key": node.key,
-            "rows": sum(each.made[node] for each in traffic),
+            "rows": made[name],
             "state": sum(s["state"].get(name, 0) for s in statuses) if node.stateful else None,
         }
         for node, name in names.items()

@@ -23,7 +23,8 @@ class Recent:
         if not len(batch):
             return
         self._serial += 1
-        self._batches.append((self._serial, Batch(batch.rows, batch.time, batch.order, batch.key)))
+        kept = Batch(batch.rows, batch.time, batch.order, batch.key, retracts=batch.retracts)
+        self._batches.append((self._serial, kept))
         self._rows += len(batch)
         while (
             len(self._batches) > _BATCHES_KEPT
@@ -53,8 +54,13 @@ class Recent:
         rows = wanted["index"].sort().to_numpy()
         picked = columns.concat([batch.rows for batch in batches])[rows]
         times = np.concatenate([batch.time for batch in batches])[rows]
+        retracted = np.concatenate([np.full(len(b), b.retracts) for b in batches])[rows].tolist()
         # Rounded up, since a window's time is its last instant and people think of its end.
         points = zip(
-            texts[rows], (-(-times // 1_000_000)).tolist(), json_objects.encode(picked), strict=True
+            texts[rows],
+            (-(-times // 1_000_000)).tolist(),
+            json_objects.encode(picked),
+            retracted,
+            strict=True,
         )
         return answer | {"points": list(points)}

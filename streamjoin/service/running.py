@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import polars as pl
 
+from streamjoin.connectors.retractions import marked
 from streamjoin.connectors.sink import NullSink
 from streamjoin.data import columns, json_objects
 from streamjoin.data.batch import Batch
@@ -93,7 +94,7 @@ class Running:
         ):
             await self._changed.wait()
         for unread in readers if len(batch) else ():
-            unread.append(batch.rows)
+            unread.append(marked(batch.rows) if batch.retracts else batch.rows)
         self._wake()
 
     async def _read(self, output: str | None) -> AsyncGenerator[pl.DataFrame]:
@@ -119,7 +120,10 @@ class Running:
             self._wake()
 
     async def frames(self, output: str | None = None) -> AsyncGenerator[pl.DataFrame]:
-        """The results that this worker commits from now on. The job waits for a slow reader."""
+        """The results that this worker commits from now on. The job waits for a slow reader.
+
+        Retractions come in frames of their own, which have the column `_retracted`.
+        """
         async with aclosing(self._read(output)) as batches:
             async for rows in batches:
                 yield columns.plain(rows)

@@ -34,10 +34,12 @@ class StateStore:
         # Whether the last call of `fit` took a while, so that the next should not.
         self._worked = False
 
-    def table(self, name: str, *, by_key: bool = True) -> StateTable:
+    def table(
+        self, name: str, *, by_key: bool = True, kind: type[StateTable] = StateTable
+    ) -> StateTable:
         """The name is part of the stored format."""
         if name not in self.tables:
-            self.tables[name] = StateTable(self.budget, self.usage, by_key=by_key)
+            self.tables[name] = kind(self.budget, self.usage, by_key=by_key)
         return self.tables[name]
 
     def nbytes(self) -> int:

@@ -79,7 +79,7 @@ class Selection:
 class StateTable:
     def __init__(self, budget: Budget, usage: Usage, *, by_key: bool) -> None:
         """If not `by_key`, it is sorted by time alone, and cannot look keys up."""
-        self.budget, self._usage, self._by_key = budget, usage, by_key
+        self.budget, self._usage, self.by_key = budget, usage, by_key
         self.runs: list[Run] = []
         # Rows before this time have expired.
         self.horizon = START
@@ -99,7 +99,7 @@ class StateTable:
     def append(self, rows: pl.DataFrame) -> None:
         if not len(rows):
             return
-        hashes = murmur2(rows[KEY]) if self._by_key else np.zeros(len(rows), np.int64)
+        hashes = murmur2(rows[KEY]) if self.by_key else np.zeros(len(rows), np.int64)
         order = ordering(hashes, rows[TIME].to_numpy())
         rows = columns.rechunked(rows.hstack([pl.Series(HASH, hashes.astype(np.uint32))]))
         size = int(rows.estimated_size()) + 8 * rows.width * len(rows)

@@ -207,8 +207,14 @@ class KafkaCluster:
         finally:
             await reader.close()
 
-    async def reader(self, topic: str, *, keys: bool = False) -> KafkaReader:
-        return KafkaReader(self._connection, topic, keys=keys, after=self._bookmarks.get(topic, {}))
+    async def reader(self, topic: str, *, keys: bool = False, headers: bool = False) -> KafkaReader:
+        return KafkaReader(
+            self._connection,
+            topic,
+            keys=keys,
+            headers=headers,
+            after=self._bookmarks.get(topic, {}),
+        )
 
     async def writer(self, name: str | None, seconds: int | None = None) -> KafkaWriter:
         return await self._connection.patiently(

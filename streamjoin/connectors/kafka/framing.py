@@ -10,13 +10,13 @@ from streamjoin.kernels import bytewise
 from streamjoin.kernels.arrays import Bytes, Flags, Ints
 from streamjoin.kernels.compiling import inlined, kernel
 
-# The most that framing adds to a message.
+# The most that framing adds to a message without headers.
 OVERHEAD = 22
 
 # What is told of each batch. In one that the broker stamped, every record has its TIMESTAMP.
 COUNT, BASE_OFFSET, TIMESTAMP, BROKER_STAMPED, START, STOP = BATCH_FIELDS = range(6)
 # What is found of each record.
-OFFSET, STAMP, KEY_AT, KEY_LENGTH, VALUE_AT, VALUE_LENGTH = RECORD_FIELDS = range(6)
+OFFSET, STAMP, KEY_AT, KEY_LENGTH, VALUE_AT, VALUE_LENGTH, END_AT = RECORD_FIELDS = range(7)
 
 
 @inlined
@@ -47,7 +47,7 @@ def find(data: Bytes, batches: Ints, found: Ints) -> int:
             )
             if not (max(key_length, size) <= length and at + max(size, 0) <= end <= len(data)):
                 return -1
-            found[OFFSET, n] = batch[BASE_OFFSET] + further
+            found[OFFSET, n], found[END_AT, n] = batch[BASE_OFFSET] + further, end
             found[STAMP, n] = batch[TIMESTAMP] + (0 if batch[BROKER_STAMPED] else later)
             n, at = n + (batch[START] <= found[OFFSET, n] < batch[STOP]), end
     return n
@@ -106,19 +106,23 @@ def frame(
     value_offsets: Ints,
     values: Bytes,
     value_lengths: Ints,
+    headers: Bytes,
     out: Bytes,
 ) -> tuple[int, int]:
     """Write these rows as one batch's records, while they fit. Returns how many, and their size."""
     at = 0
     for n, row in enumerate(rows):
         key, value = key_lengths[row], value_lengths[row]
-        if at + OVERHEAD + key + value > len(out):
+        if at + OVERHEAD + len(headers) - 1 + key + value > len(out):
             return n, at
-        length = 3 + _width(n) + _width(key) + max(key, 0) + _width(value) + max(value, 0)
-        # No attributes, the batch's own timestamp, and at the end no headers.
+        length = (
+            2 + len(headers) + _width(n) + _width(key) + max(key, 0) + _width(value) + max(value, 0)
+        )
+        # No attributes, and the batch's own timestamp.
         at = _put(n, out, _put(0, out, _put(0, out, _put(length, out, at))))
         at = bytewise.copy(keys, key_offsets[row], key, out, _put(key, out, at))
-        at = _put(
-            0, out, bytewise.copy(values, value_offsets[row], value, out, _put(value, out, at))
-        )
+        at = bytewise.copy(values, value_offsets[row], value, out, _put(value, out, at))
+        for i in range(len(headers)):
+            out[np.uint64(at + i)] = headers[i]
+        at += len(headers)
     return len(rows), at

@@ -30,9 +30,16 @@ _Wanted = Mapping[int, tuple[int, int]]
 
 class KafkaReader:
     def __init__(
-        self, connection: Connection, topic: str, *, keys: bool, after: Mapping[int, Bookmark]
+        self,
+        connection: Connection,
+        topic: str,
+        *,
+        keys: bool,
+        headers: bool,
+        after: Mapping[int, Bookmark],
     ) -> None:
         self._connection, self._topic, self._keys = connection, topic, keys
+        self._headers = headers
         # A fetch that waits blocks its socket.
         self._client = connection.another()
         self._layout = Layout("", {}, {})
@@ -178,9 +185,16 @@ class KafkaReader:
                 epochs[partition] = batches.epoch
             if not batches.left:
                 del self._fetched[partition]
+        content, positions, stamps, keys, headers = records.arrays(
+            keys=self._keys, headers=self._headers
+        )
         return Fetch(
             marks,
-            *records.arrays(keys=self._keys),
+            content,
+            positions,
+            stamps,
+            keys,
+            headers=headers,
             at=now,
             in_touch_since=self._in_touch_since,
             partitions=len(self._layout.leaders),

@@ -20,6 +20,7 @@ import numpy as np
 import pyarrow as pa
 from aiokafka import codec
 
+from streamjoin.connectors.base import Headers, header_bytes
 from streamjoin.connectors.kafka import framing
 from streamjoin.connectors.kafka.protocol import NO_EPOCH, Answer
 from streamjoin.data import columns
@@ -170,14 +171,14 @@ class Records:
         self._payloads.append(payload)
         self._batches.append(told)
 
-    def arrays(self, *, keys: bool) -> tuple[Any, Ints, Ints, Any]:
-        """The values, positions, timestamps and, if wanted, keys."""
+    def arrays(self, *, keys: bool, headers: bool = False) -> tuple[Any, Ints, Ints, Any, Any]:
+        """The values, positions, timestamps and, if wanted, keys and headers."""
         data = np.frombuffer(b"".join(self._payloads), np.uint8)
         batches = np.array(self._batches, np.int64).reshape(-1, len(framing.BATCH_FIELDS))
         found = np.empty((len(framing.RECORD_FIELDS), batches[:, framing.COUNT].sum()), np.int64)
         if (count := framing.find(data, batches, found)) < 0:
             raise RunError("the broker sent a batch whose records do not fit it")
-        positions, stamps, key_at, key_length, value_at, value_length = found[:, :count]
+        positions, stamps, key_at, key_length, value_at, value_length, end = found[:, :count]
 
         def gathered(starts: Ints, lengths: Ints) -> Any:
             fill = partial(framing.gather, data, starts, lengths)
@@ -188,6 +189,7 @@ class Records:
             positions,
             stamps,
             gathered(key_at, key_length) if keys else None,
+            gathered(at := value_at + value_length.clip(0), end - at) if headers else None,
         )
 
 
@@ -227,6 +229,7 @@ def build(
     timestamp: int,
     *,
     transactional: bool,
+    headers: Headers = {},
 ) -> list[tuple[int, Any]]:
     """(partition, batch) pairs, the partitions taking turns so that requests carry several."""
     keys = pa.nulls(len(values), pa.large_binary()) if keys is None else keys
@@ -234,10 +237,12 @@ def build(
     sizes = messages[2] + messages[5] + framing.OVERHEAD
 
     def batches(partition: int, rows: Ints) -> Iterator[tuple[int, _Batch]]:
-        left = int(sizes[rows].sum())
+        own = np.frombuffer(header_bytes(headers.get(partition)), np.uint8)
+        left = int(sizes[rows].sum()) + (len(own) - 1) * len(rows)
         while len(rows):
-            buffer = np.empty(_HEADER + max(min(left, limit - _HEADER), sizes[rows[0]]), np.uint8)
-            count, size = framing.frame(rows, *messages, buffer[_HEADER:])
+            room = max(min(left, limit - _HEADER), sizes[rows[0]] + len(own) - 1)
+            buffer = np.empty(_HEADER + room, np.uint8)
+            count, size = framing.frame(rows, *messages, own, buffer[_HEADER:])
             yield (
                 partition,
                 _Batch(buffer[: _HEADER + size], count, timestamp, transactional=transactional),

@@ -10,7 +10,12 @@ from typing import Any
 
 from aiokafka import AIOKafkaProducer, errors
 
-from streamjoin.connectors.base import FencedError, InterruptionError, TransactionTimeoutError
+from streamjoin.connectors.base import (
+    FencedError,
+    Headers,
+    InterruptionError,
+    TransactionTimeoutError,
+)
 from streamjoin.connectors.kafka import records as kafka_records
 from streamjoin.connectors.kafka.client import REQUEST_SECONDS, RETRY_SECONDS, Connection, refusal
 from streamjoin.connectors.kafka.contact import Client
@@ -82,10 +87,12 @@ class KafkaWriter:
             raise
         return cls(connection, producer, name, seconds)
 
-    def pack(self, partitions: Ints, keys: Any, values: Any, limit: int) -> list[Any]:
+    def pack(
+        self, partitions: Ints, keys: Any, values: Any, limit: int, headers: Headers = {}
+    ) -> list[Any]:
         now = time.time_ns() // 1_000_000
         return kafka_records.build(
-            partitions, keys, values, limit, now, transactional=self._transactional
+            partitions, keys, values, limit, now, transactional=self._transactional, headers=headers
         )
 
     async def send(self, topic: str, packed: list[Any]) -> None:

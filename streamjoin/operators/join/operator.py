@@ -17,11 +17,13 @@ from streamjoin.operators.join.hashed import AMJoin, MJoin
 from streamjoin.operators.join.results import assemble
 from streamjoin.operators.join.sorting import Sorter
 from streamjoin.operators.join.store import MATCHED, RANK, RESULTS_AT_ONCE, Algorithm, Probe, Store
-from streamjoin.operators.join.tables import Table, TableRows
+from streamjoin.operators.join.tables import TableRows
+from streamjoin.operators.join.versions import JoinTables
 from streamjoin.operators.rowwise import Condition
 from streamjoin.operators.values import BatchValues
 from streamjoin.operators.waiting import Waiting, stops
 from streamjoin.plan import joins
+from streamjoin.state.history import Ranges
 from streamjoin.state.store import HotPart
 from streamjoin.windows.durations import END, START
 
@@ -52,8 +54,9 @@ class Join(Stateful):
             for port in self._ports
         ]
         self._sorter = Sorter(window, self._widths, setup)
-        self._tables = [Table(state, f"table {i}") for i in range(len(plan.names) - plan.streams)]
-        self.broadcast = tuple(name for name in state.tables if name.startswith("table"))
+        self._tables = JoinTables(state, len(plan.names) - plan.streams, node.follows_time)
+        self.broadcast = self._tables.names
+        self._looked_up, self._versions_kept = self._tables, False
         self._new_store()
 
     def _new_store(self) -> None:
@@ -81,11 +84,26 @@ class Join(Stateful):
             side.rows.add(header)
 
     def forget(self, port: int) -> None:
-        self._tables[port - self._plan.streams].clear()
+        self._tables.clear(port - self._plan.streams)
+
+    def stale_tables(self) -> Sequence[int]:
+        return [self._plan.streams + number for number in self._tables.stale]
+
+    def update_table(self, port: int, batch: Batch) -> Ranges | None:
+        """Returns the keys and times whose results may change."""
+        return self._tables.update(port - self._plan.streams, batch)
+
+    def keep_versions(self, since: int) -> None:
+        """Of its tables. Unless it is told, it keeps them from its watermark on."""
+        self._versions_kept = True
+        self._tables.expire(since)
+
+    def borrow_tables(self, lender: "Join") -> None:
+        self._looked_up, self._tables = lender._tables, JoinTables(self._state, 0, ())
 
     def process(self, port: int, batch: Batch) -> Output:
         if port not in self._ports:
-            self._tables[port - self._plan.streams].update(batch)
+            self.update_table(port, batch)
             return
         self._forms[port] = self._forms[port] or batch.form
         if self._window.kind not in ("bounded", "lookup"):
@@ -147,6 +165,8 @@ class Join(Stateful):
             if stop < watermark:
                 self.tidy()
                 self._state.fit(self)
+        if not self._versions_kept and watermark < END and self._window.kind != "bounded":
+            self._tables.expire(watermark)
         if ending:
             # No rows, so that even an output without results has its columns.
             yield self._assemble({0: np.empty(0, np.int64)})
@@ -205,8 +225,7 @@ class Join(Stateful):
 
     def _match(self, probes: Sequence[Probe]) -> Output:
         for found in self._candidates(probes):
-            tables = [each.holding(self._store.key_texts(0, found[0])) for each in self._tables]
-            for candidates in self._with_tables(found, tables):
+            for candidates, tables in self._with_tables(found, []):
                 rows = self._in_bands(candidates, tables)
                 if not rows.shape[1]:
                     continue
@@ -233,15 +252,20 @@ class Join(Stateful):
             return self.algorithm.probe(probes)
         return iter([np.arange(probes[0].start, self._store.sides[0].count)[None]])
 
-    def _with_tables(self, found: Ints, tables: Sequence[TableRows]) -> Iterator[Ints]:
-        if not tables:
-            yield found
+    def _with_tables(
+        self, found: Ints, met: list[TableRows]
+    ) -> Iterator[tuple[Ints, Sequence[TableRows]]]:
+        """`found` with the rows that it meets in each table after those already `met`."""
+        if len(met) == len(self._looked_up.latest):
+            yield found, met
             return
-        for which, rows in tables[0].look_up(self._store.key_texts(0, found[0])):
-            yield from self._with_tables(np.vstack([found[:, which], rows]), tables[1:])
+        times = np.maximum.reduce([side.time[found[p]] for p, side in enumerate(self._store.sides)])
+        table, pairs = self._looked_up.meeting(len(met), self._store.key_texts(0, found[0]), times)
+        for which, rows in pairs:
+            yield from self._with_tables(np.vstack([found[:, which], rows]), [*met, table])
 
     def _assemble(self, found: Mapping[int, Ints], tables: Sequence[TableRows] = ()) -> Batch:
-        tables = tables or [table.hot for table in self._tables]
+        tables = tables or [table.hot for table in self._looked_up.latest]
         form = next(filter(None, self._forms), None)
         return assemble(self._plan, self._setup, self._store, tables, form, found)
 
@@ -272,18 +296,18 @@ class Join(Stateful):
         return needed
 
     def held(self) -> int:
-        tables = sum(table.hot.held() for table in self._tables)
+        tables = sum(table.hot.held() for table in self._tables.latest)
         return tables + sum(side.count for side in self._store.sides)
 
     def needed(self) -> int:
         live = (self._store.live(port, self.watermark) for port in self._ports)
-        return sum(map(len, live)) + sum(table.hot.alive() for table in self._tables)
+        return sum(map(len, live)) + sum(table.hot.alive() for table in self._tables.latest)
 
     def size(self) -> int:
         return self._store.size() + sum(part.size() for part in self._parts())
 
     def _parts(self) -> Sequence[HotPart]:
-        return [self._sorter, *self._waiting, *self._tables]
+        return [self._sorter, *self._waiting, self._tables]
 
     def evict(self) -> None:
         for part in self._parts():
@@ -298,7 +322,7 @@ class Join(Stateful):
         forms = pl.DataFrame({"port": self._ports, FORM: pl.Series(self._forms, dtype=pl.String)})
         state = {n: columns.detached(t) for n, t in self._store.save(self.watermark).items()}
         state |= {f"waiting {port}": each.save() for port, each in enumerate(self._waiting)}
-        state |= {f"table {i}": table.save() for i, table in enumerate(self._tables)}
+        state |= self._tables.save()
         return state | {"forms": forms}
 
     def restore(self, state: State) -> None:
@@ -308,8 +332,9 @@ class Join(Stateful):
             self._forms[port] = form or self._forms[port]
         for port, waiting in enumerate(self._waiting):
             waiting.restore(state[f"waiting {port}"])
-        for i, table in enumerate(self._tables):
-            table.restore(self._current(self._plan.streams + i, state[f"table {i}"]))
+        names = (f"table {i}" for i in range(len(self._tables.latest)))
+        ports = enumerate(names, self._plan.streams)
+        self._tables.restore(state | {n: self._current(port, state[n]) for port, n in ports})
 
     def _current(self, port: int, stored: pl.DataFrame) -> pl.DataFrame:
         """Without the columns that an edit has removed from the input."""

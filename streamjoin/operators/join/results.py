@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import polars as pl
 
-from streamjoin.data.batch import Batch, no_order
+from streamjoin.data.batch import OURS, Batch, no_order
 from streamjoin.errors import JobError
 from streamjoin.formats import times
 from streamjoin.formats.json import json_rows
@@ -38,7 +38,11 @@ def assemble(
             front = [
                 json_rows.column(rows, a).alias(b) for a, b in zip(key, plan.keys[0], strict=True)
             ]
-        rest += [c.alias(f"{plan.names[port]}_{c.name}") for c in rows if c.name not in key]
+        rest += [
+            c.alias(f"{plan.names[port]}_{c.name}")
+            for c in rows
+            if c.name not in key and not c.name.startswith(OURS)
+        ]
     if plan.time and plan.time not in plan.keys[0]:
         written = time + (time % 1_000 == 999) if plan.of_windows else time
         front.append(times.write(plan.time, written, form, setup.timezone))

@@ -21,7 +21,7 @@ from streamjoin.state.table import Lookup
 # On rows from a topic: the message's key. A row replaces the last with that key, and a tombstone,
 # which has no join key, deletes it. Rows from a file have none, and all count.
 MESSAGE_KEY = OURS + "message key"
-_JOIN_KEY = OURS + "join key"
+JOIN_KEY = OURS + "join key"
 
 
 class TableRows:
@@ -41,12 +41,12 @@ class TableRows:
     def add(self, rows: pl.DataFrame) -> None:
         start, self.count = self.count, self.count + len(rows)
         self._rows.add(rows)
-        keys = self._number(rows[_JOIN_KEY].fill_null(""))
+        keys = self._number(rows[JOIN_KEY].fill_null(""))
         self._alive, self._key_of = grown(self._alive, self.count), grown(self._key_of, self.count)
         self._alive[start : self.count], self._key_of[start : self.count] = True, keys
         self._index.insert(0, start, keys, np.zeros_like(keys), keys)
         numbers = np.arange(start, self.count)
-        self._remove(numbers[rows[_JOIN_KEY].is_null().to_numpy()])
+        self._remove(numbers[rows[JOIN_KEY].is_null().to_numpy()])
         if MESSAGE_KEY in rows:
             owners = self._message_keys.number(rows[MESSAGE_KEY])
             self._current = grown(self._current, self._message_keys.count, -1)
@@ -76,12 +76,12 @@ class TableRows:
             yield which, index.arena[(starts + lengths - ends)[which] + places, hash_index.ROW]
 
     def take(self, rows: Ints) -> pl.DataFrame:
-        return self._rows.take(rows).drop(_JOIN_KEY, MESSAGE_KEY, strict=False)
+        return self._rows.take(rows).drop(JOIN_KEY, MESSAGE_KEY, strict=False)
 
     def live(self, keys: pl.Series | None = None) -> pl.DataFrame:
         """The rows that count, of these keys or of all, with every column that has been met."""
         if not self._rows.header.width:
-            return pl.DataFrame(schema={_JOIN_KEY: pl.String})
+            return pl.DataFrame(schema={JOIN_KEY: pl.String})
         if keys is None:
             return self._rows.take(np.flatnonzero(self._alive[: self.count]))
         found = [rows for _, rows in self.look_up(keys)] if self.count else []
@@ -110,7 +110,7 @@ class Table:
     def update(self, batch: Batch) -> None:
         if self._owners and len(batch):
             self._delete_cold(batch.rows[MESSAGE_KEY])
-        self.hot.add(batch.rows.with_columns(batch.key_texts().alias(_JOIN_KEY)))
+        self.hot.add(batch.rows.with_columns(batch.key_texts().alias(JOIN_KEY)))
 
     def _delete_cold(self, message_keys: pl.Series) -> None:
         def among(column: pl.Series) -> Flags:
@@ -118,13 +118,13 @@ class Table:
 
         owners = self._owners.of_keys(Lookup(message_keys)).take(lambda rows: among(rows[KEY]))
         if owners is not None:
-            self._cold.of_keys(Lookup(owners[_JOIN_KEY])).take(lambda r: among(r[MESSAGE_KEY]))
+            self._cold.of_keys(Lookup(owners[JOIN_KEY])).take(lambda r: among(r[MESSAGE_KEY]))
 
     def holding(self, keys: pl.Series) -> TableRows:
         """All rows of these keys, and perhaps others."""
         if not self._cold or (cold := self._cold.of_keys(Lookup(keys)).read()) is None:
             return self.hot
-        cold = cold.sort(TIME).drop(TIME).rename({KEY: _JOIN_KEY})
+        cold = cold.sort(TIME).drop(TIME).rename({KEY: JOIN_KEY})
         hot = self.hot.live(keys.unique() if self.hot.count else keys.clear())
         gathered = TableRows()
         gathered.add(columns.concat([hot.clear(), cold, hot]).drop(MESSAGE_KEY, strict=False))
@@ -137,9 +137,9 @@ class Table:
         rows = self.hot.live()
         first = self._cold.latest() + 1 if self._cold else 0
         numbers = pl.Series(TIME, np.arange(first, first + len(rows)))
-        self._cold.append(rows.rename({_JOIN_KEY: KEY}).hstack([numbers]))
+        self._cold.append(rows.rename({JOIN_KEY: KEY}).hstack([numbers]))
         if MESSAGE_KEY in rows:
-            owners = rows[[MESSAGE_KEY, _JOIN_KEY]].rename({MESSAGE_KEY: KEY})
+            owners = rows[[MESSAGE_KEY, JOIN_KEY]].rename({MESSAGE_KEY: KEY})
             self._owners.append(owners.hstack([numbers]))
         self.restore(rows.clear())
 

@@ -285,6 +285,9 @@ class WindowOperator(Stateful):
         known = (each for each in state["types"] if each.dtype != columns.JSON)
         self.accumulators.types = {each.name: each.dtype for each in known if each.name in names}
 
+    def may_emit_from(self, time: int) -> None:
+        self._passed = min(self._passed, time)
+
     def passed(self) -> int:
         return self._passed
 

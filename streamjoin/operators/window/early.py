@@ -24,7 +24,7 @@ class EarlyResults(Stateful):
         self._due = START
 
     def process(self, port: int, batch: Batch) -> Output:
-        if accepted := (yield from self.inner.accept(batch)):
+        if (accepted := (yield from self.inner.accept(batch))) and self.inner.setup.ticks:
             self._changed.append(accepted.key_texts().unique())
 
     def advance(self, watermark: int) -> Output:
@@ -57,6 +57,9 @@ class EarlyResults(Stateful):
 
     def evict(self) -> None:
         self.inner.evict()
+
+    def may_emit_from(self, time: int) -> None:
+        self.inner.may_emit_from(time)
 
     def passed(self) -> int:
         return self.inner.passed()

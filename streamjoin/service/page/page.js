@@ -43,6 +43,7 @@ function showFigures(state) {
     ["Rows in", `${brief(rate((each) => each.rows_in))}/s`, `${whole(state.rows_in)} in all`],
     ["Rows out", `${brief(rate(out))}/s`, `${whole(out(state))} in all`],
     ["Rejected", whole(state.rejected), `${share && share < 1e-4 ? "under 0.01" : +(share * 100).toFixed(2)}% of rows in`, share >= 0.01 ? "warn" : ""],
+    ...(state.horizon ? [["Retracted", whole(state.retracted), `for ${whole(state.late)} late rows; history of ${lasting(state.horizon)}`]] : []),
     ["Lag", brief(state.lag), "messages not yet read"],
     state.watermark === null ? ["Watermark", "none yet", ""] : ["Watermark", timeOfDay(state.watermark), delay],
   ];

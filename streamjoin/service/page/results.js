@@ -26,10 +26,13 @@ export async function showResults(state = job) {
   const { serial, points } = await ask(`results?${query}`);
   if (asked !== following || serial < asked.serial) return;
   asked.serial = serial;
-  for (const [key, time, json] of points.sort(([a], [b]) => inOrder(a, b))) {
+  for (const [key, time, json, retracted] of points.sort(([a], [b]) => inOrder(a, b))) {
     const rows = asked.series.get(key) ?? asked.series.set(key, new Map()).get(key);
-    rows.set(time, JSON.parse(json));
-    if (rows.size > POINTS_KEPT) rows.delete(rows.keys().next().value);
+    const row = JSON.parse(json);
+    if (!retracted) rows.set(time, row);
+    else if (rows.has(time) && Object.entries(row).every(([name, value]) => JSON.stringify(value) === JSON.stringify(rows.get(time)[name] ?? null))) rows.delete(time);
+    if (!rows.size) asked.series.delete(key);
+    if (rows.size > POINTS_KEPT) rows.delete(Math.min(...rows.keys()));
   }
   draw();
 }

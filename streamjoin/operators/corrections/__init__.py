@@ -1,0 +1,1 @@
+"""Correcting results when rows come late or are retracted."""

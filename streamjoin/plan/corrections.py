@@ -1,0 +1,185 @@
+"""Which steps correct their results, which streams may retract, and what their consumers can do.
+
+`live` fits a plan to a run: only that knows which inputs go on, and which outputs can be amended.
+"""
+
+import hashlib
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from urllib.parse import quote
+
+from streamjoin.plan import rowwise
+from streamjoin.plan.arrays import Merge, Normalize, Readings
+from streamjoin.plan.joins import Join
+from streamjoin.plan.keyed import Keyed, Reduce
+from streamjoin.plan.nodes import Node, in_order
+from streamjoin.plan.optimiser import rebuilt
+from streamjoin.plan.plan import CORRECT_FOR, Plan, is_table
+from streamjoin.windows.durations import nanoseconds
+
+# The name of an output's ledger begins so.
+LEDGER_OF = "ledger of "
+
+
+@dataclass(frozen=True, eq=False)
+class Ledger(Keyed):
+    """Remembers rows as they were passed on, so that a retraction is just the same row."""
+
+    # If so, rows wait until nothing can retract them, and no retraction is passed on.
+    holds: bool
+    kind = "ledger"
+
+    @property
+    def settings(self) -> str:
+        return "until rows are final" if self.holds else ""
+
+
+@dataclass(frozen=True)
+class Run:
+    # By the names of source nodes: those that may still grow, and those that may retract.
+    unbounded: Collection[str]
+    retracting: Collection[str] = ()
+    # The outputs that take only final rows.
+    final: Collection[str] = ()
+    # If so, it has neither corrections nor tables that follow time, unless it asks for them.
+    began_in_format_1: bool = False
+
+
+def live(plan: Plan, run: Run) -> Plan:
+    untold = run.began_in_format_1 and plan.correct_for is CORRECT_FOR
+    length = 0 if untold else nanoseconds(plan.correct_for, "correct_for")
+    # On the new nodes, which `fitted` gets in order.
+    endless: set[Node] = set()
+    retracting: set[Node] = set()
+    corrected: set[Node] = set()
+
+    def fitted(old: Node, node: Node) -> Node:
+        if node.source:
+            name = plan.names[old]
+            endless.update([node] if name in run.unbounded else [])
+            retracting.update([node] if length and name in run.retracting else [])
+            return node
+        streams = [each for each in node.inputs if not is_table(each)]
+        is_endless = any(each in endless for each in streams)
+        retracts = any(each in retracting for each in streams)
+        corrects = bool(length) and node.stateful and is_endless and _is_timed(node)
+        if isinstance(node, Join):
+            tables = node.inputs[len(streams) :]
+            follows = tuple(_is_timed(node) and _follows(t, t in endless, run) for t in tables)
+            node = replace(node, follows_time=follows)
+            if node.plan.window.kind == "lookup":
+                changing = any(f and t in endless for f, t in zip(follows, tables, strict=True))
+                corrects &= retracts or changing
+                node = replace(node, placed_by_key=corrects and retracts)
+            elif node.plan.window.kind == "bounded":
+                held = (Ledger((i,), True) if i in retracting else i for i in node.inputs)
+                node, corrects, retracts = replace(node, inputs=tuple(held)), False, False
+        endless.update([node] if is_endless else [])
+        corrected.update([node] if corrects else [])
+        retracting.update([node] if corrects or retracts else [])
+        return node
+
+    plan = rebuilt(plan, fitted)
+    outputs, names = dict(plan.outputs), dict(plan.names)
+    for name, end in sorted(plan.outputs.items()):
+        exact = _is_retracted_exactly(end, corrected) or not _is_timed(end)
+        if end in retracting and (name in run.final or not exact):
+            ledger = outputs[name] = Ledger((end,), name in run.final)
+            names[ledger] = LEDGER_OF + quote(name, safe="")
+            retracting.update([] if ledger.holds else [ledger])
+    return replace(
+        plan,
+        outputs=outputs,
+        names={node: names[node] for node in in_order(outputs.values())},
+        horizon=length if retracting else 0,
+        corrected=frozenset(corrected),
+        retracting=frozenset(retracting),
+    )
+
+
+def _is_timed(node: Node) -> bool:
+    if node.source:
+        return bool(node.source.time) or node.source.is_table
+    return all(map(_is_timed, node.inputs))
+
+
+def _follows(table: Node, unbounded: bool, run: Run) -> bool:
+    """Whether rows meet the version of a table that was in force at their time."""
+    assert table.source
+    if table.source.time or table.source.latest:
+        return bool(table.source.time)
+    return unbounded and (table.source.latest is False or not run.began_in_format_1)
+
+
+def _is_retracted_exactly(node: Node, corrected: Collection[Node]) -> bool:
+    """Not if a row's columns depend on its batch, as a source's and a function's do."""
+    if node in corrected:
+        return True
+    if node.source or isinstance(node, rowwise.Map):
+        return False
+    return all(_is_retracted_exactly(each, corrected) for each in node.inputs)
+
+
+def lineage(plan: Plan) -> set[str]:
+    """For each output, a digest of all that decides its rows. History is of use while they last."""
+    digests: dict[Node, str] = {}
+    for node in plan.names:
+        rules = node.follows_time if isinstance(node, Join) else (), node in plan.retracting
+        inputs = [digests[each] for each in node.inputs]
+        told = node.kind, node.text, node.source, [*map(str, node.terms)], rules, inputs
+        digests[node] = hashlib.sha256(repr(told).encode()).hexdigest()[:16]
+    return {f"{name} {digests[end]}" for name, end in plan.outputs.items()}
+
+
+def advice(plan: Plan, output: str) -> str:
+    """What a consumer must do about the output's corrections."""
+    if not _withdraws(plan.outputs[output], plan):
+        return "its rows are never retracted"
+    if (names := _upsert_columns(plan.outputs[output], plan)) is None:
+        return "a consumer must subtract its retractions, since a row may go with no replacement"
+    return f"a consumer may upsert by {', '.join(names)}, and ignore its retractions"
+
+
+def _withdraws(node: Node, plan: Plan) -> bool:
+    """A late row only adds to the results of an inner join in a time window."""
+    if node not in plan.retracting:
+        return False
+    adds = isinstance(node, Join) and node.plan.how == "inner" and node.plan.window.kind == "time"
+    if node.source or (
+        node in plan.corrected and not (adds and not any(map(is_table, node.inputs)))
+    ):
+        return True
+    return any(_withdraws(each, plan) for each in node.inputs)
+
+
+def _upsert_columns(node: Node, plan: Plan) -> list[str] | None:
+    """Columns that no two rows share, if a retracted row is always replaced by one that does."""
+    if isinstance(node, Reduce):
+        # A late row moves the start of a running window back, and may shorten a gap to fill.
+        stays = node.spec.window.kind == "time" and not node.spec.fill
+        names = [*node.key, "window_start"]
+        return names if stays and _only_gains(node.inputs[0], plan) else None
+    if not isinstance(node, Ledger | rowwise.KeyBy | rowwise.WithColumns):
+        return None
+    names = _upsert_columns(node.inputs[0], plan) or []
+    carried = all(node.origins(name) or name in _kept_key(node) for name in names)
+    return names if names and carried else None
+
+
+def _kept_key(node: Node) -> tuple[str, ...]:
+    return () if node.changes_key else node.key
+
+
+def _only_gains(node: Node, plan: Plan) -> bool:
+    """Whether a key that has had a row at some time always will."""
+    if not _withdraws(node, plan):
+        return True
+    if isinstance(node, Reduce):
+        return _upsert_columns(node, plan) is not None
+    if isinstance(node, Merge | Normalize | Readings):
+        return not (isinstance(node, Merge) and node.merging.outliers) and all(
+            _only_gains(each, plan) for each in node.inputs
+        )
+    if node.kind == "drop_duplicates":
+        return not _withdraws(node.inputs[0], plan)
+    return False

@@ -1,0 +1,129 @@
+"""Where a run's retractions go, and the feed that reads another job's."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import cast
+
+from streamjoin.connectors import retractions
+from streamjoin.connectors.base import Reader, Writer
+from streamjoin.connectors.locations import Topic, locate
+from streamjoin.connectors.sink import Sink
+from streamjoin.errors import JobError
+from streamjoin.plan.joins import Join
+from streamjoin.plan.plan import CORRECT_FOR, Plan
+from streamjoin.runtime.binding import Input, Until, check_apart
+from streamjoin.runtime.context import Context, began_in_format_1
+from streamjoin.runtime.decoder import Arrival
+from streamjoin.runtime.feeds import InputFeed
+from streamjoin.runtime.graph import Emitted, Graph
+from streamjoin.runtime.journal import Json
+from streamjoin.runtime.options import for_input
+from streamjoin.runtime.stats import log
+from streamjoin.windows.durations import END, START
+
+
+async def open_places(context: Context, record: Json | None, stack: AsyncExitStack) -> None:
+    """Make the place of each topic's retractions, so that its readers find it from the start."""
+    binding, plan = context.binding, context.plan_for(record)
+    if record and began_in_format_1(record):
+        _tell_of_old_rules(context, plan)
+    places: dict[Topic, Topic] = {}
+    for name, sink in binding.outputs.items():
+        given = for_input(context.options.retractions, name)
+        if not sink.topic or plan.outputs[name] not in plan.retracting:
+            continue
+        place = retractions.topic_of(sink.topic) if given is None else locate(given)
+        if not isinstance(place, Topic):
+            own = binding.connectors.rejects_sink(given, endless=True)
+            check_apart(binding.inputs.values(), [*binding.sinks, own])
+            await own.open(stack, None)
+            binding.retractions[name] = own
+            continue
+        read = {each.source.topic for each in binding.inputs.values()}
+        if place.brokers != sink.topic.brokers:
+            raise JobError("outputs and retractions commit together, so they need one --brokers")
+        if place in read or place in (each.topic for each in binding.sinks):
+            raise JobError(f"{place} is in use by the job, so it cannot also take retractions")
+        if places.setdefault(place, sink.topic) != sink.topic:
+            raise JobError(f"{place} cannot take the retractions of two topics")
+        cluster = context.clusters[place.brokers]
+        await retractions.create(cluster, sink.topic, place, sink.partitions)
+        binding.retractions[name] = place
+
+
+def _tell_of_old_rules(context: Context, plan: Plan) -> None:
+    kept = []
+    if plan.correct_for is CORRECT_FOR and any(node.stateful for node in plan.names):
+        kept.append("rejects late rows (give --correct-for 7d to correct its results instead)")
+    tables = (
+        (table.source, follows)
+        for node in plan.names
+        if isinstance(node, Join)
+        for table, follows in zip(node.inputs[node.plan.streams :], node.follows_time, strict=True)
+        if context.binding.inputs[plan.names[table]].source.unbounded
+    )
+    if any(source and source.latest is None and not follows for source, follows in tables):
+        kept.append(
+            "meets its tables' latest rows (give --no-table-latest, or latest=False, for those of "
+            "a row's own time)"
+        )
+    if kept:
+        log.info(
+            "%s was first stored by an earlier release, and so %s", plan.name, " and ".join(kept)
+        )
+
+
+def sinks(context: Context, writer: Writer | None) -> dict[str, Sink]:
+    """By output, as one task writes to them. The other outputs take their own, marked."""
+    made = {}
+    for name, place in context.binding.retractions.items():
+        if isinstance(place, Topic):
+            assert writer
+            diverted = retractions.RetractionWriter(writer, context.clusters[place.brokers], place)
+            made[name] = context.binding.outputs[name].within(cast(Writer, diverted))
+        else:
+            made[name] = place
+    return made
+
+
+class RetractionFeed(InputFeed):
+    """It has the same share of the partitions as the feed of the rows that it retracts."""
+
+    def __init__(
+        self, name: str, bound: Input, rows: InputFeed, graph: Graph, until: Until
+    ) -> None:
+        super().__init__(
+            name, rows.node, bound, rows.decoder, graph.plan, until, rows.share, reports=True
+        )
+        self.lateness, self._rows, self._graph = None, rows, graph
+        # By partition: what the reader last found, and the watermark that steps have reached so.
+        self._found: dict[int, list[tuple[int, int]]] = {}
+        self._read: dict[int, int] = {}
+
+    async def reader(self) -> Reader:
+        return await self.source.retraction_reader(self)
+
+    def reached(self) -> tuple[int, Mapping[int, int]]:
+        going = ((n, each) for n, each in self._rows.partitions.items() if not each.finished)
+        return self._graph.watermark, {number: each.position for number, each in going}
+
+    def cleared(self, partition: int, position: int, watermark: int) -> None:
+        self._found.setdefault(partition, []).append((position, watermark))
+
+    def read_until(self) -> int:
+        """The watermark up to which the rows' retractions have been taken too."""
+        for number, found in self._found.items():
+            while found and found[0][0] <= self.partitions[number].position:
+                self._read[number] = found.pop(0)[1]
+        going = (number for number, each in self.partitions.items() if not each.finished)
+        return min((self._read.get(number, START) for number in going), default=END)
+
+    def admit(self, arrival: Arrival, watermark: int) -> None:
+        self.update(arrival.fetch)
+        self._grow(arrival.fetch)
+
+    def deliver(self, arrival: Arrival, graph: Graph) -> Iterator[Emitted]:
+        """A row that could not be read was rejected when it came."""
+        for batch in arrival.batches if self.node in graph.plan.retracting else ():
+            yield from graph.push(self.node, replace(batch, retracts=True))
