@@ -209,10 +209,11 @@ class GridWindows:
         return self._queued.size() + self._count * 8 * (5 + self._queued.width)
 
     def save(self) -> dict[str, pl.DataFrame]:
+        """The panes' states are not copied, and so are good only until it next changes."""
         panes = pl.DataFrame(
             self._panes[: self._count].copy(), ["key", "first", "last"], orient="row"
         )
-        panes = panes.with_columns(array_column("state", self._states[: self._count].copy()))
+        panes = panes.with_columns(array_column("state", self._states[: self._count]))
         return {"panes": panes, "queues": self._queued.save()}
 
     def load(self, name: str, saved: pl.DataFrame, keys: Ints, states: Floats) -> None:

@@ -309,23 +309,25 @@ class WindowOperator(Stateful):
             for name, table in engine.save().items()
         }
 
-    def _tables(self) -> State:
+    def _tables(self, *, clear: bool) -> Iterator[tuple[str, pl.DataFrame]]:
+        """Each in turn. If the hot part is cleared, that is before its keys take more memory."""
         self._release_rows()
-        tables = {name: self.labels.spelt(each) for name, each in self._numbered_tables().items()}
-        return tables | self.function.save(self, tables["kept"][KEY])
+        labels, tables = self.labels, self._numbered_tables()
+        own = self.function.save(self, labels.keys.texts(tables["kept"][KEY].to_numpy()))
+        if clear:
+            self._clear()
+        yield from ((name, labels.spelt(tables.pop(name))) for name in list(tables))
+        yield from own.items()
 
     def evict(self) -> None:
-        tables = self._tables()
-        self._clear()
-        while tables:
-            name, table = tables.popitem()
+        for name, table in self._tables(clear=True):
             self._cold[name].append(table)
 
     def save(self) -> State:
         meta = pl.DataFrame(
             {FORM: [self.form], "passed": [self._passed]}, {FORM: pl.String, "passed": pl.Int64}
         )
-        return self._tables() | {"meta": meta} | self._types()
+        return dict(self._tables(clear=False)) | {"meta": meta} | self._types()
 
     def restore(self, state: State) -> None:
         self._reached = self.watermark

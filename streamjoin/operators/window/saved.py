@@ -29,7 +29,7 @@ def _pieces(layout: Layout, part: Part) -> Iterator[tuple[str, slice]]:
 
 def to_columns(layout: Layout, states: States, parts: Sequence[Part]) -> list[pl.Series]:
     pieces = (piece for part in parts for piece in _pieces(layout, part))
-    made = [array_column(name, states.slots[:, slots]) for name, slots in pieces]
+    made = [array_column(name, states.slots[:, slots].copy()) for name, slots in pieces]
     return made + [column.alias(name) for name, column in states.values.items()]
 
 
