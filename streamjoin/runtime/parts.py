@@ -30,6 +30,8 @@ _PREFIX = b"part/"
 _HEADER = struct.Struct(">8sII")
 _MOST_BYTES, _FRAMING = 1 << 20, 256
 _TOMBSTONE_BYTES = 16 << 10
+# What is being sent is held several times over.
+_BYTES_AT_ONCE = 8 << 20
 # Without transactions, a writer may die between two parts. We wait this many seconds for the next.
 _PATIENCE = 30
 
@@ -37,9 +39,16 @@ _PATIENCE = 30
 async def send(cluster: Cluster, writer: Writer, topic: str, messages: Sequence[Envelope]) -> int:
     """Returns how many it sent, counting each part."""
     limit = min(await cluster.batch_limit(topic), _MOST_BYTES)
-    sent = [part for each in messages for part in _split(*each, limit)]
-    await send_each(writer, topic, sent, limit)
-    return len(sent)
+    waiting: list[Envelope] = []
+    count = size = 0
+    for part in (part for each in messages for part in _split(*each, limit)):
+        if size > _BYTES_AT_ONCE:
+            await send_each(writer, topic, waiting, limit)
+            waiting, size = [], 0
+        waiting.append(part)
+        count, size = count + 1, size + len(part[2])
+    await send_each(writer, topic, waiting, limit)
+    return count
 
 
 async def delete(writer: Writer, topic: str, partition: int, sent: Mapping[str, int]) -> None:

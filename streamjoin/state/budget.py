@@ -1,7 +1,7 @@
 """The memory that all of a process's state shares.
 
 Arrays take up to twice what they hold, since they grow by doubling and are copied to be evicted.
-So hot parts may have a third of the budget, and segments stay in memory in what is left.
+So hot parts may have a third of the budget, and segments stay in memory while the rest holds them.
 """
 
 import threading
@@ -31,6 +31,7 @@ class Budget:
         self.piece_bytes = self.segment_bytes // 4
         self._steps: WeakSet[Usage] = WeakSet()
         self._lock = threading.Lock()
+        self._passed = False
 
     def add(self) -> Usage:
         """It counts for as long as its step lives."""
@@ -53,6 +54,7 @@ class Budget:
         return total > self.limit // 3 and usage.hot * 2 * len(steps) > total
 
     def is_passed(self) -> bool:
-        """Whether segments must leave memory."""
+        """Whether segments must leave memory. Once some must, all do: merging needs the room."""
         hot = max(self.hot(), self.limit // 3)
-        return 2 * hot + sum(each.segments for each in self._all()) > self.limit
+        self._passed |= 2 * hot + sum(each.segments for each in self._all()) > self.limit
+        return self._passed

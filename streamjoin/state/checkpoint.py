@@ -44,7 +44,7 @@ def describe(store: StateStore) -> tuple[dict[str, pl.DataFrame], list[Segment]]
 
 def encode(segment: Segment) -> bytes:
     content = io.BytesIO()
-    segment.rows.write_ipc(content, compression="lz4")
+    segment.rows.write_ipc(content, compression="lz4", record_batch_size=len(segment.rows))
     return content.getvalue()
 
 
