@@ -122,7 +122,8 @@ async def test_a_snapshot_writes_what_is_new_and_the_topic_levels_off(eager, mon
         return await write(self, content)
 
     monkeypatch.setattr(SegmentLog, "write", counted)
-    job, sizes = sj.Job("j", {"out": sj.join(A, B, within="6m")}, lateness="0s"), []
+    job = sj.Job("j", {"out": sj.join(A, B, within="6m")}, lateness="0s", correct_for="0")
+    sizes = []
     async with sj.in_memory(job, now=NOW) as topics:
         for turn in range(24):
             written.append(0)
@@ -160,7 +161,7 @@ async def test_results_commit_while_segments_are_written(eager, monkeypatch):
 
 async def test_a_large_hot_part_is_stored_outside_the_transaction(monkeypatch):
     monkeypatch.setattr(store, "_SMALL_HOT_BYTES", 1 << 40)
-    async with sj.in_memory(counting(), now=NOW) as topics:
+    async with sj.in_memory(counting(correct_for="0"), now=NOW) as topics:
         await topics.send("in", unique_keys(0, 150_000))
         await topics.restart()
         once = held(topics, "counts.segments")
@@ -171,12 +172,13 @@ async def test_a_large_hot_part_is_stored_outside_the_transaction(monkeypatch):
         assert topics.worker.context.stats.counts.rows_out["out"] == 150_000
 
 
-async def test_a_crash_after_a_table_is_compacted_loses_no_row():
-    enriched = sj.join(A, sj.table("limits", key="k"))
+@pytest.mark.parametrize("rule", [{"latest": True}, {"time": "ts"}])
+async def test_a_crash_after_a_table_is_compacted_loses_no_row(rule):
+    enriched = sj.join(A, sj.table("limits", key="k", **rule))
     job = sj.Job("j", {"out": enriched.reduce("1h", n=sj.count(), total=sj.sum("limits_v"))})
     async with sj.in_memory(job, now=NOW) as topics:
         for version in (1, 10, 100):
-            await topics.send("limits", [{"k": "k", "v": version}], key="k")
+            await topics.send("limits", [row(version, value=version)], key="k")
             await topics.send("a", [row(version), row(version)])
         compact(topics.cluster, "limits")
         await topics.restart(crash=True, until_end=True)
