@@ -1,8 +1,8 @@
 """Exactly once through faults, on a real broker: `python -m tests.faults [FAULTS] [SEED]`.
 
-Rows keep coming while workers are killed, paused, added, removed and rescaled, and the broker is
-killed. Their state is beyond their budget, so it spills. At the end the committed results less
-their retractions, and the rejects, must equal DuckDB's, row for row.
+Rows keep coming while workers are killed, paused, added, removed and rescaled, the job is edited
+and the broker is killed. Their state is beyond their budget, so it spills. At the end the
+committed results less their retractions, and the rejects, must equal DuckDB's, row for row.
 """
 
 import json
@@ -28,7 +28,7 @@ from tools.broker import Broker
 
 MOMENTS = ["mid-snapshot", "before commit", "mid-commit", "after commit"]
 MOMENTS += ["mid-upload", "mid-merge", "mid-clearing", "mid-recovery"]
-FAULTS = [*MOMENTS, "kill", "pause", "broker", "join", "leave", "rescale"]
+FAULTS = [*MOMENTS, "kill", "pause", "broker", "join", "leave", "rescale", "edit"]
 PAIRS = """select a.k, greatest(a.ts, b.ts) as ts, a.n as a_n, b.n as b_n
     from a left join b on a.k = b.k and abs(a.ts - b.ts) <= 300"""
 WINDOWS = f"""select a_n % 7, (ts // 2000 - back) * 2000, count(*), sum(a_n), sum(b_n)
@@ -86,7 +86,7 @@ class Sensors(threading.Thread):
 class Trial:
     def __init__(self, broker, folder, seed):
         self.broker, self.folder, self.random = broker, folder, random.Random(seed)
-        self.workers, self.parallelism, self.started = [], 2, 0
+        self.workers, self.parallelism, self.started, self.edits = [], 2, 0, 0
         self.watch(broker)
 
     def watch(self, broker):
@@ -99,8 +99,9 @@ class Trial:
         with (self.folder / f"worker-{self.started}.log").open("w") as log:
             worker = support.spawn(
                 *("run", ROOT / "tests" / "fault_job.py", "--brokers", self.broker.address),
+                *("--rejects", f"kafka://{self.broker.address}/windows.rejects"),
                 *("--parallelism", self.parallelism, "--max-state", "40kB", *options),
-                env={"FAULT_TRIGGER": str(self.folder)},
+                env={"FAULT_TRIGGER": str(self.folder), "FAULT_EDITS": str(self.edits)},
                 stderr=log,
             )
         worker.log = Path(log.name)
@@ -162,10 +163,11 @@ class Trial:
         elif fault == "leave":
             self.stop([victim])
         else:
-            old, self.parallelism = (
-                self.workers[:],
-                self.random.choice([n for n in (1, 2, 3, 4) if n != self.parallelism]),
-            )
+            old, others = self.workers[:], [n for n in (1, 2, 3, 4) if n != self.parallelism]
+            if fault == "edit":
+                self.edits += 1
+            else:
+                self.parallelism = self.random.choice(others)
             self.start()
             for worker in old:
                 worker.send_signal(self.random.choice([signal.SIGTERM, signal.SIGKILL]))

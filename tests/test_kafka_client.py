@@ -103,4 +103,5 @@ def test_tasks_are_spread_evenly_and_stay_where_they_are():
     assert place({"new": (1, []), "old": (1, [0])}) == {"new": [], "old": [0]}
     assert place({"a": (4, [0, 1, 2, 3]), "b": (4, [])}) == {"a": [0, 1], "b": [2, 3]}
     assert place({"a": (3, [2]), "b": (3, [2]), "c": (3, [1])}) == {"a": [2], "b": [0], "c": [1]}
+    assert place({"edited": (2, [], "b"), "old": (2, [1], "a")}) == {"edited": [], "old": [1, 0]}
     assert place({"changed": (4, []), "old": (2, [1])}) == {"changed": [], "old": [1, 0]}

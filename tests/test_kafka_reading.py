@@ -38,7 +38,7 @@ async def test_a_silent_host_among_the_bootstrap_servers_holds_nothing_up(
         async with asyncio.timeout(30), AsyncExitStack() as stack:
             addresses = ",".join(f"{host}:{port}" for host, port, _ in hosts)
             cluster = await stack.enter_async_context(KafkaCluster(addresses))
-            member = await stack.enter_async_context(cluster.membership(unique, unique, 0, "w"))
+            member = await stack.enter_async_context(cluster.membership(unique, unique, 0, "w", ""))
             writer = await cluster.writer(unique)
             stack.push_async_callback(writer.close)
             await send_each(writer, unique, [(0, "k", b"v")])

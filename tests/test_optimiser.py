@@ -90,3 +90,10 @@ def test_a_filter_that_is_tested_early_rejects_only_rows_that_reach_it():
     results = sj.Job("j", {"out": joined}).collect(a=a, b=[{"k": "x", "ts": T}])
     assert sorted(results["out"]["a_v"]) == [1, 2]
     assert results.rejects["operator"].to_list() == ["filter"]
+
+
+def test_a_used_field_is_found_however_json_spells_its_name(tmp_path):
+    lines = [r'{"v":1,"é":{"a":2},"w":0}', r'{"w":0,"\u0076":3,"\u00e9":{"a":4}}', '{"w":0,"v":5}']
+    (path := tmp_path / "in.jsonl").write_text("\n".join(lines))
+    stream = sj.source("in").select("v", a=pl.col("é.a"))
+    assert stream.collect(path).rows() == [(1, 2), (3, 4), (5, None)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 from streamjoin.api.arguments import checked
 from streamjoin.api.stream import Names, Stream, names
@@ -31,6 +32,7 @@ def fuse(
     outliers: float | None = None,
     tolerance: float = 0.0,
     drop_duplicates: bool = False,
+    id: str | None = None,
 ) -> Stream:
     """One `value` for each array (the key) and window, and how many `sensors` had one.
 
@@ -52,20 +54,30 @@ def fuse(
         inputs[0].then(Readings(nodes, called, sensor, names(value), rules)),
         inputs[0].key,
     )
+    ids = {step: f"{id} {step}" for step in ("drop_duplicates", "merge", "reduce") if id}
+    named: dict[str, Any] = {"id": ids["reduce"]} if id else {}
     if drop_duplicates:
-        stream = stream.key_by(*key, SENSOR).drop_duplicates().key_by(*key)
+        stream = (
+            stream.key_by(*key, SENSOR).drop_duplicates(id=ids.get("drop_duplicates")).key_by(*key)
+        )
     for step in order.split("-"):
         if step == "normalize":
             stream = stream.then(Normalize((stream.node,), scales))
         elif step == "merge":
             later = order.endswith("reduce")
-            stream = stream.then(Merge((stream.node,), merging, tick if later else 1, later))
+            stream = stream.then(
+                Merge((stream.node,), merging, tick if later else 1, later, id=ids.get(step))
+            )
         elif order.startswith("reduce"):
             by_sensor = stream.key_by(*key, SENSOR)
-            stream = by_sensor.reduce(window, slide=slide, value=reduce("value")).key_by(*key)
+            stream = by_sensor.reduce(window, slide=slide, value=reduce("value"), **named).key_by(
+                *key
+            )
         else:
             counted = replace(aggregates.distinct(SENSOR), finish=spans.distinct)
-            stream = stream.reduce(window, slide=slide, value=reduce("value"), sensors=counted)
+            stream = stream.reduce(
+                window, slide=slide, value=reduce("value"), sensors=counted, **named
+            )
     return Stream(stream.node, stream.name, "window_end")
 
 

@@ -30,6 +30,7 @@ def join(
     algorithm: Algorithm = "auto",
     remedy: Remedy = "twice",
     threads: int | None = None,
+    id: str | None = None,
 ) -> Stream:
     """One row from each input, with equal keys, within a window.
 
@@ -73,4 +74,6 @@ def join(
         of_windows=any(stream.time == "window_end" for stream in streams),
     )
     plan.check()
-    return Stream(Join(tuple(each.node for each in ordered), plan), "_".join(plan.names), plan.time)
+    return Stream(
+        Join(tuple(each.node for each in ordered), plan, id=id), "_".join(plan.names), plan.time
+    )

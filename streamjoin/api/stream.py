@@ -82,9 +82,10 @@ class Stream:
         own = pl.when(chosen).then(pl.col(sensor).cast(pl.String)).otherwise(pl.lit("all"))
         return self.key_by(region, sensor).key_by(region, **{sensor: own})
 
-    def drop_duplicates(self) -> "Stream":
+    @checked
+    def drop_duplicates(self, *, id: str | None = None) -> "Stream":
         """Of the rows with one key and time, only the first. Rows wait for the watermark."""
-        return self.then(keyed.DropDuplicates((self.node,)))
+        return self.then(keyed.DropDuplicates((self.node,), id=id))
 
     @checked
     def reduce(
@@ -97,23 +98,29 @@ class Stream:
         fill: Fill | None = None,
         max_gap: Duration | None = None,
         forget: Duration | None = None,
-        **results: Aggregate,
+        **results: Aggregate | str,
     ) -> "Reduced":
-        """Aggregates for each key and window, as in `reduce("1h", warmth=sj.mean("value"))`."""
+        """Aggregates for each key and window, as in `reduce("1h", warmth=sj.mean("value"))`.
+
+        `id="..."` names the step's state. Given an aggregate, `id` is a column like any other.
+        """
+        given: dict[str, Any] = dict(results)
+        step = given.pop("id") if isinstance(given.get("id"), str) else None
         with checking():
-            aggregates.check(results)
+            aggregates.check(given)
             return self._reduced(
                 Reduction(
                     self.key,
                     Window.of(window, slide, gap, forget),
-                    results,
+                    given,
                     None if early is None else positive(early, "early"),
                     fill,
                     END if max_gap is None else positive(max_gap, "max_gap"),
                     times={
                         n: each.time for n, each in self.node.schema.fields.items() if each.time
                     },
-                )
+                ),
+                step,
             )
 
     @checked
@@ -127,6 +134,7 @@ class Stream:
         previous: bool = False,
         early: Duration | None = None,
         forget: Duration | None = None,
+        id: str | None = None,
     ) -> "Stream":
         """Each key's rows in each window, in order, through a function of a DataFrame.
 
@@ -143,7 +151,7 @@ class Stream:
                 None if early is None else positive(early, "early"),
             )
         application.check()
-        return replace(self.then(keyed.Apply((self.node,), application)), time="window_end")
+        return replace(self.then(keyed.Apply((self.node,), application, id=id)), time="window_end")
 
     @checked
     def collect(
@@ -166,9 +174,9 @@ class Stream:
             raise JobError(f"{node.kind} needs event time: give {self.name} a time column")
         return Stream(node, self.name, self.time)
 
-    def _reduced(self, reduction: Reduction) -> "Reduced":
+    def _reduced(self, reduction: Reduction, id: str | None) -> "Reduced":
         reduction.check()
-        node = self.then(keyed.Reduce((self.node,), reduction)).node
+        node = self.then(keyed.Reduce((self.node,), reduction, id=id)).node
         return Reduced(node, self.name, "window_end", reduction)
 
 
@@ -176,7 +184,8 @@ class Stream:
 class Reduced(Stream):
     reduction: Reduction = field(repr=False)
 
-    def rollup(self, window: Size) -> "Reduced":
+    @checked
+    def rollup(self, window: Size, *, id: str | None = None) -> "Reduced":
         """The same aggregates over longer windows, from these windows' states."""
         with checking():
             coarser = Window.of(window)
@@ -186,7 +195,7 @@ class Reduced(Stream):
                 raise JobError(
                     f"a rollup is from and to time windows that do not overlap, not {each}"
                 )
-        return self._reduced(finer.rolled_up(coarser))
+        return self._reduced(finer.rolled_up(coarser), id)
 
 
 def _expressions(plain: Sequence[Any], named: Mapping[str, Any]) -> tuple[pl.Expr, ...]:

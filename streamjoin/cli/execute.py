@@ -31,7 +31,7 @@ _SECONDS_TO_STOP, _SECONDS_TO_STORE = 8, 28
 def execute(job: "Job", settings: dict[str, Any], **places: Any) -> None:
     given = {name: value for name, value in settings.items() if value is not None}
     job = replace(job, **{name: given.pop(name) for name in _OF_THE_JOB if name in given})
-    workers = given.pop("workers", 1)
+    workers, dry_run = given.pop("workers", 1), given.pop("dry_run", False)
     given.setdefault("parallelism", workers)
     if "max_state" in given:
         given["max_state"] = options.size(given["max_state"])
@@ -52,7 +52,13 @@ def execute(job: "Job", settings: dict[str, Any], **places: Any) -> None:
         return
     worker = job.worker(**places, **given)
     logs.about["job"] = job.name
-    if workers == 1:
+    if dry_run:
+        import asyncio
+
+        from streamjoin.runtime.control import rehearse
+
+        click.echo("\n".join(asyncio.run(rehearse(worker.context))))
+    elif workers == 1:
         patience = _SECONDS_TO_STORE if worker.context.binding.resumable else _SECONDS_TO_STOP
         run_until_stopped(lambda: serve(worker), worker.stop, patience)
     elif worker.context.binding.resumable:

@@ -110,8 +110,9 @@ running = together(
     click.option(
         "--accept-changes",
         is_flag=True,
-        help="Resume with another output, or though steps repeat differently.",
+        help="Resume though state is dropped, an output differs, or steps repeat differently.",
     ),
+    click.option("--dry-run", is_flag=True, help="List the state that is kept, new and dropped."),
     http,
     duration("--stuck-after", "/healthz fails after this long without progress. Default: 1m."),
 )

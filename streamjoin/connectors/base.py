@@ -224,7 +224,7 @@ class Cluster(Protocol):
         """
 
     def membership(
-        self, group: str, topic: str, parallelism: int, worker: str
+        self, group: str, topic: str, parallelism: int, worker: str, version: str
     ) -> AbstractAsyncContextManager[Membership]: ...
 
 

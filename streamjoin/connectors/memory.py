@@ -168,7 +168,7 @@ class MemoryCluster:
         return writer
 
     def membership(
-        self, group: str, topic: str, parallelism: int, worker: str
+        self, group: str, topic: str, parallelism: int, worker: str, version: str
     ) -> "nullcontext[_OnlyWorker]":
         return nullcontext(_OnlyWorker(parallelism))
 

@@ -52,8 +52,9 @@ class Request:
         return bool(self.declared.time) and not self.declared.key
 
     def decoded(self, chunk: Chunk) -> Decoded:
-        decoded, readings = chunk.decode(), self.declared.readings
-        return json_rows.spread(decoded, readings) if readings else decoded
+        if readings := self.declared.readings:
+            return json_rows.spread(chunk.decode(None), readings)
+        return chunk.decode(self.reading.only)
 
     def times(self, rows: pl.DataFrame) -> times.Times:
         declared = self.declared

@@ -54,7 +54,7 @@ class TopicSource(Source):
 
     def __init__(self, topic: Topic, request: Request, clusters: Clusters) -> None:
         self.topic, self._request, self._clusters = topic, request, clusters
-        self.origin = Origin(request.declared.name, is_topic=True)
+        self.origin = Origin(request.declared.name, True, time=",".join(request.declared.time))
         self.metadata = METADATA & request.reading.named
 
     def identities(self) -> Collection[Hashable]:
@@ -100,7 +100,9 @@ class TopicSource(Source):
         if not len(fetch.positions):
             return None
         chunk = chunks.json_messages(fetch.content, fetch.positions)
-        return replace(chunk, decode=lambda: _without_blanks(chunk.decode(), fetch.content))
+        return replace(
+            chunk, decode=lambda only: _without_blanks(chunk.decode(only), fetch.content)
+        )
 
 
 def _without_blanks(decoded: Decoded, messages: Any) -> Decoded:

@@ -26,6 +26,8 @@ class Origin:
     is_topic: bool
     # Of an input that is several files. A position's partition says which.
     files: Sequence[str] = ()
+    # The time column, which steps may not use and yet a reject should show.
+    time: str = ""
 
 
 @dataclass(frozen=True)
@@ -149,13 +151,20 @@ class Batch:
         dropped = np.zeros(len(self), np.bool_)
         for reason, flagged in faults.items():
             if flagged.any() and len(rows := np.flatnonzero(flagged & ~dropped)):
-                raw = (Unwritten.of(self.rows) if self.raw is None else self.raw)[rows]
+                raw = (Unwritten.of(self._with_time()) if self.raw is None else self.raw)[rows]
                 if isinstance(raw, Unwritten):
                     raw = json_objects.encode(raw.rows[raw.numbers])
                 positions = self.order[rows, 0] if self.origin else None
                 yield Rejects(reason, self.origin, positions, raw, late_by)
                 dropped |= flagged
         return dropped
+
+    def _with_time(self) -> pl.DataFrame:
+        if not (self.origin and self.origin.time) or self.origin.time in self.rows:
+            return self.rows
+        unit = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}.get(self.form or "")
+        time = pl.Series(self.origin.time, self.time // (unit or 1))
+        return self.rows.with_columns(time if unit else time.cast(pl.Datetime("ns", "UTC")))
 
     def without(
         self, faults: Mapping[str, Flags], late_by: int = 0

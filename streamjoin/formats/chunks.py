@@ -31,8 +31,8 @@ class Chunk:
     # For each message: its line, or its row, from 1; and its bytes, if it is text.
     lines: Ints
     raw: Any
-    # Safe on any thread.
-    decode: Callable[[], Decoded]
+    # Safe on any thread. If it is given columns or paths, the values of all others may be null.
+    decode: Callable[[Collection[str] | None], Decoded]
 
 
 @contextmanager
@@ -78,7 +78,7 @@ def _too_long(text: bytes, line: int) -> Chunk:
     raw = pa.array([text[:_BYTES_SHOWN].partition(b"\n")[0] + "…".encode()], pa.large_binary())
     reason = _TOO_LONG + ": a quote or bracket is not closed" * (b"\n" in text[:-1])
     decoded = Decoded([], np.empty(0, np.int64), lambda *_: [], {reason: np.zeros(1, np.int64)})
-    return Chunk(np.array([line]), raw, lambda: decoded)
+    return Chunk(np.array([line]), raw, lambda _: decoded)
 
 
 def messages(buffer: Any, offsets: Ints) -> Any:
@@ -104,8 +104,11 @@ def _cut_json(buffer: Any, data: Bytes, last: bool, line: int) -> tuple[Chunk, i
 
 def frame_rows(frame: pl.DataFrame, first: int = 1) -> Iterator[Chunk]:
     for start in range(0, max(len(frame), 1), CHUNK_ROWS):
-        rows = frame.slice(start, CHUNK_ROWS)
-        yield Chunk(np.arange(len(rows)) + first + start, None, partial(Decoded.of, rows))
+        yield _frame_chunk(frame.slice(start, CHUNK_ROWS), first + start)
+
+
+def _frame_chunk(rows: pl.DataFrame, first: int) -> Chunk:
+    return Chunk(np.arange(len(rows)) + first, None, lambda _: Decoded.of(rows))
 
 
 def parquet_rows(path: Path, only: Collection[str] | None) -> Iterator[Chunk]:

@@ -1,7 +1,7 @@
 """What a join is asked to do, checked when it is declared, and which algorithm does it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, get_args
 
@@ -207,6 +207,13 @@ class Join(Node):
     def text(self) -> str:
         by = f" by {', '.join(self.key)}" if self.key else ""
         return f"{' and '.join(self.plan.names)}{by}, {self.plan}"
+
+    @property
+    def form(self) -> str:
+        """A time window may be made shorter or longer. Inputs are known by their place."""
+        plan, window = self.plan, self.plan.window
+        timed = f"in time, by steps of {window.step}" if window.kind == "time" else window.text
+        return f"{plan.names} by {plan.keys}, {replace(plan, window=replace(window, text=timed))}"
 
     @cached_property
     def terms(self) -> Sequence[Term]:

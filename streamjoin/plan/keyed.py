@@ -1,7 +1,7 @@
 """The nodes that keep state for each key of one stream: windows, and rows that wait their turn."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import polars as pl
@@ -12,7 +12,7 @@ from streamjoin.plan.nodes import Node, Reads
 from streamjoin.plan.reductions import Application, Reduction
 from streamjoin.plan.schema import Demand, Field, Schema, TimeSpelling
 from streamjoin.plan.terms import Term
-from streamjoin.windows.aggregates import Column
+from streamjoin.windows.aggregates import Aggregate, Column
 
 
 class Keyed(Node):
@@ -77,6 +77,20 @@ class Reduce(Windowed):
     @property
     def kind(self) -> str:
         return "rollup" if self.spec.rollup else "reduce"
+
+    @property
+    def form(self) -> str:
+        finer = f" of {self.inputs[0].form}" if self.spec.rollup else ""
+        return f"by {self.key}, {replace(self.spec, aggregates={})}{finer}"
+
+    @property
+    def parts(self) -> Sequence[str]:
+        def spelt(each: Aggregate) -> str:
+            used = (column for part in each.parts for column in part.columns)
+            texts = dict.fromkeys(c if isinstance(c, str) else str(terms.parse(c)) for c in used)
+            return f"{each.name}({', '.join(texts)})"
+
+        return sorted(set(map(spelt, self.spec.aggregates.values())))
 
     @cached_property
     def terms(self) -> Sequence[Term]:

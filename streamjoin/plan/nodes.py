@@ -1,7 +1,7 @@
 """A step of a job, as frozen data. `operators/build.py` makes the operator that does it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
 from typing import ClassVar, Literal
@@ -22,6 +22,8 @@ class Node:
     """By default, a step that passes on the rows of one input, with all their columns."""
 
     inputs: tuple["Node", ...]
+    # The user's name for its state, which finds that again whatever else is edited.
+    id: str | None = field(default=None, kw_only=True)
     stateful: ClassVar[bool] = False
     # Whether it keeps whole rows, which are therefore cut down to the columns that are used.
     holds_rows: ClassVar[bool] = False
@@ -32,8 +34,18 @@ class Node:
 
     @property
     def text(self) -> str:
-        """What it does, in words. A step with state resumes only while this is the same."""
+        """What it does, in words."""
         return ""
+
+    @property
+    def form(self) -> str:
+        """As much of that as gives its state its meaning. The rest may be edited."""
+        return self.text
+
+    @property
+    def parts(self) -> Sequence[str]:
+        """The pieces of its state that may come and go on their own."""
+        return ()
 
     @property
     def terms(self) -> Sequence[Term]:
@@ -55,8 +67,8 @@ class Node:
     @cached_property
     def signature(self) -> str:
         """The same in any process for steps that are written alike, on inputs that are."""
-        parts = self.kind, self.text, *map(str, self.terms), *(i.signature for i in self.inputs)
-        return sha256(repr(parts).encode()).hexdigest()[:16]
+        inputs = (each.signature for each in self.inputs)
+        return digest(self.kind, self.text, *map(str, self.terms), *inputs)
 
     @property
     def needs(self) -> Placement:
@@ -132,6 +144,10 @@ class Scan(Node):
         time = f"time {', '.join(self.source.time)}" if self.source.time else ""
         return ", ".join(filter(None, [self.source.name, key, time]))
 
+    @property
+    def form(self) -> str:
+        return f"time {self.source.time}"
+
     @cached_property
     def key(self) -> tuple[str, ...]:
         return self.source.key
@@ -144,6 +160,10 @@ class Scan(Node):
             spelling = TimeSpelling(source.time_unit, source.time_format)
             fields[source.time[0]] = replace(fields.get(source.time[0], Field()), time=spelling)
         return Schema(fields, epoch_unit=source.time_unit).keyed(self.key)
+
+
+def digest(*texts: str) -> str:
+    return sha256(repr(texts).encode()).hexdigest()[:16]
 
 
 def in_order(ends: Iterable[Node]) -> dict[Node, str]:

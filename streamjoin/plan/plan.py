@@ -1,12 +1,12 @@
 """A whole job as the runtime reads it, and what follows from how its nodes are connected."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from streamjoin.data.keys import KeyText, key_text
-from streamjoin.errors import checking
+from streamjoin.errors import JobError, checking
 from streamjoin.plan.keyed import Reduce
 from streamjoin.plan.nodes import Node, in_order
 from streamjoin.plan.schema import Demand
@@ -40,6 +40,10 @@ class Plan:
     horizon: int = 0
     corrected: frozenset[Node] = frozenset()
     retracting: frozenset[Node] = frozenset()
+    # Of a stored job, by a node's name: each source's turn in being dealt to tasks, and for a
+    # step that an edit added, the latest event time that had been read by then.
+    turns: Mapping[str, int] = field(default_factory=dict)
+    added: Mapping[str, int] = field(default_factory=dict)
 
     @staticmethod
     def of(name: str, outputs: Mapping[str, Node], **timing: Any) -> "Plan":
@@ -50,6 +54,9 @@ class Plan:
             nanoseconds(plan.correct_for, "correct_for")
             positive(plan.idle, "idle")
             zone(plan.timezone)
+        ids = [node.id for node in plan.names if node.id is not None]
+        if twice := [each for each in ids if ids.count(each) > 1]:
+            raise JobError(f"two steps have the id {twice[0]!r}")
         for node in plan.names:
             if isinstance(node, Reduce):
                 node.check_nesting(plan.timezone)

@@ -9,10 +9,15 @@ from pathlib import Path
 from streamjoin.connectors.places import connect_kafka
 from streamjoin.connectors.topics import Clusters, Connect
 from streamjoin.data.keys import key_text_of_format_1
+from streamjoin.errors import RunError
 from streamjoin.plan import corrections
+from streamjoin.plan.identity import identities
+from streamjoin.plan.nodes import Node
 from streamjoin.plan.optimiser import optimise
 from streamjoin.plan.plan import Plan
 from streamjoin.runtime.binding import Binding, Until, bind
+from streamjoin.runtime.edits import Edit
+from streamjoin.runtime.fingerprint import check_unchanged
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.options import Options
 from streamjoin.runtime.requests import configured
@@ -21,8 +26,9 @@ from streamjoin.state.budget import Budget
 from streamjoin.windows.durations import nanoseconds
 
 
-@dataclass(frozen=True)
+@dataclass
 class Context:
+    # Once the job's record is `adopt`ed, its steps go by the names that they are stored under.
     job: Plan
     options: Options
     clusters: Clusters
@@ -47,6 +53,30 @@ class Context:
         folder = Path(options.spill_dir) if options.spill_dir else None
         budget = Budget(max_state, folder, checkpointed=binding.resumable)
         return Context(job, options, clusters, binding, stats, budget)
+
+    def edit(self, record: Json | None) -> Edit:
+        """What this job would make of the stored one."""
+
+        def place_of(node: Node) -> str:
+            return self.binding.inputs[self.job.names[node]].source.describe()
+
+        if record and "state" not in record:
+            check_unchanged(self.job, place_of, record)
+        return Edit.of(self.job, identities(self.job, place_of), record)
+
+    def adopt(self, record: Json | None, *, opened: bool = True) -> Edit:
+        """Go on from the stored job, or raise if that would drop state without leave."""
+        edit = self.edit(record)
+        edit.check(accepted=self.options.accept_changes)
+        renamed = any(n.source and edit.plan.names[n] != name for n, name in self.job.names.items())
+        if renamed and opened:
+            raise RunError(
+                f"another version of {self.job.name} has run since this one began: start it again"
+            )
+        self.job = edit.plan
+        if renamed:
+            self.binding = bind(self.job, self.options, self.clusters)
+        return edit
 
     def plan_for(self, record: Json | None) -> Plan:
         """The plan that tasks run, given the job's stored record if it has one."""

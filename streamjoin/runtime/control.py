@@ -1,6 +1,8 @@
 """Looking at a stored job, and forgetting one."""
 
 import asyncio
+from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import Any
 
 from streamjoin.connectors.kafka.cluster import KafkaCluster
@@ -9,8 +11,9 @@ from streamjoin.connectors.locations import topic_at
 from streamjoin.errors import JobError, RunError
 from streamjoin.runtime import exchange, journal
 from streamjoin.runtime.claim import foreign_topics, has_stored
+from streamjoin.runtime.context import Context
 from streamjoin.runtime.journal import Journal, Json
-from streamjoin.runtime.stats import log
+from streamjoin.runtime.stats import log, printable
 
 
 async def status(brokers: str, name: str) -> list[Json]:
@@ -42,6 +45,17 @@ async def status(brokers: str, name: str) -> list[Json]:
             told = latest.get("status", {}) | {"totals": latest.get("totals", {})}
             tasks.append(told | {"task": task, "owner": owners.get(task), "lag": lag})
         return tasks
+
+
+async def rehearse(context: Context) -> list[str]:
+    """What a run would do with the job's stored state, a line for each step. Nothing is written."""
+    if not (context.binding.resumable and (home := context.binding.home)):
+        raise JobError("--dry-run is for jobs from topics to topics: no other stores state")
+    async with AsyncExitStack() as stack:
+        await context.clusters.open(home, stack)
+        record = await journal.read_record(context.clusters[home], context.job.name)
+    edit = context.edit(record) if record else replace(context.edit(None), stored={})
+    return [*map(printable, edit.listed()), *["That takes --accept-changes."] * bool(edit.dropped)]
 
 
 async def reset(brokers: str, name: str) -> None:

@@ -70,7 +70,7 @@ class Decoder:
         decoded = request.decoded(chunk)
         raw = None if chunk.raw is None else pl.Series(chunk.raw)
         if raw is None and decoded.unreadable:
-            raw = json_objects.encode(chunk.decode().rows).cast(pl.Binary)
+            raw = json_objects.encode(chunk.decode(None).rows).cast(pl.Binary)
         if raw is not None:
             self._reject_unreadable(decoded, raw, arrival)
         order = self._order(decoded.message, fetch)

@@ -1,55 +1,33 @@
-"""What a stored job is, so that another is not resumed from its state."""
+"""Format 1 knew a job only as a whole, by these lines. It is migrated if they are unchanged."""
 
 import re
+from collections.abc import Callable
 from difflib import ndiff
 
 from streamjoin.errors import JobError
-from streamjoin.plan.keyed import Windowed
 from streamjoin.plan.nodes import Node
-from streamjoin.runtime.context import Context
+from streamjoin.plan.plan import Plan
 from streamjoin.runtime.journal import Json
 
-_COMPUTING = " computing "
 
-
-def fingerprint(context: Context) -> list[str]:
-    """All that gives a job's stored state its meaning. Steps without state may change."""
-    plan = context.job
-    lines = [f"timezone {plan.timezone}"]
-
+def check_unchanged(plan: Plan, place_of: Callable[[Node], str], record: Json) -> None:
     def behind(node: Node) -> list[str]:
         if node.stateful or node.source:
             return [plan.names[node]]
         return [name for each in node.inputs for name in behind(each)]
 
+    now = [f"timezone {plan.timezone}"]
     for node, name in plan.names.items():
         if node.source:
-            lines.append(
-                f"{name} from {context.binding.inputs[name].source.describe()}: {node.text}"
-            )
+            now.append(f"{name} from {place_of(node)}: {node.text}")
         elif node.stateful:
             inputs = ", ".join(name for each in node.inputs for name in behind(each))
-            # How the state is laid out also depends on whether a later step needs its order.
-            line = f"{name} of {inputs}: {node.text} [order {plan.order_widths[node]}]"
-            computed = ", ".join(map(str, node.terms)) if isinstance(node, Windowed) else ""
-            lines.append(line + _COMPUTING * bool(computed) + computed)
-    return lines
-
-
-def check_unchanged(context: Context, record: Json | None) -> None:
-    if not record:
-        return
-    stored, now = record["fingerprint"], fingerprint(context)
-    if record["format"] == 1:
-        # It gave the width of a window's state, and not its expressions.
-        stored = [re.sub(r", state \d+\]$", "]", line) for line in stored]
-        now = [re.sub(rf"(\[order \d+\]){_COMPUTING}.*", r"\1", line, flags=re.S) for line in now]
-    if stored != now:
-        changes = [line for line in ndiff(stored, now) if line[0] in "+-"]
-        told = "; ".join(
-            ("was " if line[0] == "-" else "is now ") + repr(line[2:]) for line in changes
-        )
+            now.append(f"{name} of {inputs}: {node.text} [order {plan.order_widths[node]}]")
+    # The width of a window's state is the migration's concern.
+    stored = [re.sub(r", state \d+\]$", "]", line) for line in record["fingerprint"]]
+    if changes := [line for line in ndiff(stored, now) if line[0] in "+-"]:
+        told = "; ".join(("was " if c[0] == "-" else "is now ") + repr(c[2:]) for c in changes)
         raise JobError(
-            f"{context.job.name} has stored state, and has changed: {told}. Put it back, run it "
-            "under another --name, or forget the old one with `streamjoin reset`"
+            f"{plan.name} is stored in format 1, and has changed: {told}. Run it once "
+            "as it was, and edit it then; or use another --name, or `streamjoin reset`"
         )

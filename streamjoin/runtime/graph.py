@@ -126,6 +126,7 @@ class Graph:
                 watched=node in watched,
                 rolled_up=any(consumer.kind == "rollup" for consumer, _ in self._consumers[node]),
                 bounded=bounded,
+                since=job.added.get(self.names[node], START),
                 state=self.stores.get(self.names[node]) or StateStore(),
             )
             operator = self.operators[node] = build(node, setup, job, history_bytes, self.operators)
@@ -156,11 +157,15 @@ class Graph:
                 yield from self.feed(consumer, port, own)
 
     def receive(self, edge: str, batch: Batch) -> Iterator[Emitted]:
-        """Rows from another task, which may have been sent before corrections were turned off."""
-        if edge not in self.edges and edge.startswith(LEDGER_OF):
-            yield from [] if batch.retracts else [Result(unquote(edge[len(LEDGER_OF) : -2]), batch)]
-        elif not batch.retracts or self.edges[edge][0] in self.horizon.steps:
-            yield from self.feed(*self.edges[edge], batch)
+        """Rows from another task, which may have been sent before the job was edited."""
+        if edge in self.edges:
+            node, port = self.edges[edge]
+            if not batch.retracts or node in self.horizon.steps:
+                width = self.plan.order_widths[node.inputs[port]]
+                yield from self.feed(node, port, batch.with_order_width(width))
+        elif edge.startswith(LEDGER_OF) and not batch.retracts:
+            output = unquote(edge[len(LEDGER_OF) : -2])
+            yield from [Result(output, batch)] if output in self.plan.outputs else []
 
     def feed(self, node: Node, port: int, batch: Batch) -> Iterator[Emitted]:
         self.traffic.enters(node, port, batch)

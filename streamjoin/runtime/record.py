@@ -12,7 +12,6 @@ from streamjoin.connectors.sink import Sink
 from streamjoin.errors import JobError, RunError
 from streamjoin.runtime.claim import unsigned_topics
 from streamjoin.runtime.context import Context
-from streamjoin.runtime.fingerprint import fingerprint
 from streamjoin.runtime.journal import FORMAT, Json
 from streamjoin.runtime.stats import log, printable
 from streamjoin.runtime.store import Store
@@ -41,7 +40,7 @@ async def describe(context: Context, stored: Json | None) -> Json:
     return {
         "format": FORMAT,
         "first format": stored.get("first format", stored["format"]) if stored else FORMAT,
-        "fingerprint": fingerprint(context),
+        "state": context.edit(stored).recorded(),
         "inputs": inputs,
         "outputs": {name: _place(sink) for name, sink in binding.outputs.items()},
         "rejects": _place(binding.rejects),

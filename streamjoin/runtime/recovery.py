@@ -1,7 +1,7 @@
 """Bringing a task back: load its snapshot, and repeat the steps since, emitting nothing."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -13,6 +13,7 @@ from streamjoin.operators.window import migration
 from streamjoin.runtime import backfill, journal, snapshots
 from streamjoin.runtime.binding import Until
 from streamjoin.runtime.decoder import Arrival
+from streamjoin.runtime.edits import Edit
 from streamjoin.runtime.exchange import Received
 from streamjoin.runtime.feeds import AnyFeed
 from streamjoin.runtime.graph import Emitted, Watermarks
@@ -38,17 +39,18 @@ async def arrivals(
         yield await asyncio.to_thread(feed.decode, replace(fetch, at=at))
 
 
-async def load(task: Task, own: Journal) -> History:
+async def load(job: str, own: Journal) -> History:
     history = await own.load()
     if history is None:
         raise RunError(
-            f"the state of {task.plan.name} is gone from its topic: "
-            "`streamjoin reset` starts it over"
+            f"the state of {job} is gone from its topic: `streamjoin reset` starts it over"
         )
     return history
 
 
-async def recover(task: Task, history: History, segments: SegmentLog) -> bool:
+async def recover(
+    task: Task, history: History, segments: SegmentLog, edit: Edit | None = None
+) -> bool:
     """Returns whether the task now differs from what its journal would give."""
     stored_in = await _restore(task, history.snapshot, segments)
     for name, bound in () if task.index else task.context.binding.inputs.items():
@@ -64,6 +66,10 @@ async def recover(task: Task, history: History, segments: SegmentLog) -> bool:
         readers: dict[str, Reader] = {}
         for recorded in _steps(history):
             repeated = await _repeat(task, recorded, readers, stack)
+            if edit and edit.changes_state and edit.only_adds_or_removes:
+                # Other steps make other rows. The input of those that are kept must still be there.
+                recorded.rows = Counter({"in": recorded.rows["in"] * (recorded.feed in task.feeds)})
+                repeated.rows = Counter({"in": repeated.rows["in"]})
             # Format 1 counted the rows that are now filtered out before they are kept or sent.
             kinds = ("in", "out") if stored_in == 1 else {*repeated.rows, *recorded.rows}
             if any(repeated.rows[kind] != recorded.rows[kind] for kind in kinds) and not changed:
@@ -102,7 +108,7 @@ async def _repeat(
     async def run(emitted: Iterator[Emitted]) -> None:
         await asyncio.to_thread(deque, task.counting(step, emitted), 0)
 
-    if step.feed and recorded.ranges:
+    if step.feed in task.feeds and recorded.ranges:
         feed = task.feeds[step.feed]
         if recorded.updates:
             await run(task.take(step, feed, await asyncio.to_thread(feed.decode, recorded.updates)))

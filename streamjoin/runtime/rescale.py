@@ -1,4 +1,4 @@
-"""Laying a job out among its tasks: when it is new, and when its parallelism has changed.
+"""Laying a job out among its tasks: when it is new or edited, and when its parallelism has changed.
 
 The worker that has task 0 does it, in one transaction, while the others wait for the job's record
 to show their parallelism.
@@ -16,7 +16,6 @@ from streamjoin.runtime.committer import Committer
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.dealing import deal
 from streamjoin.runtime.feeds import AnyFeed, ExchangeFeed
-from streamjoin.runtime.fingerprint import check_unchanged
 from streamjoin.runtime.graph import Emitted, Sent, lowest
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.progress import Partition
@@ -25,29 +24,34 @@ from streamjoin.runtime.recovery import arrivals, load, recover
 from streamjoin.runtime.stats import Counts, log
 from streamjoin.runtime.store import Store
 from streamjoin.runtime.task import Step, Task
+from streamjoin.windows.durations import START
 
 # The transaction stays open while all the job's state is written.
 # Any worker that starts next fences it.
 _TRANSACTION_SECONDS = 300
 
 
-async def lay_out(context: Context, store: Store, *, anew: bool = False) -> bool:
-    """Returns whether the job was new. If `anew`, even an unchanged parallelism is laid out."""
+async def lay_out(context: Context, store: Store) -> bool:
+    """Returns whether the job was new."""
     count = context.options.parallelism
     async with AsyncExitStack() as stack:
         writer = await store.transaction(0, _TRANSACTION_SECONDS)
         stack.push_async_callback(writer.close)
         record = await store.record(wait=True)
-        check_unchanged(context, record)
+        edit = context.adopt(record)
         await check_record(context, record)
         before = record["tasks"] if record else 0
-        if before == count and not anew:
+        if before == count and not edit.changes_state:
             return False
         for index in range(1, max(count, before)):
             await (await store.transaction(index)).close()
+        journals = [store.journal(index) for index in range(max(count, before))]
+        histories = [await load(store.job, each) for each in journals[:before]]
+        read = [each.checkpoints[-1]["partitions"] for each in histories]
+        record = record and record | {"state": edit.recorded(_latest(read))}
+        context.adopt(record)
         plan = context.plan_for(record)
         old = [Task(context, plan, index, before, store) for index in range(before)]
-        journals = [store.journal(index) for index in range(max(count, before))]
         logs = [store.segment_log(index, count) for index in range(max(count, before))]
         for each in logs:
             stack.push_async_callback(each.close)
@@ -55,9 +59,9 @@ async def lay_out(context: Context, store: Store, *, anew: bool = False) -> bool
             if before != count:
                 log.info("Changing the parallelism of %s from %d to %d", plan.name, before, count)
             for task in old:
-                await recover(task, await load(task, journals[task.index]), logs[task.index])
+                await recover(task, histories[task.index], logs[task.index], edit)
             await _drain(old, Committer(old[0], writer, None, None))
-        checkpoint = await _checkpoint(context, store, old)
+        checkpoint = await _checkpoint(context, store, old, {n for each in read for n in each})
         dealt, totals = await deal([task.graph for task in old], logs[:count]), Counts()
         for task in old:
             totals.add(task.totals)
@@ -72,6 +76,12 @@ async def lay_out(context: Context, store: Store, *, anew: bool = False) -> bool
             kept = dealt[index].kept if index < count else frozenset()
             await segments.release(segments.known - kept, kept)
     return not old
+
+
+def _latest(read: Sequence[Json]) -> int:
+    """The latest event time in any of the tasks' partitions."""
+    stored = (each for task in read for feed in task.values() for each in feed.values())
+    return max((max(p.time, p.devices.lead) for p in map(Partition.of, stored)), default=START)
 
 
 async def _record(context: Context, store: Store, stored: Json | None) -> Json:
@@ -125,19 +135,20 @@ async def _drain(tasks: Sequence[Task], committer: Committer) -> None:
         await settle()
 
 
-async def _checkpoint(context: Context, store: Store, old: Sequence[Task]) -> Json:
-    """Every partition's place. Each task takes its own."""
+async def _checkpoint(context: Context, store: Store, old: Sequence[Task], known: set[str]) -> Json:
+    """Every partition's place, of `known` inputs and new ones. Each task takes its own."""
 
     def placed(positions: Mapping[int, int]) -> Json:
         return {str(number): Partition(at).stored() for number, at in positions.items()}
 
     partitions: Json = {}
-    for name in () if old else context.binding.inputs:
+    for name in context.binding.inputs.keys() - known:
         for feed, first in (await first_partitions(context, name)).items():
             partitions[feed] = {str(number): each.stored() for number, each in first.items()}
     # Each task has its own copy of a table, and the first's is kept.
     for own in (feed for task in reversed(old) for feed in task.inputs):
-        partitions.setdefault(own.name, {}).update(own.checkpoint())
+        if context.job.names[own.node] in known:
+            partitions.setdefault(own.name, {}).update(own.checkpoint())
     extents = await store.exchange_extents()
     partitions[ExchangeFeed.name] = placed({n: extent.end for n, extent in extents.items()})
     ended = bool(old) and all(task.coordinator.summary.ended for task in old)

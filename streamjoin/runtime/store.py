@@ -38,8 +38,12 @@ class Store:
             await settle_config(self.cluster, topic, config)
             await self.cluster.grow(topic, partitions)
 
-    def membership(self, tasks: int, worker: str) -> AbstractAsyncContextManager[Membership]:
-        return self.cluster.membership(self.job, journal.state_topic(self.job), tasks, worker)
+    def membership(
+        self, tasks: int, worker: str, version: str
+    ) -> AbstractAsyncContextManager[Membership]:
+        return self.cluster.membership(
+            self.job, journal.state_topic(self.job), tasks, worker, version
+        )
 
     async def transaction(self, task: int, seconds: int | None = None) -> Writer:
         return await open_transaction(

@@ -104,7 +104,9 @@ class Task:
             bound = binding.inputs[name]
             decoder = Decoder(bound.source, request, bound.check, ahead, as_text=as_text)
             # Every task reads all of a table. Streams take turns, in case each has one partition.
-            first, stride = (0, 1) if bound.is_table else (self.index - turn, self.count)
+            first, stride = (
+                (0, 1) if bound.is_table else (self.index - plan.turns.get(name, turn), self.count)
+            )
             share = range(first % stride, END, stride)
             reports = not (bound.is_table and self.index)
             node = next(node for node, named in plan.names.items() if named == name)

@@ -24,7 +24,7 @@ from streamjoin.runtime.checkpointer import Checkpointer
 from streamjoin.runtime.claim import claim
 from streamjoin.runtime.committer import Committer
 from streamjoin.runtime.context import Context
-from streamjoin.runtime.fingerprint import check_unchanged
+from streamjoin.runtime.journal import read_record
 from streamjoin.runtime.record import check_record, update_record
 from streamjoin.runtime.recovery import check_ended, load, recover, reload_tables
 from streamjoin.runtime.rescale import lay_out
@@ -126,6 +126,13 @@ class Worker:
 
     async def _open(self, stack: AsyncExitStack) -> Membership | None:
         context, binding = self.context, self.context.binding
+        if binding.resumable and binding.home:
+            # First, since inputs are bound under the names that their positions are stored by.
+            await context.clusters.open(binding.home, stack)
+            record = await read_record(context.clusters[binding.home], context.job.name)
+            if (edit := context.adopt(record, opened=False)).changes_state:
+                log.info("%s has been edited: %s", context.job.name, "; ".join(edit.listed()))
+            binding = context.binding
         await binding.open(stack, repeatable=not (self._calls or context.stats.listeners))
         self.opened = True
         if not (binding.resumable and binding.home):
@@ -133,13 +140,12 @@ class Worker:
         options = context.options
         store = Store(context.clusters[binding.home], context.job.name, options.exactly_once)
         record = await claim(store.cluster, store.job)
-        check_unchanged(context, record)
         await check_record(context, record, tell=True)
         await retractions.open_places(context, record, stack)
         await store.create(options.parallelism)
         self._store = store
         return await stack.enter_async_context(
-            store.membership(options.parallelism, context.worker)
+            store.membership(options.parallelism, context.worker, context.edit(record).version)
         )
 
     async def _work(self, member: Membership | None, stopped: asyncio.Task[bool]) -> bool:
@@ -288,19 +294,22 @@ class Worker:
     async def _resume(self, index: int, stack: AsyncExitStack) -> _Started:
         context, store, count = self.context, self._store, self.context.options.parallelism
         assert store
-        while not (record := await store.record()) or record["tasks"] != count:
+        while (
+            not (record := await store.record())
+            or context.adopt(record).changes_state
+            or record["tasks"] != count
+        ):
             if index:
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
                 self._made_the_job |= await lay_out(context, store)
-        check_unchanged(context, record)
         await check_record(context, record)
         task = Task(context, context.plan_for(record), index, count, store)
         # Fence first, so that the journal that we then read is final.
         writer = await store.transaction(index)
         stack.push_async_callback(writer.close)
         own = await stack.enter_async_context(_checkpointer(task, store))
-        history = await load(task, own.journal)
+        history = await load(store.job, own.journal)
         changed = await recover(task, history, own.segments)
         changed |= reload_tables(task)
         if task.coordinator.summary.ended:

@@ -70,7 +70,7 @@ class AvroSource(TopicSource):
         chunk = super().chunk(fetch)
         if not (chunk and isinstance(fetch, _TypedFetch)):
             return chunk
-        return replace(chunk, decode=lambda: avro_types.typed(chunk.decode(), fetch.runs))
+        return replace(chunk, decode=lambda _: avro_types.typed(chunk.decode(None), fetch.runs))
 
 
 class AvroReader:

@@ -190,9 +190,11 @@ class KafkaCluster:
     async def delete_group(self, name: str) -> None:
         await self._connection.patiently(lambda: delete_group(self._connection, name))
 
-    def membership(self, group: str, topic: str, parallelism: int, worker: str) -> GroupMember:
+    def membership(
+        self, group: str, topic: str, parallelism: int, worker: str, version: str
+    ) -> GroupMember:
         settings = self.settings | {"client_id": worker, "group_id": group}
-        return GroupMember(self._connection, settings, topic, parallelism)
+        return GroupMember(self._connection, settings, topic, parallelism, version)
 
     async def confirm(self, topic: str, bookmarks: Mapping[int, Bookmark]) -> None:
         self._bookmarks.setdefault(topic, {}).update(bookmarks)

@@ -84,14 +84,14 @@ async def delete_group(connection: Connection, group: str) -> None:
     raise_for(0 if error == _NO_SUCH_GROUP else error, f"the group {group}")
 
 
-def place(workers: Mapping[str, tuple[int, list[int]]]) -> dict[str, list[int]]:
-    """Spread tasks evenly, moving few. Each worker gives its parallelism and its present tasks.
+def place(workers: Mapping[str, tuple[int, list[int], str]]) -> dict[str, list[int]]:
+    """Spread tasks evenly, moving few. Each worker gives its parallelism, tasks and version.
 
-    Workers of another parallelism than those at work get nothing until those have gone.
+    Workers of another parallelism or version than those at work get nothing until those have gone.
     """
     by_load = sorted(workers, key=lambda worker: (-len(workers[worker][1]), worker))
-    count = workers[by_load[0]][0]
-    able = [worker for worker in by_load if workers[worker][0] == count]
+    count, _, *version = workers[by_load[0]]
+    able = [w for w in by_load if (workers[w][0], *workers[w][2:]) == (count, *version)]
     shares = {w: count // len(able) + (i < count % len(able)) for i, w in enumerate(able)}
     placed: dict[str, list[int]] = {worker: [] for worker in workers}
     free = set(range(count))
@@ -107,10 +107,15 @@ class GroupMember:
     """A worker's place in the group, as a context manager."""
 
     def __init__(
-        self, connection: Connection, settings: Mapping[str, Any], topic: str, parallelism: int
+        self,
+        connection: Connection,
+        settings: Mapping[str, Any],
+        topic: str,
+        parallelism: int,
+        version: str,
     ) -> None:
         self._connection, self._settings = connection, settings
-        self._topic, self._parallelism = topic, parallelism
+        self._topic, self._parallelism, self._version = topic, parallelism, version
         self.tasks: set[int] = set()
         self.changed = asyncio.Event()
 
@@ -122,7 +127,7 @@ class GroupMember:
 
             @classmethod
             def metadata(cls, topics: Any) -> Any:
-                mine = json.dumps([member._parallelism, sorted(member.tasks)])
+                mine = json.dumps([member._parallelism, sorted(member.tasks), member._version])
                 return Metadata(0, list(topics), mine.encode())
 
             @classmethod

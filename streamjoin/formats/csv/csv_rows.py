@@ -138,7 +138,7 @@ class CsvFile:
         }
         make = partial(self._columns, surveying, data, spans)
         decoded = Decoded(self._kept(), message, make, unreadable)
-        return Chunk(lines[:-1], raw, lambda: decoded), int(offsets[count]), int(lines[-1])
+        return Chunk(lines[:-1], raw, lambda _: decoded), int(offsets[count]), int(lines[-1])
 
     def _flag_strays(self, raw: Any, lines: Ints, faults: Ints) -> None:
         """Rows in another encoding, and the header again where files were put end to end."""

@@ -18,14 +18,17 @@ _FAUST = "__faust"
 _NESTED_FAUST = r',"__faust":\{"ns":"[^"\\]*"\}'
 
 
-def decode(offsets: Ints, data: Bytes) -> Decoded:
-    """Message i is data[offsets[i]:offsets[i + 1]]. Blank ones hold no rows, and are no fault."""
+def decode(offsets: Ints, data: Bytes, only: Collection[str] | None = None) -> Decoded:
+    """Message i is data[offsets[i]:offsets[i + 1]]. Blank ones hold no rows, and are no fault.
+
+    With `only`, other fields are checked and named, but their values are not kept.
+    """
     cells = np.empty(
         (json_scan.occurrences(data, offsets, ord(":")), len(json_scan.CELL_FIELDS)), np.int64
     )
     message = np.empty(json_scan.occurrences(data, offsets, ord("{")), np.int64)
     faults = np.zeros(len(offsets) - 1, np.int64)
-    spelt, rows, count = _scan(data, offsets, cells, message, faults)
+    spelt, rows, count = _scan(data, offsets, _tokens(only), cells, message, faults)
 
     def cells_of(start: int, stop: int) -> Ints:
         row_of = cells[:count, json_scan.CELL_ROW]
@@ -58,8 +61,16 @@ def decode(offsets: Ints, data: Bytes) -> Decoded:
     )
 
 
+def _tokens(paths: Collection[str] | None) -> Bytes:
+    """The fields that the paths may be in, each in quotes. Empty stands for all."""
+    fields = (".".join(p.split(".")[:n]) for p in paths or () for n in range(1, p.count(".") + 2))
+    text = "".join(f'"{each}"' for each in fields)
+    # With a backslash, `_name` may have respelt it.
+    return np.frombuffer(bytearray(b"" if "\\" in text else text.encode()), np.uint8)
+
+
 def _scan(
-    data: Bytes, offsets: Ints, cells: Ints, message: Ints, faults: Ints
+    data: Bytes, offsets: Ints, wanted: Bytes, cells: Ints, message: Ints, faults: Ints
 ) -> tuple[list[str], int, int]:
     """Returns the name of each column number, and how many rows and cells there are.
 
@@ -70,7 +81,7 @@ def _scan(
     while first < len(faults):
         spans = np.zeros((json_scan.MOST_COLUMNS + 1, len(json_scan.NAME_FIELDS)), np.int64)
         read, new_rows, named, new_cells = json_scan.scan(
-            data, offsets[first:], spans, cells[count:], message[rows:], faults[first:]
+            data, offsets[first:], wanted, spans, cells[count:], message[rows:], faults[first:]
         )
         if first:
             message[rows : rows + new_rows] += first

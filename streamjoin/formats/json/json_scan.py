@@ -150,7 +150,7 @@ def _nested(data: Bytes, at: int, end: int) -> int:
 
 # `names` has a row for each field name met, and after them one that stands before a row's first.
 # Each says which field last followed it, and the lead: the text from its value to that one's.
-NAME_START, NAME_LENGTH, FOLLOWER, LEAD_START, LEAD_LENGTH = NAME_FIELDS = range(5)
+NAME_START, NAME_LENGTH, FOLLOWER, LEAD_START, LEAD_LENGTH, WANTED = NAME_FIELDS = range(6)
 CELL_ROW, CELL_COLUMN, CELL_START, CELL_END = CELL_FIELDS = range(4)
 
 
@@ -160,8 +160,17 @@ def _repeats(data: Bytes, at: int, end: int, start: int, length: int) -> bool:
 
 
 @inlined
+def _is_wanted(data: Bytes, at: int, end: int, wanted: Bytes) -> bool:
+    """Whether a name in quotes is among those. One with an escape may be any."""
+    for start in range(len(wanted) - (end - at) + 1):
+        if bytewise.same(data, at, wanted, start, end - at):
+            return True
+    return not len(wanted) or bytewise.plain_end(data, at + 1, end) < end - 1
+
+
+@inlined
 def _learn(
-    data: Bytes, lead: int, end: int, names: Ints, named: int, previous: int
+    data: Bytes, lead: int, end: int, wanted: Bytes, names: Ints, named: int, previous: int
 ) -> tuple[int, int]:
     """Read a lead, and note it. Returns the position, and the new number of names."""
     at = space_end(data, lead, end)
@@ -181,6 +190,7 @@ def _learn(
         return TOO_WIDE, named
     if column == named:
         names[column, NAME_START], names[column, NAME_LENGTH] = at, after - at
+        names[column, WANTED] = _is_wanted(data, at, after, wanted)
     names[previous, FOLLOWER] = column
     names[previous, LEAD_START], names[previous, LEAD_LENGTH] = lead, start - lead
     return start, max(named, column + 1)
@@ -188,7 +198,15 @@ def _learn(
 
 @inlined
 def _object(
-    data: Bytes, at: int, end: int, row: int, names: Ints, named: int, cells: Ints, count: int
+    data: Bytes,
+    at: int,
+    end: int,
+    row: int,
+    wanted: Bytes,
+    names: Ints,
+    named: int,
+    cells: Ints,
+    count: int,
 ) -> tuple[int, int, int]:
     """One row. Returns the position, and the new numbers of names and of cells."""
     at, column = at + 1, MOST_COLUMNS
@@ -201,7 +219,7 @@ def _object(
             close = space_end(data, at, end)
             if close < end and byte_at(data, close) == _CLOSE_OBJECT:
                 return close + 1, named, count
-            start, named = _learn(data, at, end, names, named, column)
+            start, named = _learn(data, at, end, wanted, names, named, column)
         if not 0 <= start < end:
             return min(start, NOT_JSON), named, count
         nested = byte_at(data, start) | 0x20 == _OPEN_OBJECT
@@ -211,7 +229,7 @@ def _object(
         column, cell = names[known, FOLLOWER], np.uint64(count)
         cells[cell, CELL_ROW], cells[cell, CELL_COLUMN] = row, column
         cells[cell, CELL_START], cells[cell, CELL_END] = start, at
-        count += 1
+        count += names[np.uint64(column), WANTED]
 
 
 @kernel
@@ -229,7 +247,13 @@ def occurrences(data: Bytes, offsets: Ints, byte: int) -> int:
 
 @kernel
 def scan(
-    data: Bytes, offsets: Ints, names: Ints, cells: Ints, message_of: Ints, faults: Ints
+    data: Bytes,
+    offsets: Ints,
+    wanted: Bytes,
+    names: Ints,
+    cells: Ints,
+    message_of: Ints,
+    faults: Ints,
 ) -> tuple[int, int, int, int]:
     """Each message is an object, or an array of them.
 
@@ -252,7 +276,7 @@ def scan(
                 at = NOT_OBJECT if many or _scalar(data, at, end) > 0 else NOT_JSON
                 break
             message_of[rows] = message
-            at, named, count = _object(data, at, end, rows, names, named, cells, count)
+            at, named, count = _object(data, at, end, rows, wanted, names, named, cells, count)
             rows += 1
             at = space_end(data, at, end) if at >= 0 else at
             more = many and 0 <= at < end and byte_at(data, at) == _COMMA

@@ -1,0 +1,100 @@
+"""How a source or a step with state is known again, in a job that has since been edited.
+
+A step may take stored state if it has the same `form` and either the same `id`, or reads the same
+sources and is still fed, or still read, as it was. Among several, the most alike pair off first.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import product
+
+from streamjoin.plan.nodes import Node, digest
+from streamjoin.plan.plan import Plan
+
+
+@dataclass(frozen=True)
+class Identity:
+    # What it does, in words; and what must stay the same for its state to keep its meaning.
+    text: str
+    form: str
+    id: str | None
+    # Digests: of the sources behind it; and of all steps behind it, with or without state.
+    sources: str
+    lineage: str
+    # What may come and go while the rest of its state is kept: a window's aggregates.
+    parts: list[str]
+    # The job's outputs that depend on it.
+    outputs: list[str]
+    # What the job has noted of it: for a source, its turn in being dealt out among tasks; for a
+    # step that was added, the latest event time that had been read by then.
+    notes: Mapping[str, int] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return self.text + (f" [id {self.id}]" if self.id else "")
+
+    def likeness(self, stored: "Identity") -> tuple[int, ...] | None:
+        """None if it may not take that one's state."""
+        same_id = bool(self.id) and self.id == stored.id
+        fed_alike = self.lineage == stored.lineage
+        read_alike = not set(self.outputs).isdisjoint(stored.outputs)
+        unnamed = not (self.id and stored.id)
+        related = unnamed and self.sources == stored.sources and (fed_alike or read_alike)
+        if self.form != stored.form or not (same_id or related):
+            return None
+        common = len(set(self.parts) & set(stored.parts))
+        return (
+            same_id,
+            fed_alike,
+            self.outputs == stored.outputs,
+            read_alike,
+            self.text == stored.text,
+            common,
+        )
+
+
+def identities(plan: Plan, place_of: Callable[[Node], str]) -> dict[Node, Identity]:
+    """`place_of` says what a source's positions are positions in."""
+    sources: dict[Node, set[str]] = {}
+    lineages: dict[Node, str] = {}
+    found = {}
+    for node in plan.names:
+        text, form = f"{node.kind} ({node.text})", f"{node.kind} {node.form}"
+        sources[node] = {name for each in node.inputs for name in sources[each]}
+        if node.source:
+            text, form = f"{text} from {place_of(node)}", f"{form} from {place_of(node)}"
+            sources[node] = {f"{form} by {node.key}"}
+        elif node.stateful and plan.timezone != "UTC":
+            text, form = (f"{each} in timezone {plan.timezone}" for each in (text, form))
+        said = () if node.parts else map(str, node.terms)
+        lineages[node] = digest(form, *said, *(lineages[each] for each in node.inputs))
+        if node.source or node.stateful:
+            outputs = sorted(name for name, end in plan.outputs.items() if node in _behind(end))
+            # A source keeps its positions under another key, though the steps after it do not.
+            origin = "" if node.source else digest(*sorted(sources[node]))
+            found[node] = Identity(
+                text, form, node.id, origin, lineages[node], list(node.parts), outputs
+            )
+    return found
+
+
+def _behind(end: Node) -> set[Node]:
+    found, waiting = {end}, [end]
+    while waiting:
+        waiting += (new := set(waiting.pop().inputs) - found)
+        found |= new
+    return found
+
+
+def matches(now: Mapping[Node, Identity], stored: Mapping[str, Identity]) -> dict[Node, str]:
+    """For each node that goes on from a stored one, that one's name."""
+
+    def candidates() -> Iterator[tuple[tuple[int, ...], Node, str]]:
+        for node, name in product(now, stored):
+            if (likeness := now[node].likeness(stored[name])) is not None:
+                yield likeness, node, name
+
+    found: dict[Node, str] = {}
+    for _, node, name in sorted(candidates(), key=lambda each: each[0], reverse=True):
+        if node not in found and name not in found.values():
+            found[node] = name
+    return found

@@ -1,0 +1,120 @@
+"""What becomes of a stored job's state when the job is edited: what is kept, new and dropped."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from itertools import count
+
+from streamjoin.errors import JobError
+from streamjoin.plan.identity import Identity, matches
+from streamjoin.plan.nodes import Node, digest
+from streamjoin.plan.plan import Plan
+from streamjoin.runtime.journal import Json
+from streamjoin.windows.durations import START
+
+
+@dataclass(frozen=True)
+class Edit:
+    """From the steps that are stored, by their names, to those of a plan. Most change nothing."""
+
+    declared: Plan
+    now: Mapping[Node, Identity]
+    stored: Mapping[str, Identity]
+
+    @staticmethod
+    def of(declared: Plan, now: Mapping[Node, Identity], record: Json | None) -> "Edit":
+        if record and "state" in record:
+            return Edit(declared, now, {n: Identity(**each) for n, each in record["state"].items()})
+        # A new job, or one of format 1, whose fingerprint has shown it to be unchanged.
+        turns = {node: {"turn": turn} for turn, node in enumerate(n for n in now if n.source)}
+        own = {declared.names[n]: replace(each, notes=turns.get(n, {})) for n, each in now.items()}
+        return Edit(declared, now, own)
+
+    @cached_property
+    def kept(self) -> dict[Node, str]:
+        return matches(self.now, self.stored)
+
+    @cached_property
+    def plan(self) -> Plan:
+        """Steps that are kept go by their stored names, and new ones by names that none has had."""
+        names, taken = self.declared.names | self.kept, set(self.stored)
+        for node in (each for each in self.now if each not in self.kept):
+            options = (f"{node.kind}-{n}" if n > 1 else node.kind for n in count(1))
+            names[node] = next(name for name in options if name not in taken)
+            taken.add(names[node])
+        notes = {node: self.stored[name].notes for node, name in self.kept.items()}
+        spare = count(
+            1 + max((each.notes.get("turn", -1) for each in self.stored.values()), default=-1)
+        )
+        turns = {n: notes[n]["turn"] if n in notes else next(spare) for n in self.now if n.source}
+        added = {names[n]: each["added"] for n, each in notes.items() if "added" in each}
+        return replace(
+            self.declared, names=names, turns={names[n]: t for n, t in turns.items()}, added=added
+        )
+
+    def recorded(self, latest: int = START) -> Json:
+        """For the job's record. `latest` is the latest event time that it has read."""
+        made = {}
+        for node, identity in self.now.items():
+            name = self.plan.names[node]
+            notes = {"turn": self.plan.turns[name]} if node.source else {}
+            if (added := self.plan.added.get(name, START) if node in self.kept else latest) > START:
+                notes["added"] = added
+            made[name] = asdict(replace(identity, notes=notes))
+        return made
+
+    @property
+    def version(self) -> str:
+        """Equal for jobs that keep the same state, and so may share out its tasks."""
+        return digest(*sorted(each.text for each in self.now.values()))
+
+    @property
+    def new(self) -> list[str]:
+        steps = [str(each) for node, each in self.now.items() if node not in self.kept]
+        return steps + [
+            f"{p} of {was.text}" for now, was in self._pairs() for p in _lacking(now, was)
+        ]
+
+    @property
+    def dropped(self) -> list[str]:
+        steps = [str(each) for name, each in self.stored.items() if name not in self.kept.values()]
+        return steps + [
+            f"{p} of {was.text}" for now, was in self._pairs() for p in _lacking(was, now)
+        ]
+
+    @property
+    def changes_state(self) -> bool:
+        """Whether the state must be laid out anew, so that no step is repeated on a new plan."""
+        return bool(self.new or self.dropped) or any(
+            now.text != was.text for now, was in self._pairs()
+        )
+
+    @property
+    def only_adds_or_removes(self) -> bool:
+        """Whether each step that is kept gets the same rows as before, and so repeats alike."""
+        return all(
+            now.lineage == was.lineage and (now.text == was.text or now.parts)
+            for now, was in self._pairs()
+        )
+
+    def check(self, *, accepted: bool) -> None:
+        if self.dropped and not accepted:
+            now = f", and is now {'; '.join(self.new)}" if self.new else ""
+            raise JobError(
+                f"{self.declared.name} has changed, and would drop stored state: it was "
+                f"{'; '.join(self.dropped)}{now}. Put it back, allow that with --accept-changes, "
+                "run it under another --name, or forget the old one with `streamjoin reset`"
+            )
+
+    def listed(self) -> Iterator[str]:
+        for now, was in self._pairs():
+            yield f"kept: {now}" + (f", which was {was}" if now.text != was.text else "")
+        yield from (f"new: {each}" for each in self.new)
+        yield from (f"dropped: {each}" for each in self.dropped)
+
+    def _pairs(self) -> list[tuple[Identity, Identity]]:
+        return [(each, self.stored[self.kept[n]]) for n, each in self.now.items() if n in self.kept]
+
+
+def _lacking(one: Identity, other: Identity) -> list[str]:
+    return [part for part in one.parts if part not in other.parts]

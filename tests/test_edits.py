@@ -1,0 +1,223 @@
+"""A stored job is edited, and keeps all the state that the edit does not touch."""
+
+import random
+
+import polars as pl
+import pytest
+
+import streamjoin as sj
+from tests.support import T, cli, consume, create_topic, produce, spawn, wait_until
+from tests.test_live_time import NOW
+
+A, B = (sj.source(name, key="k", time="ts") for name in "ab")
+V = pl.col("v")
+
+
+def rows(*seconds, **fields):
+    return [{"k": "k", "ts": T + second * 1_000, "v": second} | fields for second in seconds]
+
+
+def job(**outputs):
+    return sj.Job("edited", outputs)
+
+
+def found(topics, output, *names):
+    return sorted(tuple(row.get(name) for name in names) for row in topics.rows(output))
+
+
+@pytest.mark.parametrize("parallelism", [1, 2])
+@pytest.mark.parametrize("crash", [False, True])
+async def test_outputs_are_added_and_reordered(crash, parallelism):
+    low, high = (A.filter(each).reduce("1m", total=sj.sum("v")) for each in (V < 25, V >= 25))
+    other = B.reduce("1m", n=sj.count())
+    async with sj.in_memory(
+        job(low=low, high=high, other=other), now=NOW, parallelism=parallelism
+    ) as topics:
+        await topics.send("a", rows(10, 30))
+        await topics.send("b", rows(10))
+        new = A.reduce("1m", n=sj.count())
+        await topics.restart(job(new=new, other=other, high=high, low=low), crash=crash)
+        await topics.send("a", rows(20, 40, 70))
+        await topics.send("b", rows(20))
+        await topics.advance("10m")
+        assert found(topics, "low", "total") == [(30,)]
+        assert found(topics, "high", "total") == [(70,), (70,)]
+        assert found(topics, "other", "n") == [(2,)]
+        # The first minute began before the edit, and a part of its count would be wrong.
+        assert found(topics, "new", "window_start", "n") == [(T, None), (T + 60_000, 1)]
+
+
+async def test_a_changed_aggregate_is_dropped_only_if_accepted_and_is_never_mixed():
+    def minutes(value):
+        return job(out=A.reduce("1m", n=sj.count(), mean=sj.mean(value)))
+
+    async with sj.in_memory(minutes(V * 1), now=NOW) as topics:
+        await topics.send("a", rows(10))
+        with pytest.raises(
+            sj.JobError, match=r"was mean\(v \* 1\).* now mean\(v \* 2\).*--accept-changes"
+        ):
+            await topics.restart(minutes(V * 2))
+        await topics.restart(minutes(V * 2), accept_changes=True)
+        await topics.send("a", rows(20, 70))
+        await topics.advance("10m")
+        assert found(topics, "out", "n", "mean") == [(1, 140), (2, None)]
+
+
+async def test_a_step_is_inserted_before_a_window_and_an_id_outlasts_any_edit():
+    def counts(stream, output, **named):
+        return job(**{output: stream.reduce("1m", n=sj.count(), **named)})
+
+    async with sj.in_memory(counts(A, "out"), now=NOW) as topics:
+        await topics.send("a", rows(10))
+        await topics.restart(counts(A.drop_duplicates(), "out", id="minutes"))
+        await topics.send("a", rows(20, 20))
+        moved = A.filter(V > 0).drop_duplicates(id="once")
+        with pytest.raises(sj.JobError, match=r"would drop .*drop_duplicates"):
+            await topics.restart(
+                counts(moved, "renamed", id="minutes"), outputs={"renamed": "kafka://memory/out"}
+            )
+        await topics.restart(counts(A.drop_duplicates(id="once"), "out", id="minutes"), outputs={})
+        await topics.restart(
+            counts(moved, "renamed", id="minutes"), outputs={"renamed": "kafka://memory/out"}
+        )
+        await topics.advance("10m")
+        assert found(topics, "out", "n") == [(2,)]
+
+
+@pytest.mark.parametrize(
+    ("within", "expected"),
+    [("2s", [(10, 11), (20, 21)]), ("20s", [(10, 11), (10, 21), (20, 11), (20, 21)])],
+)
+async def test_a_joins_window_is_made_shorter_or_longer(within, expected):
+    async with sj.in_memory(job(out=sj.join(A, B, within="10s")), now=NOW) as topics:
+        await topics.send("a", rows(10, 20))
+        await topics.restart(job(out=sj.join(A, B, within=within)))
+        await topics.send("b", rows(11, 21))
+        assert found(topics, "out", "a_v", "b_v") == expected
+
+
+async def test_a_newly_needed_column_is_null_in_stored_rows():
+    joined = sj.join(A, B, within="10s")
+    async with sj.in_memory(job(out=joined.select("a_v")), now=NOW) as topics:
+        await topics.send("a", rows(10, note="old"))
+        await topics.restart(job(out=joined.select("a_v", "a_note")))
+        await topics.send("a", rows(11, note="new"))
+        await topics.send("b", rows(12))
+        assert found(topics, "out", "a_v", "a_note") == [(10, None), (11, "new")]
+
+
+def test_an_aggregate_may_still_be_named_id():
+    stream = A.reduce("1m", id=sj.first("v"), n=sj.count())
+    assert stream.collect(rows(3)).columns[-2:] == ["id", "n"]
+    with pytest.raises(sj.JobError, match="two steps have the id 'x'"):
+        job(out=A.drop_duplicates(id="x").drop_duplicates(id="x"))
+
+
+AGGREGATES = {
+    "n": sj.count(),
+    "total": sj.sum("v"),
+    "latest": sj.last("v"),
+    "middle": sj.median("v"),
+    "spread": sj.std("v"),
+}
+JOINED = sj.join(A, B, within="8s").with_columns(v=pl.col("a_v") + pl.col("b_v"))
+STEPS = {
+    "minutes": lambda some: A.reduce("1m", **some),
+    "sliding": lambda some: B.filter(V > 2).reduce("1m", slide="20s", **some),
+    "sessions": lambda some: A.reduce(gap="9s", **some),
+    "pairs": lambda some: JOINED.reduce("30s", **some),
+    "overall": lambda some: JOINED.key_by().reduce("1m", **some),
+    "rolled": lambda some: B.reduce("20s", **some).rollup("1m"),
+}
+
+
+def edited(rng, before=None):
+    """Some outputs in some order, each with some aggregates in some order."""
+    names = rng.sample(list(STEPS), 3)
+    names += [
+        name for name in rng.sample(list(before or ()), 2 * bool(before)) if name not in names
+    ]
+    return {name: rng.sample(list(AGGREGATES), rng.randint(2, 4)) for name in names}
+
+
+def built(chosen):
+    made = {name: STEPS[name]({a: AGGREGATES[a] for a in own}) for name, own in chosen.items()}
+    return job(**made, pairs_alone=JOINED.select("v"))
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_every_untouched_column_equals_that_of_a_job_that_was_never_stopped(seed):
+    rng = random.Random(seed)
+    before = edited(rng)
+    after = edited(rng, before)
+    inputs = {
+        name: [
+            {"k": rng.choice("xyz"), "ts": T + s * 1_000, "v": rng.randrange(9)}
+            for s in range(0, 240, 3)
+        ]
+        for name in "ab"
+    }
+    options = {"now": NOW, "parallelism": 1 + 2 * (seed % 3 == 2), "accept_changes": True}
+    async with sj.in_memory(built(before), **options) as topics:
+        for start, stop in (0, 45), (45, 80):
+            if start:
+                await topics.restart(built(after), crash=seed % 2 == 1)
+            for name, own in inputs.items():
+                await topics.send(name, own[start:stop])
+        await topics.advance("10m")
+        whole = built(after).collect(**inputs)
+        assert found(topics, "pairs_alone", "k", "v") == sorted(whole["pairs_alone"].rows())
+        for name, aggregates in after.items():
+            expected = {(row.get("k"), row["window_end"]): row for row in whole[name].to_dicts()}
+            results = {(row.get("k"), row["window_end"]): row for row in topics.rows(name)}
+            assert len(results) == len(topics.rows(name))
+            assert results.keys() == expected.keys() or name not in before
+            for window, row in results.items():
+                for each in aggregates:
+                    untouched = each in before.get(name, ()) or row["window_start"] > T + 160_000
+                    if window in expected and (untouched or row.get(each) is not None):
+                        assert row[each] == pytest.approx(expected[window][each]), (name, each, row)
+
+
+JOB = """
+import streamjoin as sj
+readings = sj.source("{name}.in", key="k", time="ts")
+minutes = readings.reduce("1m", n=sj.count(){more})
+job = sj.Job("{name}", {{"{name}": minutes}}, lateness="0s", idle="1s")
+"""
+
+
+def test_a_dry_run_tells_and_two_workers_are_upgraded_in_turn(broker, unique, tmp_path):
+    create_topic(broker, f"{unique}.in", 2)
+    calls = {}
+    for version, more in ("old", ""), ("new", ', total=sj.sum("v")'):
+        (path := tmp_path / f"{version}.py").write_text(JOB.format(name=unique, more=more))
+        calls[version] = "run", path, "--brokers", broker.address, "--parallelism", 2
+    assert "new: reduce" in cli(*calls["old"], "--dry-run").stdout
+
+    def send(*seconds):
+        produce(
+            broker, f"{unique}.in", [row for k in "wxyz" for row in rows(*seconds, k=k)], key="k"
+        )
+
+    send(10, 70)
+    workers = [spawn(*calls["old"]) for _ in range(2)]
+    try:
+        wait_until(lambda: len(consume(broker, unique)) >= 4)
+        told = cli(*calls["new"], "--dry-run").stdout
+        assert "kept: reduce" in told and "new: sum(v)" in told and "dropped" not in told
+        for turn in range(2):
+            workers[turn].terminate()
+            assert workers[turn].wait(60) == 0
+            workers.append(spawn(*calls["new"]))
+        send(130, 140, 190)
+        wait_until(lambda: len(consume(broker, unique)) >= 12)
+    finally:
+        for worker in workers:
+            worker.terminate()
+            worker.wait(60)
+    results = [(r["window_start"] - T, r["n"], r.get("total")) for r in consume(broker, unique)]
+    assert (
+        sorted(results)[:12]
+        == [(0, 1, None)] * 4 + [(60_000, 1, None)] * 4 + [(120_000, 2, 270)] * 4
+    )
