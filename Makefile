@@ -10,12 +10,13 @@ KERNEL_TESTS := $(addprefix tests/test_,scanners.py join_properties.py window_pr
 demo: .venv/installed
 	@$(BIN)/streamjoin demo
 
+# More processes than two cores, since the tests on Kafka mostly wait.
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 3 --dist loadfile
 
 # A cached kernel has no checks, so these are compiled into a cache of their own.
 bounds: .venv/installed
-	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.cache/bounds $(BIN)/pytest $(KERNEL_TESTS)
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.cache/bounds $(BIN)/pytest -n 2 --dist loadfile $(KERNEL_TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """A real, empty Apache Kafka on loopback: `python -m tools.broker [PORT]` starts one broker."""
 
+import fcntl
 import hashlib
 import shutil
 import signal
@@ -32,10 +33,14 @@ def free_port() -> int:
 def jars(pom: Path) -> Path:
     """The folder of a POM's dependencies, which Maven fetches once."""
     folder = CACHE / f"jars-{hashlib.sha256(pom.read_bytes()).hexdigest()[:12]}"
-    if not folder.exists():
+    CACHE.mkdir(exist_ok=True)
+    # Tests run in several processes, of which one should fetch.
+    with (CACHE / "jars.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if folder.exists():
+            return folder
         if not shutil.which("mvn"):
             raise UnavailableError("Kafka's jars are fetched with Maven, and `mvn` is not on PATH")
-        CACHE.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
             shutil.copy(pom, Path(scratch, "pom.xml"))
             command = ["mvn", "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=jars"]
