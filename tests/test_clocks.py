@@ -68,6 +68,26 @@ async def test_a_device_that_has_stopped_holds_nothing_back(by_clock):
         assert len(counts(topics)) == 2
 
 
+@pytest.mark.parametrize("fault", ["reset", "stopped"])
+async def test_nor_does_one_whose_clock_is_reset_or_stops(fault):
+    async with sj.in_memory(counting(), now=NOW) as topics:
+        for second in range(0, 400, 20):
+            wrong = second - 10**8 if fault == "reset" else 60
+            await topics.send("in", [row(second), row(wrong if second > 60 else second, "bad")])
+            await topics.advance("20s")
+        good = [each["n"] for each in topics.rows("out") if each["k"] == "k"]
+        assert good == [3] * 5
+
+
+async def test_one_fast_upload_within_the_lateness_makes_no_row_late():
+    async with sj.in_memory(counting(lateness="11m"), now=NOW) as topics:
+        for start in (0, 600, 1_200):
+            for device in ("a", "b", "fast"):
+                first = start + 1_800 * (device == "fast" and start == 600)
+                await topics.send("in", [row(first + n * 10, device) for n in range(60)])
+        assert not topics.rejects()
+
+
 @pytest.mark.parametrize("age", [0, 50 * 3_600])
 async def test_a_producer_with_a_slow_clock_loses_no_row_and_delays_no_result(age):
     async with sj.in_memory(counting(), now=NOW) as topics:

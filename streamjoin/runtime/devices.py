@@ -5,7 +5,8 @@
   So is that of a row which is the latest news, and whose own time says so.
 - The partition reaches a time when two devices have claimed it.
 - One device is enough while no other is active: none has been heard for `idle` by the clock, or
-  this one has since sent a steady `idle` of rows.
+  this one has since sent a steady `idle` of rows, and more than one upload within the lateness.
+- A device is not heard while its rows are behind the watermark, or its clock stands still.
 
 Steps record the watermarks that come of this, so recovery need not repeat it.
 """
@@ -19,7 +20,7 @@ from streamjoin.kernels.compiling import kernel
 from streamjoin.windows.durations import END, START
 
 _MILLISECOND = 1_000_000
-# A jump of a clock is no steady run of rows: a run takes at least this many to last `idle`.
+# A jump of a clock is no steady run of rows: a run takes at least this many to be long enough.
 _LEAST_RUN = 4
 
 
@@ -44,20 +45,36 @@ class Devices(NamedTuple):
     # The clock when it was last heard, and when another was.
     heard_at: int = START
     other_at: int = START
+    # The time of the last row that was not the leader's.
+    trailing: int = START
 
     def after(
-        self, rows: Sightings, now: int, idle: int, lateness: int, *, at_end: bool
+        self, rows: Sightings, now: int, idle: int, lateness: int, behind: int, *, at_end: bool
     ) -> tuple["Devices", int]:
-        """Also returns the highest time that two devices have claimed."""
+        """Also returns the highest time that two devices have claimed.
+
+        Rows before `behind` have been passed already, so holding the time back cannot help them.
+        """
         state, fresh = np.array(self), now - idle if at_end else END
-        agreed = _follow(rows.times, rows.stamps, rows.devices, state, now, fresh, idle, lateness)
+        agreed = _follow(
+            rows.times,
+            rows.stamps,
+            rows.devices,
+            state,
+            now,
+            fresh,
+            behind,
+            max(idle, lateness),
+            lateness,
+        )
         return Devices(*state.tolist()), agreed
 
-    def unopposed(self, now: int, idle: int) -> int:
+    def unopposed(self, now: int, idle: int, lateness: int) -> int:
         """The highest claim that no other active device stands against."""
         if self.heard_at <= now - idle:
             return max(self.lead, self.high)
-        return self.high if self.other_at <= now - idle or self.run >= idle else START
+        alone = self.other_at <= now - idle or self.run >= max(idle, lateness)
+        return self.high if alone else START
 
 
 @kernel
@@ -68,12 +85,13 @@ def _follow(
     state: Ints,
     now: int,
     fresh: int,
-    idle: int,
+    behind: int,
+    steady: int,
     lateness: int,
 ) -> int:
     leader, lead, speaker, high, run = state[0], state[1], state[2], state[3], state[4]
     heard_at, other_at, agreed, slow = state[5], state[6], START, END
-    latest = now // _MILLISECOND + 1
+    trailing, latest = state[7], now // _MILLISECOND + 1
     for row in range(len(times)):
         if stamps[row] >= 0:
             slow = min(slow, max(times[row], 0) - min(stamps[row], latest) * _MILLISECOND)
@@ -88,11 +106,15 @@ def _follow(
         elif claim > lead or claim < lead - lateness:
             # A leader whose clock is put back gives up its claim.
             lead = claim
+        if times[row] < behind or (device != leader and times[row] == trailing):
+            continue
+        if device != leader:
+            trailing = times[row]
         if device != speaker or high == START:
             speaker, high, run, other_at = device, claim, 0, heard_at
         elif claim > high:
-            high, run = claim, min(run + min(claim, high + idle // _LEAST_RUN + 1) - high, idle)
+            high, run = claim, min(run + min(claim, high + steady // _LEAST_RUN + 1) - high, steady)
         heard_at = now
     state[0], state[1], state[2], state[3], state[4] = leader, lead, speaker, high, run
-    state[5], state[6] = heard_at, other_at
+    state[5], state[6], state[7] = heard_at, other_at, trailing
     return agreed

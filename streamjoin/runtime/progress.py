@@ -122,16 +122,17 @@ class Partitions:
         spans = {int(numbers[a]): slice(a, b) for a, b in pairwise(starts) if a < b}
         for number, mark in fetch.marks.items():
             partition, agreed, count = self.partitions[number], START, 0
+            lateness, behind = self.lateness or 0, min(watermark, partition.time + 1)
             if number in spans:
                 rows = Sightings(*(column[spans[number]] for column in seen))
-                if rows.times.max() >= min(watermark, partition.time + 1):
+                if rows.times.max() >= behind:
                     spoke.add(number)
                 count = len(rows.times)
                 partition.devices, agreed = partition.devices.after(
-                    rows, fetch.at, idle, self.lateness or 0, at_end=mark.next >= mark.end
+                    rows, fetch.at, idle, lateness, behind, at_end=mark.next >= mark.end
                 )
             if count or mark.next >= mark.end:
-                agreed = max(agreed, partition.devices.unopposed(fetch.at, idle))
+                agreed = max(agreed, partition.devices.unopposed(fetch.at, idle, lateness))
             self.reach(partition, agreed, count)
         return spoke
 
