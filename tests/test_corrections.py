@@ -256,7 +256,7 @@ async def test_versions_in_any_order_equal_brute_force(seed):
         for n in range(25):
             rule, minute, k = rng.choice("pqr"), rng.randrange(12) * 3, rng.choice("xy")
             version = None if n and rng.random() < 0.2 else {"k": k, "v": n}
-            versions.setdefault(rule, []).append((minute, n, version))
+            versions.setdefault(rule, {})[minute] = version
             await topics.send("rules", [version], key=rule, timestamp=T + minute * MINUTE)
             new = [at(rng.randrange(-3, 40), len(rows) + i, rng.choice("xy")) for i in range(2)]
             await topics.send("a", new, partition=n % 2)
@@ -269,7 +269,7 @@ async def test_versions_in_any_order_equal_brute_force(seed):
 
     def met(k, ts):
         for own in versions.values():
-            *_, version = max((v for v in own if T + v[0] * MINUTE <= ts), default=min(own))
+            version = own[max((m for m in own if T + m * MINUTE <= ts), default=min(own))]
             if version and version["k"] == k:
                 yield version["v"]
 

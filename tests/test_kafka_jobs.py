@@ -168,7 +168,8 @@ def test_a_live_job_closes_its_last_window_past_an_empty_partition_and_bad_messa
     source, out = create_topic(broker, f"{unique}.in", 4), f"kafka://{broker.address}/{unique}"
     future = {"k": "k", "ts": round(time.time() + 86_400) * 1_000}
     produce(broker, f"{unique}.in", [row(59), b"not json", None, future, row(59)], partition=1)
-    worker = workers("reduce", source, *COUNT, "-o", out, "--idle", "1s", "--lateness", "1s")
+    timing = "--idle", "1s", "--lateness", "1s", "--correct-for", "0"
+    worker = workers("reduce", source, *COUNT, "-o", out, *timing)
     assert wait_until(lambda: counts(broker, unique)) == [(0, 2)]
     produce(broker, f"{unique}.in", [row(1)], partition=2)
     wait_until(lambda: len(consume(broker, f"{unique}.rejects")) == 3)

@@ -128,11 +128,14 @@ async def _drain(tasks: Sequence[Task], committer: Committer) -> None:
         extents = await task.exchange.extents()
         await read(task, task.exchange, {number: each.end for number, each in extents.items()})
     watermark = max(task.graph.watermark for task in tasks)
-    # Each round moves a watermark one step on, and then the horizon that follows it.
-    for _ in range(2 * len(tasks[0].graph.stateful) + 2):
+    # Each round moves a watermark, the horizon or a correction one step on.
+    edges, moved = None, True
+    while moved:
+        before = edges, sum(task.graph.rows_kept for task in tasks)
         edges = lowest([task.graph.sent_watermarks() for task in tasks])
         work.extend(task.graph.advance(watermark, edges) for task in tasks)
         await settle()
+        moved = before != (edges, sum(task.graph.rows_kept for task in tasks))
 
 
 async def _checkpoint(context: Context, store: Store, old: Sequence[Task], known: set[str]) -> Json:

@@ -1,8 +1,8 @@
 """A table that follows time: a row meets the version that was in force at its event time.
 
 Each message key has versions, whose times of force leave no gap: a version holds from its stamp
-until the next, and the first from the beginning. Of two with one stamp, the later holds from
-then. A tombstone is a version that no row meets.
+until the next, and the first from the beginning. Of two with one stamp, the later replaces the
+other. A tombstone is a version that no row meets.
 """
 
 from collections.abc import Iterator, Sequence
@@ -220,7 +220,7 @@ def _in_force(versions: pl.DataFrame) -> pl.DataFrame:
     has_first = (begins.min().fill_null(START) == START).over(MESSAGE_KEY)
     until = stamp.shift(-1).over(MESSAGE_KEY).fill_null(END)
     versions = versions.sort(_STAMP, maintain_order=True).with_columns(until.alias(_UNTIL))
-    is_first = has_first & pl.col(MESSAGE_KEY).is_first_distinct()
+    is_first = has_first & (stamp == stamp.min().over(MESSAGE_KEY)) & (stamp < pl.col(_UNTIL))
     return versions.with_columns(pl.when(is_first).then(START).otherwise(stamp).alias(_FROM))
 
 
