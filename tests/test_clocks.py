@@ -79,8 +79,21 @@ async def test_nor_does_one_whose_clock_is_reset_or_stops(fault):
         assert good == [3] * 5
 
 
+@pytest.mark.parametrize("live_rows", [1, 20])
+async def test_a_clock_that_was_never_set_gives_way_only_to_a_steady_live_device(live_rows):
+    async with sj.in_memory(counting(), now=NOW) as topics:
+        for step in range(20):
+            live = [row(3_600 + step * 20)] * (step < live_rows)
+            await topics.send("in", [row(step * 20 - 10**8, "old"), *live])
+            await topics.advance("20s")
+        if live_rows == 1:
+            assert not topics.rejects()
+        else:
+            assert [each["n"] for each in topics.rows("out") if each["k"] == "k"] == [3] * 5
+
+
 async def test_one_fast_upload_within_the_lateness_makes_no_row_late():
-    async with sj.in_memory(counting(lateness="11m"), now=NOW) as topics:
+    async with sj.in_memory(counting(lateness="11m", correct_for="0"), now=NOW) as topics:
         for start in (0, 600, 1_200):
             for device in ("a", "b", "fast"):
                 first = start + 1_800 * (device == "fast" and start == 600)

@@ -7,6 +7,7 @@
 - One device is enough while no other is active: none has been heard for `idle` by the clock, or
   this one has since sent a steady `idle` of rows, and more than one upload within the lateness.
 - A device is not heard while its rows are behind the watermark, or its clock stands still.
+  One that is over a day behind does not break the run of one that agrees with our clock.
 
 Steps record the watermarks that come of this, so recovery need not repeat it.
 """
@@ -22,6 +23,8 @@ from streamjoin.windows.durations import END, START
 _MILLISECOND = 1_000_000
 # A jump of a clock is no steady run of rows: a run takes at least this many to be long enough.
 _LEAST_RUN = 4
+# No time zone is this far out, so it is a clock that was never set.
+_DAY = 86_400_000 * _MILLISECOND
 
 
 class Sightings(NamedTuple):
@@ -110,6 +113,9 @@ def _follow(
             continue
         if device != leader:
             trailing = times[row]
+        if device != speaker and high >= fresh and times[row] < high - _DAY:
+            heard_at = other_at = now
+            continue
         if device != speaker or high == START:
             speaker, high, run, other_at = device, claim, 0, heard_at
         elif claim > high:
