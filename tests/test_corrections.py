@@ -152,6 +152,15 @@ async def test_a_result_that_does_not_change_is_not_written_again():
         assert (of(topics.rows("out"), "top"), topics.rows("out.retractions")) == ([9], [])
 
 
+async def test_a_row_that_changed_only_in_form_can_still_be_retracted():
+    totals = source().reduce("15m", kwh=sj.sum("v"), n=sj.count()).filter(pl.col("n") > 0)
+    async with sj.in_memory(job_of(totals.select("kwh")), now=NOW) as topics:
+        await topics.send("a", [at(1, 7), *clock(30)])
+        await topics.send("a", [at(2, 0.0)])
+        await topics.send("a", [at(3, 1)])
+        assert of(topics.latest("out"), "kwh") == [8]
+
+
 async def test_a_bad_late_row_is_rejected_once():
     async with sj.in_memory(energy(), now=NOW) as topics:
         await topics.send("a", [at(0), *clock(20)])

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from streamjoin.data import json_objects
 from streamjoin.data.batch import KEY, Batch
-from streamjoin.operators.corrections.rows import Multiset, identities, only
+from streamjoin.operators.corrections.rows import Multiset, only
 
 _MOST_ROWS_HELD = 200_000
 
@@ -30,7 +31,8 @@ class Netting:
         held, self._held, self._rows = self._held, [], 0
         if not held:
             return
-        texts = [identities(b.rows.hstack([b.key_texts().alias(KEY)])) for b in held]
+        # Byte for byte: the row that stays must be the one that a later retraction names.
+        texts = [json_objects.encode(b.rows.hstack([b.key_texts().alias(KEY)])) for b in held]
 
         def of_kind(retracts: bool) -> Multiset:
             own = (text for text, b in zip(texts, held, strict=True) if b.retracts == retracts)
