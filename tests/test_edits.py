@@ -106,6 +106,61 @@ async def test_a_newly_needed_column_is_null_in_stored_rows():
         assert found(topics, "out", "a_v", "a_note") == [(10, None), (11, "new")]
 
 
+async def test_a_window_that_is_added_after_a_backfill_has_values():
+    old, inputs = A.reduce("1m", n=sj.count()), {"a": [pl.DataFrame(rows(1)), "kafka://memory/a"]}
+    async with sj.in_memory(job(old=old), now=NOW, inputs=inputs) as topics:
+        await topics.restart(job(old=old, new=A.reduce("30s", n=sj.count())))
+        await topics.send("a", rows(10, 70))
+        await topics.advance("10m")
+        assert found(topics, "new", "window_start", "n") == [(T, None), (T + 60_000, 1)]
+
+
+@pytest.mark.parametrize(("latest", "parallelism"), [(False, 1), (True, 2)])
+async def test_a_new_join_has_all_of_a_table_that_the_job_had_read(latest, parallelism):
+    table = sj.table("t", key="k", latest=latest)
+    old = sj.join(A, table)
+    async with sj.in_memory(job(old=old), now=NOW, parallelism=parallelism) as topics:
+        await topics.send("t", [{"k": "k", "x": 1}], timestamp=T)
+        await topics.send("t", [{"k": "k", "x": 2}], timestamp=T + 5_000)
+        await topics.send("a", rows(10))
+        await topics.restart(job(old=old, new=sj.join(A.filter(V > 0), table)))
+        await topics.send("a", rows(20))
+        assert found(topics, "old", "a_v", "t_x") == [(10, 2), (20, 2)]
+        assert found(topics, "new", "a_v", "t_x") == [(20, 2)]
+
+
+@pytest.mark.parametrize(("stream", "parallelism"), [(A.drop_duplicates(), 1), (A, 2)])
+async def test_a_new_aggregate_is_null_if_a_row_was_still_on_its_way(stream, parallelism):
+    old = job(out=stream.reduce("1m", n=sj.count()))
+    async with sj.in_memory(old, now=NOW, parallelism=parallelism) as topics:
+        await topics.send("a", rows(10))
+        await topics.restart(job(out=stream.reduce("1m", n=sj.count(), s=sj.sum("v"))), crash=True)
+        await topics.restart()
+        await topics.send("a", rows(20, 70))
+        await topics.advance("10m")
+        assert found(topics, "out", "n", "s") == [(1, 70), (2, None)]
+
+
+async def test_a_join_whose_inputs_swap_names_does_not_take_their_rows():
+    def joined(left, right):
+        return job(out=sj.join(left.named("left"), right.named("right"), within="10s"))
+
+    async with sj.in_memory(joined(A, B), now=NOW) as topics:
+        with pytest.raises(sj.JobError, match=r"would drop .*join"):
+            await topics.restart(joined(B, A))
+        await topics.restart(joined(A, B))
+
+
+async def test_an_output_without_state_is_added_after_a_crash():
+    counts = A.reduce("1m", n=sj.count())
+    async with sj.in_memory(job(counts=counts), now=NOW) as topics:
+        await topics.send("a", rows(10))
+        await topics.restart(job(counts=counts, plain=A), crash=True)
+        await topics.send("a", rows(20))
+        await topics.advance("10m")
+        assert (found(topics, "counts", "n"), found(topics, "plain", "v")) == ([(2,)], [(20,)])
+
+
 def test_an_aggregate_may_still_be_named_id():
     stream = A.reduce("1m", id=sj.first("v"), n=sj.count())
     assert stream.collect(rows(3)).columns[-2:] == ["id", "n"]

@@ -11,7 +11,7 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -47,6 +47,8 @@ class Setup:
     bounded: bool = False
     # For a step that was added to a stored job: the latest event time that it may have missed.
     since: int = START
+    # The same for aggregates that were added to it, by `plan.keyed.part_of` each.
+    parts_since: Mapping[str, int] = field(default_factory=dict)
     # Whether it will be asked for early results.
     ticks: bool = True
     state: StateStore = field(default_factory=StateStore)

@@ -26,7 +26,7 @@ class Identity:
     # The job's outputs that depend on it.
     outputs: list[str]
     # What the job has noted of it: for a source, its turn in being dealt out among tasks; for a
-    # step that was added, the latest event time that had been read by then.
+    # step or a part that was added, the latest event time that had been read by then.
     notes: Mapping[str, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
@@ -70,7 +70,9 @@ def identities(plan: Plan, place_of: Callable[[Node], str]) -> dict[Node, Identi
         if node.source or node.stateful:
             outputs = sorted(name for name, end in plan.outputs.items() if node in _behind(end))
             # A source keeps its positions under another key, though the steps after it do not.
-            origin = "" if node.source else digest(*sorted(sources[node]))
+            # They are listed input by input, since a join's rows are stored so.
+            behind = [name for each in node.inputs for name in sorted(sources[each])]
+            origin = "" if node.source else digest(*behind)
             found[node] = Identity(
                 text, form, node.id, origin, lineages[node], list(node.parts), outputs
             )

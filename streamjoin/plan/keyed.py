@@ -70,6 +70,13 @@ class Windowed(Keyed):
         return Schema(key | bounds | results | final, rest, before.epoch_unit)
 
 
+def part_of(aggregate: Aggregate) -> str:
+    """What it is known by in a stored job, whatever its name."""
+    used = (column for part in aggregate.parts for column in part.columns)
+    texts = dict.fromkeys(c if isinstance(c, str) else str(terms.parse(c)) for c in used)
+    return f"{aggregate.name}({', '.join(texts)})"
+
+
 @dataclass(frozen=True, eq=False)
 class Reduce(Windowed):
     spec: Reduction
@@ -85,12 +92,7 @@ class Reduce(Windowed):
 
     @property
     def parts(self) -> Sequence[str]:
-        def spelt(each: Aggregate) -> str:
-            used = (column for part in each.parts for column in part.columns)
-            texts = dict.fromkeys(c if isinstance(c, str) else str(terms.parse(c)) for c in used)
-            return f"{each.name}({', '.join(texts)})"
-
-        return sorted(set(map(spelt, self.spec.aggregates.values())))
+        return sorted(set(map(part_of, self.spec.aggregates.values())))
 
     @cached_property
     def terms(self) -> Sequence[Term]:

@@ -44,6 +44,8 @@ class Plan:
     # step that an edit added, the latest event time that had been read by then.
     turns: Mapping[str, int] = field(default_factory=dict)
     added: Mapping[str, int] = field(default_factory=dict)
+    # The same for each of the `parts` that were added to a step.
+    added_parts: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
     @staticmethod
     def of(name: str, outputs: Mapping[str, Node], **timing: Any) -> "Plan":

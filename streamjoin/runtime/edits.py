@@ -8,7 +8,7 @@ from itertools import count
 from streamjoin.errors import JobError
 from streamjoin.plan.identity import Identity, matches
 from streamjoin.plan.nodes import Node, digest
-from streamjoin.plan.plan import Plan
+from streamjoin.plan.plan import Plan, is_table
 from streamjoin.runtime.journal import Json
 from streamjoin.windows.durations import START
 
@@ -48,8 +48,16 @@ class Edit:
         )
         turns = {n: notes[n]["turn"] if n in notes else next(spare) for n in self.now if n.source}
         added = {names[n]: each["added"] for n, each in notes.items() if "added" in each}
+        added_parts = {
+            names[n]: {part: each[part] for part in n.parts if part in each}
+            for n, each in notes.items()
+        }
         return replace(
-            self.declared, names=names, turns={names[n]: t for n, t in turns.items()}, added=added
+            self.declared,
+            names=names,
+            turns={names[n]: t for n, t in turns.items()},
+            added=added,
+            added_parts=added_parts,
         )
 
     def recorded(self, latest: int = START) -> Json:
@@ -60,13 +68,22 @@ class Edit:
             notes = {"turn": self.plan.turns[name]} if node.source else {}
             if (added := self.plan.added.get(name, START) if node in self.kept else latest) > START:
                 notes["added"] = added
+            if node in self.kept and latest > START:
+                notes |= dict.fromkeys(_lacking(identity, self.stored[name]), latest)
+            notes |= self.plan.added_parts.get(name, {})
             made[name] = asdict(replace(identity, notes=notes))
         return made
 
     @property
+    def tables_to_read_again(self) -> set[str]:
+        """Each join has its own copy of a table, so a new one needs it from the start."""
+        new = (node for node in self.now if node not in self.kept)
+        return {self.plan.names[each] for node in new for each in node.inputs if is_table(each)}
+
+    @property
     def version(self) -> str:
-        """Equal for jobs that keep the same state, and so may share out its tasks."""
-        return digest(*sorted(each.text for each in self.now.values()))
+        """Equal for jobs that have the same state and outputs, and so may share out its tasks."""
+        return digest(*sorted(f"{each.text} {each.outputs}" for each in self.now.values()))
 
     @property
     def new(self) -> list[str]:
@@ -86,7 +103,7 @@ class Edit:
     def changes_state(self) -> bool:
         """Whether the state must be laid out anew, so that no step is repeated on a new plan."""
         return bool(self.new or self.dropped) or any(
-            now.text != was.text for now, was in self._pairs()
+            (now.text, now.outputs) != (was.text, was.outputs) for now, was in self._pairs()
         )
 
     @property

@@ -127,6 +127,7 @@ class Graph:
                 rolled_up=any(consumer.kind == "rollup" for consumer, _ in self._consumers[node]),
                 bounded=bounded,
                 since=job.added.get(self.names[node], START),
+                parts_since=job.added_parts.get(self.names[node], {}),
                 state=self.stores.get(self.names[node]) or StateStore(),
             )
             operator = self.operators[node] = build(node, setup, job, history_bytes, self.operators)

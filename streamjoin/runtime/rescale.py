@@ -24,7 +24,7 @@ from streamjoin.runtime.recovery import arrivals, load, recover
 from streamjoin.runtime.stats import Counts, log
 from streamjoin.runtime.store import Store
 from streamjoin.runtime.task import Step, Task
-from streamjoin.windows.durations import START
+from streamjoin.windows.durations import END, START
 
 # The transaction stays open while all the job's state is written.
 # Any worker that starts next fences it.
@@ -61,7 +61,8 @@ async def lay_out(context: Context, store: Store) -> bool:
             for task in old:
                 await recover(task, histories[task.index], logs[task.index], edit)
             await _drain(old, Committer(old[0], writer, None, None))
-        checkpoint = await _checkpoint(context, store, old, {n for each in read for n in each})
+        known = {name for each in read for name in each} - edit.tables_to_read_again
+        checkpoint = await _checkpoint(context, store, old, known)
         dealt, totals = await deal([task.graph for task in old], logs[:count]), Counts()
         for task in old:
             totals.add(task.totals)
@@ -81,7 +82,9 @@ async def lay_out(context: Context, store: Store) -> bool:
 def _latest(read: Sequence[Json]) -> int:
     """The latest event time in any of the tasks' partitions."""
     stored = (each for task in read for feed in task.values() for each in feed.values())
-    return max((max(p.time, p.devices.lead) for p in map(Partition.of, stored)), default=START)
+    times = (time for p in map(Partition.of, stored) for time in (p.time, p.devices.lead))
+    # Files that are finished stand at the end of time.
+    return max((time for time in times if time < END), default=START)
 
 
 async def _record(context: Context, store: Store, stored: Json | None) -> Json:

@@ -16,6 +16,7 @@ from streamjoin.operators.window import user_aggregates
 from streamjoin.operators.window.accumulators import States
 from streamjoin.operators.window.base import Results, WindowFunction, WindowOperator
 from streamjoin.operators.window.kept import by_key
+from streamjoin.plan.keyed import part_of
 from streamjoin.plan.reductions import Reduction
 from streamjoin.windows.aggregates import Aggregate, Part
 from streamjoin.windows.engines import Closed
@@ -36,6 +37,12 @@ class Aggregating(WindowFunction):
         self.needs_repeats = kinds != {"texts"}
         self._input_types: dict[str | int, pl.DataType] = {}
         self._header: list[pl.Series] | None = None
+        # Rows that earlier steps held at an edit lack what an aggregate that it added may read.
+        self._since = {
+            name: setup.parts_since[part]
+            for name, each in reduction.aggregates.items()
+            if (part := part_of(each)) in setup.parts_since and reduction.window.size != "all"
+        }
 
     def read(
         self, operator: WindowOperator, batch: Batch
@@ -85,6 +92,8 @@ class Aggregating(WindowFunction):
                 [operator.accumulators.is_unknown(part, states.slots) for part in aggregate.parts],
                 0,
             )
+            if name in self._since:
+                unknown = unknown | (grouped.start <= self._since[name])
             reason = f"overflow: {name}={aggregate} is too large for its type"
             faults[reason] = overflowed & ~unknown
             for column in user_aggregates.as_columns(name, result):
