@@ -161,6 +161,36 @@ async def test_an_output_without_state_is_added_after_a_crash():
         assert (found(topics, "counts", "n"), found(topics, "plain", "v")) == ([(2,)], [(20,)])
 
 
+async def test_a_new_aggregate_of_a_new_aggregate_is_null_while_it_reads_nulls():
+    def twice(**more):
+        sliding = A.reduce("3m", slide="1m", n=sj.count(), **more)
+        return job(out=sliding.reduce("3m", **{name: sj.sum(name) for name in ("n", *more)}))
+
+    async with sj.in_memory(twice(), now=NOW) as topics:
+        await topics.send("a", rows(170))
+        await topics.restart(twice(s=sj.sum("v")))
+        await topics.send("a", rows(190, 370))
+        await topics.advance("20m")
+        assert found(topics, "out", "n", "s") == [(1, None), (3, 1110), (5, None)]
+
+
+async def test_windows_that_only_their_readers_tell_apart_keep_their_own_state():
+    low, high = (
+        A.map_rows(function).reduce("1m", s=sj.sum("v")).named(name)
+        for name, function in [
+            ("low", lambda row: row if row["v"] < 20 else None),
+            ("high", lambda row: row if row["v"] >= 20 else None),
+        ]
+    )
+    one, other = sj.join(low, high, within="1s"), sj.join(high, low, within="1s")
+    async with sj.in_memory(job(one=one, other=other), now=NOW) as topics:
+        await topics.send("a", rows(1, 30))
+        await topics.restart(job(other=other, one=one))
+        await topics.send("a", rows(2, 40))
+        await topics.advance("10m")
+        assert found(topics, "one", "low_s", "high_s") == [(3, 70)]
+
+
 def test_an_aggregate_may_still_be_named_id():
     stream = A.reduce("1m", id=sj.first("v"), n=sj.count())
     assert stream.collect(rows(3)).columns[-2:] == ["id", "n"]

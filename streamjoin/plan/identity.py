@@ -25,6 +25,8 @@ class Identity:
     parts: list[str]
     # The job's outputs that depend on it.
     outputs: list[str]
+    # The ways to those, by the inputs of the joins between: all that tells some steps apart.
+    routes: list[str] = field(default_factory=list)
     # What the job has noted of it: for a source, its turn in being dealt out among tasks; for a
     # step or a part that was added, the latest event time that had been read by then.
     notes: Mapping[str, int] = field(default_factory=dict)
@@ -47,6 +49,7 @@ class Identity:
             fed_alike,
             self.outputs == stored.outputs,
             read_alike,
+            len(set(self.routes) & set(stored.routes)),
             self.text == stored.text,
             common,
         )
@@ -56,7 +59,7 @@ def identities(plan: Plan, place_of: Callable[[Node], str]) -> dict[Node, Identi
     """`place_of` says what a source's positions are positions in."""
     sources: dict[Node, set[str]] = {}
     lineages: dict[Node, str] = {}
-    found = {}
+    found, routes = {}, _routes(plan)
     for node in plan.names:
         text, form = f"{node.kind} ({node.text})", f"{node.kind} {node.form}"
         sources[node] = {name for each in node.inputs for name in sources[each]}
@@ -68,23 +71,28 @@ def identities(plan: Plan, place_of: Callable[[Node], str]) -> dict[Node, Identi
         said = () if node.parts else map(str, node.terms)
         lineages[node] = digest(form, *said, *(lineages[each] for each in node.inputs))
         if node.source or node.stateful:
-            outputs = sorted(name for name, end in plan.outputs.items() if node in _behind(end))
+            outputs = sorted({output for output, _ in routes[node]})
+            ways = sorted(output + ports for output, ports in routes[node])
             # A source keeps its positions under another key, though the steps after it do not.
             # They are listed input by input, since a join's rows are stored so.
             behind = [name for each in node.inputs for name in sorted(sources[each])]
             origin = "" if node.source else digest(*behind)
             found[node] = Identity(
-                text, form, node.id, origin, lineages[node], list(node.parts), outputs
+                text, form, node.id, origin, lineages[node], list(node.parts), outputs, ways
             )
     return found
 
 
-def _behind(end: Node) -> set[Node]:
-    found, waiting = {end}, [end]
-    while waiting:
-        waiting += (new := set(waiting.pop().inputs) - found)
-        found |= new
-    return found
+def _routes(plan: Plan) -> dict[Node, set[tuple[str, str]]]:
+    """Each output that a node's rows reach, and by which inputs of the steps that have several."""
+    routes: dict[Node, set[tuple[str, str]]] = {node: set() for node in plan.names}
+    for name, end in plan.outputs.items():
+        routes[end].add((name, ""))
+    for node in reversed(plan.names):
+        for port, each in enumerate(node.inputs):
+            turn = f"/{port}" if len(node.inputs) > 1 else ""
+            routes[each] |= {(output, ports + turn) for output, ports in routes[node]}
+    return routes
 
 
 def matches(now: Mapping[Node, Identity], stored: Mapping[str, Identity]) -> dict[Node, str]:

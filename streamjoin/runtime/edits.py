@@ -5,8 +5,11 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import count
 
+import numpy as np
+
 from streamjoin.errors import JobError
 from streamjoin.plan.identity import Identity, matches
+from streamjoin.plan.keyed import Windowed
 from streamjoin.plan.nodes import Node, digest
 from streamjoin.plan.plan import Plan, is_table
 from streamjoin.runtime.journal import Json
@@ -62,9 +65,9 @@ class Edit:
 
     def recorded(self, latest: int = START) -> Json:
         """For the job's record. `latest` is the latest event time that it has read."""
-        made = {}
+        made, missed = {}, self._missed(latest)
         for node, identity in self.now.items():
-            name = self.plan.names[node]
+            name, latest = self.plan.names[node], missed[node]
             notes = {"turn": self.plan.turns[name]} if node.source else {}
             if (added := self.plan.added.get(name, START) if node in self.kept else latest) > START:
                 notes["added"] = added
@@ -73,6 +76,23 @@ class Edit:
             notes |= self.plan.added_parts.get(name, {})
             made[name] = asdict(replace(identity, notes=notes))
         return made
+
+    def _missed(self, latest: int) -> dict[Node, int]:
+        """For each step, the last time at which a row may lack what the edit adds."""
+        taken: dict[Node, int] = {}
+        given: dict[Node, int] = {}
+        for node in self.declared.names:
+            given[node] = taken[node] = max((given[each] for each in node.inputs), default=latest)
+            if latest == START or not (
+                isinstance(node, Windowed) and node.spec.window.kind == "time"
+            ):
+                continue
+            if node not in self.kept or _lacking(self.now[node], self.stored[self.kept[node]]):
+                # Its last result with such nulls has the time of that window's last instant.
+                grid = node.spec.window.grid(self.declared.timezone)
+                last = int(grid.windows_of(np.array([taken[node]]))[1][0])
+                given[node] = max(taken[node], grid.end(last) - 1)
+        return taken
 
     @property
     def tables_to_read_again(self) -> set[str]:
