@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from tests.driver import assert_same
-from tests.stored_jobs import SAMPLES
+from tests.stored_jobs import FORMAT_2, SAMPLES
 
 
 def column(texts):
@@ -29,12 +29,13 @@ async def load(cluster, stored):
 CASES = [(each, each.parallelism) for each in SAMPLES] + [
     (each, 2) for each in SAMPLES if each.name.endswith("exchange")
 ]
+CASES.append((FORMAT_2, 1))
 
 
 @pytest.mark.parametrize(
     ("sample", "parallelism"), CASES, ids=[f"{each.name} on {tasks}" for each, tasks in CASES]
 )
-async def test_format_1_resumes_after_a_crash(sample, parallelism):
+async def test_a_stored_job_resumes_after_a_crash(sample, parallelism):
     stored = json.loads(lzma.decompress(sample.path.read_bytes()))
     topics = sample.topics(parallelism=parallelism)
     await load(topics.cluster, stored["topics"])
