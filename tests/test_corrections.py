@@ -300,6 +300,31 @@ def test_a_table_in_a_file_follows_its_time_column(tmp_path):
     assert [row["limits_v"] for row in found] == [30, 30, 35]
 
 
+async def test_a_late_row_meets_its_version_of_a_table_in_a_file(tmp_path):
+    limits = support.write_jsonl(tmp_path / "limits.jsonl", [at(0, 10), at(20, 20), at(40, 30)])
+    job = job_of(sj.join(source(), sj.table("limits", key="k", time="ts")))
+    async with sj.in_memory(job, now=NOW, inputs={"limits": limits}) as topics:
+        await topics.send("a", [at(45), *clock(60)])
+        await topics.send("a", [at(5)])
+        await topics.restart()
+        await topics.send("a", [at(25)])
+        assert of(topics.latest("out"), "limits_v") == [10, 20, 30]
+
+
+async def test_an_edit_to_a_functions_code_starts_the_horizon_anew():
+    def job(function):
+        return job_of(source().reduce("15m", kwh=sj.sum("v")).map_rows(function))
+
+    async with sj.in_memory(job(lambda row: {"wh": row["kwh"] * 100}), now=NOW) as topics:
+        await topics.send("a", [at(1), *clock(30)])
+        await topics.restart(job(lambda row: {"wh": row["kwh"] * 100}))
+        await topics.send("a", [at(2)])
+        await topics.restart(job(lambda row: {"wh": row["kwh"] * 1_000}))
+        await topics.send("a", [at(3)])
+        assert of(topics.latest("out"), "wh") == [200]
+        assert [each["reason"] for each in topics.rejects()] == ["late"]
+
+
 async def test_a_table_is_read_anew_when_its_rule_changes():
     async with sj.in_memory(alarms(latest=True), now=NOW) as topics:
         await topics.send("limits", [{"k": "x", "v": 30}], key="x", timestamp=T)

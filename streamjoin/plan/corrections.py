@@ -6,6 +6,7 @@
 import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from types import CodeType
 from urllib.parse import quote
 
 from streamjoin.plan import rowwise
@@ -66,7 +67,8 @@ def live(plan: Plan, run: Run) -> Plan:
         if isinstance(node, Join):
             tables = node.inputs[len(streams) :]
             follows = tuple(_is_timed(node) and _follows(t, t in endless, run) for t in tables)
-            node = replace(node, follows_time=follows)
+            whole = tuple(i for i, t in enumerate(tables) if is_endless and t not in endless)
+            node = replace(node, follows_time=follows, whole_tables=whole)
             if node.plan.window.kind == "lookup":
                 changing = any(f and t in endless for f, t in zip(follows, tables, strict=True))
                 corrects &= retracts or changing
@@ -127,8 +129,20 @@ def lineage(plan: Plan) -> set[str]:
         rules = node.follows_time if isinstance(node, Join) else (), node in plan.retracting
         inputs = [digests[each] for each in node.inputs]
         told = node.kind, node.text, node.source, [*map(str, node.terms)], rules, inputs
-        digests[node] = hashlib.sha256(repr(told).encode()).hexdigest()[:16]
+        code = _spelled(node.function) if isinstance(node, rowwise.Map) else ""
+        digests[node] = hashlib.sha256((repr(told) + code).encode()).hexdigest()[:16]
     return {f"{name} {digests[end]}" for name, end in plan.outputs.items()}
+
+
+def _spelled(part: object) -> str:
+    """A function's own code and literals, alike in every process."""
+    if isinstance(part, CodeType):
+        return repr((part.co_code, part.co_names, [*map(_spelled, part.co_consts)]))
+    if isinstance(part, frozenset):
+        return repr(sorted(map(_spelled, part)))
+    if callable(part):
+        return _spelled(getattr(part, "__code__", None))
+    return repr(part)
 
 
 def advice(plan: Plan, output: str) -> str:

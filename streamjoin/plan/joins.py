@@ -196,8 +196,10 @@ class JoinPlan:
 @dataclass(frozen=True, eq=False)
 class Join(Node):
     plan: JoinPlan
-    # For each table: whether a row meets the version of its own time. `corrections.live` sets both.
+    # For each table: whether a row meets its own time's version. `corrections.live` sets these.
     follows_time: tuple[bool, ...] = ()
+    # The tables, by number, that keep every version: they cannot grow, and a row may be of any age.
+    whole_tables: tuple[int, ...] = ()
     # Whether even a lookup must have a key's rows in one task, where their retractions will come.
     placed_by_key: bool = False
     kind = "join"

@@ -55,7 +55,7 @@ class Join(Stateful):
         ]
         self._sorter = Sorter(window, self._widths, setup)
         self._tables = JoinTables(state, len(plan.names) - plan.streams, node.follows_time)
-        self.broadcast = self._tables.names
+        self.broadcast, self._whole_tables = self._tables.names, node.whole_tables
         self._looked_up, self._versions_kept = self._tables, False
         self._new_store()
 
@@ -96,7 +96,7 @@ class Join(Stateful):
     def keep_versions(self, since: int) -> None:
         """Of its tables. Unless it is told, it keeps them from its watermark on."""
         self._versions_kept = True
-        self._tables.expire(since)
+        self._tables.expire(since, but=self._whole_tables)
 
     def borrow_tables(self, lender: "Join") -> None:
         self._looked_up, self._tables = lender._tables, JoinTables(self._state, 0, ())
@@ -166,7 +166,7 @@ class Join(Stateful):
                 self.tidy()
                 self._state.fit(self)
         if not self._versions_kept and watermark < END and self._window.kind != "bounded":
-            self._tables.expire(watermark)
+            self._tables.expire(watermark, but=self._whole_tables)
         if ending:
             # No rows, so that even an output without results has its columns.
             yield self._assemble({0: np.empty(0, np.int64)})

@@ -172,9 +172,10 @@ class JoinTables:
         held = self.latest[number].holding(keys)
         return held, held.look_up(keys)
 
-    def expire(self, before: int) -> None:
-        for each in self._versions.values():
-            each.expire(before)
+    def expire(self, before: int, *, but: Sequence[int]) -> None:
+        for number, each in self._versions.items():
+            if number not in but:
+                each.expire(before)
 
     def clear(self, number: int) -> None:
         self.latest[number].clear()
