@@ -360,6 +360,17 @@ async def test_retractions_reach_another_job(parallelism):
         assert of(topics.latest("copy"), "kwh") == [10, 15, 2]
 
 
+async def test_a_job_that_cannot_take_retractions_says_so():
+    async with sj.in_memory(energy(), now=NOW) as topics:
+        await meter(topics)
+        await topics.restart(hourly(correct_for="0"))
+        (reject,) = (each for each in topics.rejects() if each["reason"].startswith("correction"))
+        assert json.loads(reject["raw"])["kwh"] == 5
+        joined = sj.Job("joined", {"joined": sj.join(source("b"), sj.table("out", key="k"))})
+        with pytest.raises(sj.JobError, match="give the table a time"):
+            await topics.restart(joined)
+
+
 async def test_standard_output_marks_retractions(capfd):
     async with sj.in_memory(energy(), now=NOW, outputs={"out": "-"}) as topics:
         await meter(topics)

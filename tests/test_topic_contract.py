@@ -254,7 +254,7 @@ async def fetches(source, split, start, stop):
         fetch = await reader.fetch({split: (start, stop)}, 0.05)
         assert fetch.marks[split].start == start and fetch.marks[split].next <= stop
         chunk, start = source.chunk(fetch), fetch.marks[split].next
-        found.append((fetch, python_rows.to_dicts(chunk.decode().rows) if chunk else []))
+        found.append((fetch, python_rows.to_dicts(chunk.decode(None).rows) if chunk else []))
     await reader.close()
     return found
 

@@ -5,6 +5,8 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import cast
 
+import numpy as np
+
 from streamjoin.connectors import retractions
 from streamjoin.connectors.base import Reader, Writer
 from streamjoin.connectors.locations import Topic, locate
@@ -16,7 +18,7 @@ from streamjoin.runtime.binding import Input, Until, check_apart
 from streamjoin.runtime.context import Context, began_in_format_1
 from streamjoin.runtime.decoder import Arrival
 from streamjoin.runtime.feeds import InputFeed
-from streamjoin.runtime.graph import Emitted, Graph
+from streamjoin.runtime.graph import Emitted, Graph, Rejected
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.options import for_input
 from streamjoin.runtime.stats import log
@@ -28,6 +30,8 @@ async def open_places(context: Context, record: Json | None, stack: AsyncExitSta
     binding, plan = context.binding, context.plan_for(record)
     if record and began_in_format_1(record):
         _tell_of_old_rules(context, plan)
+    else:
+        await _check_tables(context)
     places: dict[Topic, Topic] = {}
     for name, sink in binding.outputs.items():
         given = for_input(context.options.retractions, name)
@@ -50,6 +54,17 @@ async def open_places(context: Context, record: Json | None, stack: AsyncExitSta
         cluster = context.clusters[place.brokers]
         await retractions.create(cluster, sink.topic, place, sink.partitions)
         binding.retractions[name] = place
+
+
+async def _check_tables(context: Context) -> None:
+    for each in context.binding.inputs.values():
+        table = each.request.declared
+        if each.is_table and not (table.time or table.latest) and await each.source.retractions():
+            raise JobError(
+                f"the table {table.name} comes of a job that corrects its results, so its last "
+                "message may be of an old window: give the table a time, such as window_start, or "
+                "latest=True (--table-latest) to meet the last message all the same"
+            )
 
 
 def _tell_of_old_rules(context: Context, plan: Plan) -> None:
@@ -125,5 +140,11 @@ class RetractionFeed(InputFeed):
 
     def deliver(self, arrival: Arrival, graph: Graph) -> Iterator[Emitted]:
         """A row that could not be read was rejected when it came."""
-        for batch in arrival.batches if self.node in graph.plan.retracting else ():
-            yield from graph.push(self.node, replace(batch, retracts=True))
+        for batch in arrival.batches:
+            if self.node in graph.plan.retracting:
+                yield from graph.push(self.node, replace(batch, retracts=True))
+            else:
+                # Its position would be taken for one in the rows' topic.
+                reason = "correction: a retraction, which a job without --correct-for cannot take"
+                untaken = replace(batch, origin=None).rejected({reason: np.ones(len(batch), bool)})
+                yield from (Rejected(graph.names[self.node], each) for each in untaken)

@@ -1,11 +1,14 @@
 """Rows that are written all the time and seldom read: by key and time, until they expire.
 
-Adding only keeps a reference. The rows are sorted a chunk at a time, leave memory at once, and are
-not merged again, so each is stored once and a chunk expires whole.
+Adding only keeps a reference. The rows are sorted a chunk at a time, on another thread, leave
+memory at once, and are not merged again, so each is stored once and a chunk expires whole.
 """
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -24,6 +27,7 @@ CHUNK_BYTES = 8 << 20
 # Less than this is not worth a file, and does not count in the budget for memory.
 _FEW_BYTES = 64 << 10
 _MOST_FRAMES, _MOST_RUNS = 64, 256
+_SORTER = ThreadPoolExecutor(1, "streamjoin-history")
 
 
 class Ranges:
@@ -77,16 +81,30 @@ class Ranges:
 
 
 class _Log(StateTable):
-    def admit(self, segment: Segment) -> Segment:
-        try:
-            segment.spill(self.budget.folder)
-        except RunError:
+    def sorted(self, rows: pl.DataFrame) -> Iterator[Segment]:
+        for segment in super().sorted(rows):
             # With nowhere to write, it may stay in memory for as long as that has room.
-            return super().admit(segment)
-        return segment
+            with suppress(RunError):
+                segment.spill(self.budget.folder)
+            yield segment
+
+    def admit(self, segment: Segment) -> Segment:
+        if not segment.is_spilled:
+            with suppress(RunError):
+                segment.spill(self.budget.folder)
+        return segment if segment.is_spilled else super().admit(segment)
 
     def compact(self) -> bool:
         return bool(len(self.runs) > _MOST_RUNS or self._merging) and super().compact()
+
+
+class _Sealing(NamedTuple):
+    """A chunk on its way from the hot part to the table."""
+
+    rows: pl.DataFrame
+    latest: int
+    nbytes: int
+    run: Future[list[Segment]]
 
 
 class History:
@@ -98,12 +116,25 @@ class History:
         Rows that do not expire in the order in which they came are better `merged`.
         """
         self.name, self._chunk_bytes = name, chunk_bytes
-        self.cold = store.table(name, kind=StateTable if merged else _Log)
+        self._cold = store.table(name, kind=StateTable if merged else _Log)
         self._hot: list[pl.DataFrame] = []
         self._bytes, self._earliest, self._latest = 0, END, START
+        self._sealing: _Sealing | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._hot or self.cold)
+        return bool(self._hot or self._sealing or self._cold)
+
+    @property
+    def cold(self) -> StateTable:
+        """All rows but the hot ones."""
+        self._await_sealing()
+        return self._cold
+
+    def _await_sealing(self) -> None:
+        if sealing := self._sealing:
+            self._cold.runs.append([self._cold.admit(each) for each in sealing.run.result()])
+            self._sealing = None
+            self._cold.prune()
 
     def add(self, rows: pl.DataFrame) -> None:
         self._hold(rows)
@@ -127,7 +158,7 @@ class History:
 
     def _inside(self, ranges: Ranges, rows: pl.DataFrame) -> Flags:
         times = rows[TIME].to_numpy()
-        return ranges.hold(rows[KEY], times) & (times >= self.cold.horizon)
+        return ranges.hold(rows[KEY], times) & (times >= self._cold.horizon)
 
     def _is_near(self, ranges: Ranges) -> bool:
         return bool(((ranges.low <= self._latest) & (ranges.high > self._earliest)).any())
@@ -183,15 +214,16 @@ class History:
 
     def latest(self) -> int:
         """No row is later."""
-        return max([self._latest, *(each.latest for each in self.cold.segments())])
+        return max(latest for latest, _ in self.chunks())
 
     def chunks(self) -> list[tuple[int, float]]:
         """The latest time and the bytes of each part that expires whole."""
-        cold = [(each.latest, float(each.nbytes)) for each in self.cold.segments()]
+        cold = [(each.latest, float(each.nbytes)) for each in self._cold.segments()]
+        cold += [(self._sealing.latest, self._sealing.nbytes)] if self._sealing else []
         return [*cold, (self._latest, self._bytes)]
 
     def expire(self, before: int) -> None:
-        self.cold.expire(before)
+        self._cold.expire(before)
         if self._latest < before:
             self.restore(None)
 
@@ -210,22 +242,29 @@ class History:
         self.restore(None)
 
     def size(self) -> int:
-        return self._bytes if self._bytes > _FEW_BYTES else 0
+        held = self._bytes + (self._sealing.nbytes if self._sealing else 0)
+        return held if held > _FEW_BYTES else 0
 
     def evict(self) -> None:
         if self.size():
             self._seal()
+            self._await_sealing()
 
     def _seal(self) -> None:
-        self.cold.append(self._unexpired())
+        self._await_sealing()
+        if len(rows := self._unexpired()):
+            run = _SORTER.submit(list, self._cold.sorted(rows.clone()))
+            self._sealing = _Sealing(rows, self._latest, self._bytes, run)
         self.restore(None)
 
     def _unexpired(self) -> pl.DataFrame:
-        rows, horizon = self._hot_rows(), self.cold.horizon
+        rows, horizon = self._hot_rows(), self._cold.horizon
         return rows if self._earliest >= horizon else _only(rows, rows[TIME].to_numpy() >= horizon)
 
     def save(self) -> pl.DataFrame:
-        return self._unexpired()
+        """The rows that its table does not list."""
+        rows = _joined([self._sealing.rows, self._unexpired()]) if self._sealing else None
+        return self._unexpired() if rows is None else rows
 
     def restore(self, rows: pl.DataFrame | None) -> None:
         self._hot, self._bytes, self._earliest, self._latest = [], 0, END, START

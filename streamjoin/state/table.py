@@ -97,16 +97,17 @@ class StateTable:
         return int(sum(each.live * each.row_bytes for each in self.segments()))
 
     def append(self, rows: pl.DataFrame) -> None:
-        if not len(rows):
-            return
+        if len(rows):
+            self.runs.append([self.admit(each) for each in self.sorted(rows)])
+
+    def sorted(self, rows: pl.DataFrame) -> Iterator[Segment]:
+        """The rows as a run that is not yet the table's. Safe on any thread."""
         hashes = murmur2(rows[KEY]) if self.by_key else np.zeros(len(rows), np.int64)
         order = ordering(hashes, rows[TIME].to_numpy())
         rows = columns.rechunked(rows.hstack([pl.Series(HASH, hashes.astype(np.uint32))]))
         size = int(rows.estimated_size()) + 8 * rows.width * len(rows)
-        run: Run = []
         for piece in np.array_split(order, min(1 + size // self.budget.segment_bytes, len(rows))):
-            run.append(self.admit(Segment.of(rows, piece)))
-        self.runs.append(run)
+            yield Segment.of(rows, piece)
 
     def admit(self, segment: Segment) -> Segment:
         """Count a new segment in the budget, or else spill it."""
