@@ -191,6 +191,29 @@ async def test_windows_that_only_their_readers_tell_apart_keep_their_own_state()
         assert found(topics, "one", "low_s", "high_s") == [(3, 70)]
 
 
+@pytest.mark.parametrize(
+    "made",
+    [
+        lambda column: A.key_by(group=pl.col(column) // 10).reduce("1m", n=sj.count()),
+        lambda column: sj.fuse(A, sensor="k", value=column, window="1m", order="reduce-merge"),
+    ],
+)
+async def test_state_is_not_kept_under_another_key_or_reading(made):
+    async with sj.in_memory(job(out=made("v")), now=NOW) as topics:
+        await topics.send("a", rows(10, w=1_000))
+        with pytest.raises(sj.JobError, match="would drop stored state"):
+            await topics.restart(job(out=made("w")))
+
+
+async def test_a_table_is_read_again_for_a_newly_needed_column():
+    joined = sj.join(A, sj.table("rooms", key="k"))
+    async with sj.in_memory(job(out=joined.select("a_v")), now=NOW) as topics:
+        await topics.send("rooms", [{"k": "k", "floor": 3}])
+        await topics.restart(job(out=joined.select("a_v", "rooms_floor")))
+        await topics.send("a", rows(10))
+        assert found(topics, "out", "a_v", "rooms_floor") == [(10, 3)]
+
+
 def test_an_aggregate_may_still_be_named_id():
     stream = A.reduce("1m", id=sj.first("v"), n=sj.count())
     assert stream.collect(rows(3)).columns[-2:] == ["id", "n"]

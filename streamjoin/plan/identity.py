@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import product
 
+from streamjoin.plan.arrays import Readings
 from streamjoin.plan.nodes import Node, digest
-from streamjoin.plan.plan import Plan
+from streamjoin.plan.plan import Plan, is_table
+from streamjoin.plan.rowwise import KeyBy, WithColumns
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Identity:
     outputs: list[str]
     # The ways to those, by the inputs of the joins between: all that tells some steps apart.
     routes: list[str] = field(default_factory=list)
+    # Of a table: the columns that joins keep of it, or * for all.
+    columns: list[str] = field(default_factory=list)
     # What the job has noted of it: for a source, its turn in being dealt out among tasks; for a
     # step or a part that was added, the latest event time that had been read by then.
     notes: Mapping[str, int] = field(default_factory=dict)
@@ -59,6 +63,7 @@ def identities(plan: Plan, place_of: Callable[[Node], str]) -> dict[Node, Identi
     """`place_of` says what a source's positions are positions in."""
     sources: dict[Node, set[str]] = {}
     lineages: dict[Node, str] = {}
+    meanings: dict[Node, set[str]] = {}
     found, routes = {}, _routes(plan)
     for node in plan.names:
         text, form = f"{node.kind} ({node.text})", f"{node.kind} {node.form}"
@@ -68,6 +73,9 @@ def identities(plan: Plan, place_of: Callable[[Node], str]) -> dict[Node, Identi
             sources[node] = {f"{form} by {node.key}"}
         elif node.stateful and plan.timezone != "UTC":
             text, form = (f"{each} in timezone {plan.timezone}" for each in (text, form))
+        meanings[node] = {*_defines(node), *(text for n in node.inputs for text in meanings[n])}
+        if node.stateful and meanings[node]:
+            text, form = (f"{each} of {', '.join(sorted(meanings[node]))}" for each in (text, form))
         said = () if node.parts else map(str, node.terms)
         lineages[node] = digest(form, *said, *(lineages[each] for each in node.inputs))
         if node.source or node.stateful:
@@ -77,10 +85,21 @@ def identities(plan: Plan, place_of: Callable[[Node], str]) -> dict[Node, Identi
             # They are listed input by input, since a join's rows are stored so.
             behind = [name for each in node.inputs for name in sorted(sources[each])]
             origin = "" if node.source else digest(*behind)
+            demand = plan.demands[node]
+            kept = (["*"] if demand.rest else demand.names) if is_table(node) else []
             found[node] = Identity(
-                text, form, node.id, origin, lineages[node], list(node.parts), outputs, ways
+                text, form, node.id, origin, lineages[node], list(node.parts), outputs, ways, kept
             )
     return found
+
+
+def _defines(node: Node) -> Iterator[str]:
+    """What a step without state decides of the meaning of all state after it."""
+    if isinstance(node, Readings):
+        yield f"readings {node.text}"
+    elif isinstance(node, KeyBy) and isinstance(before := node.inputs[0], WithColumns):
+        made = (before.made[name] for name in node.columns if name in before.made)
+        yield from (f"key {term}" for term in made if term.operation != "Column")
 
 
 def _routes(plan: Plan) -> dict[Node, set[tuple[str, str]]]:

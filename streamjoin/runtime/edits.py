@@ -96,14 +96,24 @@ class Edit:
 
     @property
     def tables_to_read_again(self) -> set[str]:
-        """Each join has its own copy of a table, so a new one needs it from the start."""
+        """Each join has its own copy of a table, so a new one needs it from the start.
+
+        So does one that needs more of its columns.
+        """
         new = (node for node in self.now if node not in self.kept)
-        return {self.plan.names[each] for node in new for each in node.inputs if is_table(each)}
+        again = {each for node in new for each in node.inputs if is_table(each)}
+        for node, name in self.kept.items():
+            held = self.stored[name].columns
+            if "*" not in held and not set(self.now[node].columns) <= set(held):
+                again.add(node)
+        return {self.plan.names[each] for each in again}
 
     @property
     def version(self) -> str:
         """Equal for jobs that have the same state and outputs, and so may share out its tasks."""
-        return digest(*sorted(f"{each.text} {each.outputs}" for each in self.now.values()))
+        return digest(
+            *sorted(f"{each.text} {each.outputs} {each.columns}" for each in self.now.values())
+        )
 
     @property
     def new(self) -> list[str]:
@@ -122,7 +132,7 @@ class Edit:
     @property
     def changes_state(self) -> bool:
         """Whether the state must be laid out anew, so that no step is repeated on a new plan."""
-        return bool(self.new or self.dropped) or any(
+        return bool(self.new or self.dropped or self.tables_to_read_again) or any(
             (now.text, now.outputs) != (was.text, was.outputs) for now, was in self._pairs()
         )
 
