@@ -369,6 +369,12 @@ async def test_a_job_that_cannot_take_retractions_says_so():
         joined = sj.Job("joined", {"joined": sj.join(source("b"), sj.table("out", key="k"))})
         with pytest.raises(sj.JobError, match="give the table a time"):
             await topics.restart(joined)
+        stamped = sj.source("out", time="_timestamp").reduce("1h", kwh=sj.sum("kwh"))
+        with pytest.raises(sj.JobError, match="_timestamp is not their row's"):
+            await topics.restart(sj.Job("stamped", {"stamped": stamped}))
+        untimed = sj.join(sj.source("out", key="k"), sj.table("rooms", key="k"))
+        with pytest.raises(sj.JobError, match="give its source a time"):
+            await topics.restart(sj.Job("untimed", {"untimed": untimed}))
 
 
 async def test_standard_output_marks_retractions(capfd):

@@ -12,6 +12,7 @@ from streamjoin.connectors.base import Reader, Writer
 from streamjoin.connectors.locations import Topic, locate
 from streamjoin.connectors.sink import Sink
 from streamjoin.errors import JobError
+from streamjoin.plan.corrections import Ledger
 from streamjoin.plan.joins import Join
 from streamjoin.plan.plan import CORRECT_FOR, Plan
 from streamjoin.runtime.binding import Input, Until, check_apart
@@ -30,8 +31,6 @@ async def open_places(context: Context, record: Json | None, stack: AsyncExitSta
     binding, plan = context.binding, context.plan_for(record)
     if record and began_in_format_1(record):
         _tell_of_old_rules(context, plan)
-    else:
-        await _check_tables(context)
     places: dict[Topic, Topic] = {}
     for name, sink in binding.outputs.items():
         given = for_input(context.options.retractions, name)
@@ -56,8 +55,26 @@ async def open_places(context: Context, record: Json | None, stack: AsyncExitSta
         binding.retractions[name] = place
 
 
-async def _check_tables(context: Context) -> None:
-    for each in context.binding.inputs.values():
+async def check_inputs(context: Context, record: Json | None) -> None:
+    """Refuse a job that would make wrong results of another job's corrections."""
+    plan = context.plan_for(record)
+    for node, name in plan.names.items():
+        if node.source and node in plan.retracting:
+            if "_timestamp" in (*node.source.time, *plan.demands[node].names):
+                raise JobError(
+                    f"{node.source.name} has retractions, whose _timestamp is not their row's: use "
+                    "a column of the rows, such as window_end"
+                )
+        elif (
+            node.stateful
+            and not (node in plan.corrected or isinstance(node, Ledger))
+            and not plan.retracting.isdisjoint(node.inputs)
+        ):
+            raise JobError(
+                f"an input of {name} has retractions, and only rows with a time can be corrected: "
+                "give its source a time, such as window_end"
+            )
+    for each in () if record and began_in_format_1(record) else context.binding.inputs.values():
         table = each.request.declared
         if each.is_table and not (table.time or table.latest) and await each.source.retractions():
             raise JobError(

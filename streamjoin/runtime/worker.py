@@ -126,6 +126,7 @@ class Worker:
 
     async def _open(self, stack: AsyncExitStack) -> Membership | None:
         context, binding = self.context, self.context.binding
+        record = None
         if binding.resumable and binding.home:
             # First, since inputs are bound under the names that their positions are stored by.
             await context.clusters.open(binding.home, stack)
@@ -134,6 +135,7 @@ class Worker:
                 log.info("%s has been edited: %s", context.job.name, "; ".join(edit.listed()))
             binding = context.binding
         await binding.open(stack, repeatable=not (self._calls or context.stats.listeners))
+        await retractions.check_inputs(context, record)
         self.opened = True
         if not (binding.resumable and binding.home):
             return None
