@@ -70,12 +70,12 @@ merging.merge_front, kafka_writer.KafkaWriter.commit = merge_or_die, commit_or_d
 
 a, b = (sj.source(name, key="k", time="ts") for name in "ab")
 pairs = sj.join(a, b, within="300ms", how="left")
-# Each edit adds an aggregate, a window with an output, and turns the order of the outputs round.
-edits = range(int(os.environ["FAULT_EDITS"]))
-added = {f"added{n}": sj.max(pl.col("a_n") + n) for n in edits}
 windows = pairs.key_by(zone=pl.col("a_n") % 7).reduce(
-    "4s", slide="2s", **added, pairs=sj.count(), a=sj.sum("a_n"), b=sj.sum("b_n")
+    "4s", slide="2s", pairs=sj.count(), a=sj.sum("a_n"), b=sj.sum("b_n")
 )
-outputs = [("windows", windows), ("pairs", pairs)][:: -1 if len(edits) % 2 else 1]
-outputs += [(f"added{n}", b.reduce(f"{n + 5}s", n=sj.count())) for n in edits]
+# Each edit turns the order of the outputs round, and the first two each remove a window. One that
+# added something would start the horizon anew, and so reject the rows that were then on their way.
+edits = int(os.environ["FAULT_EDITS"])
+outputs = [("windows", windows), ("pairs", pairs)][:: -1 if edits % 2 else 1]
+outputs += [(f"spare{n}", b.reduce(f"{n + 5}s", n=sj.count())) for n in range(edits, 2)]
 job = sj.Job("faults", dict(outputs), lateness="3s", idle="1h")

@@ -100,6 +100,7 @@ class Trial:
             worker = support.spawn(
                 *("run", ROOT / "tests" / "fault_job.py", "--brokers", self.broker.address),
                 *("--rejects", f"kafka://{self.broker.address}/windows.rejects"),
+                *["--accept-changes"] * (self.edits in (1, 2)),
                 *("--parallelism", self.parallelism, "--max-state", "40kB", *options),
                 env={"FAULT_TRIGGER": str(self.folder), "FAULT_EDITS": str(self.edits)},
                 stderr=log,
@@ -239,6 +240,9 @@ def compare(broker, sensors):
         )
         standing = map(json.loads, (written - retracted).elements())
         wanted, found = Counter(rows), Counter(tuple(map(row.get, names)) for row in standing)
+        for what, some in ("lost", wanted - found), ("not expected", found - wanted):
+            if some:
+                print(topic, what, list(some.items())[:10])
         report[topic] = {
             "expected": len(rows),
             "retracted": retracted.total(),

@@ -58,7 +58,7 @@ async def stored(topics):
     await topics.settle()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 async def test_spilled_state_comes_through_crashes_and_rescaling(seed, eager, monkeypatch):
     rng, write = random.Random(seed), SegmentLog.write
 

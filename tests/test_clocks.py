@@ -32,7 +32,7 @@ async def test_one_fast_device_makes_no_row_late_at_any_batching(seed):
         for device in rng.sample(range(devices), devices):
             ahead = device == 0 and (second in fast or second // 5 == fast_from // 5)
             rows.append(row(second + 1_800 * ahead, f"d{device}"))
-    async with sj.in_memory(counting(), now=NOW, parallelism=seed % 2 + 1) as topics:
+    async with sj.in_memory(counting(correct_for="0"), now=NOW, parallelism=seed % 2 + 1) as topics:
         await topics.send("in", rows[:devices])
         at = devices
         while at < len(rows):
@@ -47,7 +47,9 @@ async def test_one_fast_device_makes_no_row_late_at_any_batching(seed):
 
 
 async def test_without_a_key_devices_are_told_apart_by_their_messages_keys():
-    job = sj.Job("all", {"out": sj.source("in", time="ts").reduce("1m", n=sj.count())})
+    job = sj.Job(
+        "all", {"out": sj.source("in", time="ts").reduce("1m", n=sj.count())}, correct_for="0"
+    )
     async with sj.in_memory(job, now=NOW) as topics:
         for key, second in ("a", 0), ("b", 1_800), ("a", 2):
             await topics.send("in", [row(second)], key=key)
@@ -57,7 +59,7 @@ async def test_without_a_key_devices_are_told_apart_by_their_messages_keys():
 
 @pytest.mark.parametrize("by_clock", [False, True])
 async def test_a_device_that_has_stopped_holds_nothing_back(by_clock):
-    async with sj.in_memory(counting(), now=NOW) as topics:
+    async with sj.in_memory(counting(correct_for="0"), now=NOW) as topics:
         await topics.send("in", [row(0, "stopped"), row(1)])
         if by_clock:
             for second in (2, 3, 130):
@@ -70,7 +72,7 @@ async def test_a_device_that_has_stopped_holds_nothing_back(by_clock):
 
 @pytest.mark.parametrize("fault", ["reset", "stopped"])
 async def test_nor_does_one_whose_clock_is_reset_or_stops(fault):
-    async with sj.in_memory(counting(), now=NOW) as topics:
+    async with sj.in_memory(counting(correct_for="0"), now=NOW) as topics:
         for second in range(0, 400, 20):
             wrong = second - 10**8 if fault == "reset" else 60
             await topics.send("in", [row(second), row(wrong if second > 60 else second, "bad")])
@@ -81,7 +83,7 @@ async def test_nor_does_one_whose_clock_is_reset_or_stops(fault):
 
 @pytest.mark.parametrize("live_rows", [1, 20])
 async def test_a_clock_that_was_never_set_gives_way_only_to_a_steady_live_device(live_rows):
-    async with sj.in_memory(counting(), now=NOW) as topics:
+    async with sj.in_memory(counting(correct_for="0"), now=NOW) as topics:
         for step in range(20):
             live = [row(3_600 + step * 20)] * (step < live_rows)
             await topics.send("in", [row(step * 20 - 10**8, "old"), *live])
@@ -103,7 +105,7 @@ async def test_one_fast_upload_within_the_lateness_makes_no_row_late():
 
 @pytest.mark.parametrize("age", [0, 50 * 3_600])
 async def test_a_producer_with_a_slow_clock_loses_no_row_and_delays_no_result(age):
-    async with sj.in_memory(counting(), now=NOW) as topics:
+    async with sj.in_memory(counting(correct_for="0"), now=NOW) as topics:
         for second in range(3_600 - age, 3_900 - age, 30):
             await topics.send("in", [row(second)], timestamp=row(second)["ts"] - 2 * HOUR)
             await topics.advance("30s")
@@ -119,7 +121,11 @@ def test_a_backlog_with_a_fast_device_and_a_slow_producer_loses_nothing(broker, 
         stamp = each["ts"] - 2 * HOUR * (each["k"] == "d5")
         sender.produce(f"{unique}in", json.dumps(each), timestamp=stamp)
     assert sender.flush(60) == 0
-    job = sj.Job(unique, {"out": sj.source("in", key="k", time="ts").reduce("1m", n=sj.count())})
+    job = sj.Job(
+        unique,
+        {"out": sj.source("in", key="k", time="ts").reduce("1m", n=sj.count())},
+        correct_for="0",
+    )
     out = f"kafka://{broker.address}/{unique}"
     done = job.run(inputs={"in": given}, outputs={"out": out}, until_end=True)
     assert (counted(consume(broker, unique)), done.rejects) == (per_minute(rows), {})
@@ -127,7 +133,7 @@ def test_a_backlog_with_a_fast_device_and_a_slow_producer_loses_nothing(broker, 
 
 @pytest.mark.parametrize("junk", ["PING", {"k": "k"}, {"ts": T}, row(86_400), None])
 async def test_a_partition_of_only_rejected_messages_is_passed_over(junk):
-    async with sj.in_memory(counting(), now=NOW, partitions=2) as topics:
+    async with sj.in_memory(counting(correct_for="0"), now=NOW, partitions=2) as topics:
         for second in range(0, 150, 20):
             await topics.send("in", [row(second)])
             await topics.send("in", [junk], partition=1)
@@ -146,7 +152,9 @@ async def test_so_is_one_whose_clock_is_stuck_behind_the_watermark():
 
 @pytest.mark.parametrize("tasks", [1, 2])
 async def test_catching_up_passes_over_partitions_only_once_they_are_known_to_be_silent(tasks):
-    async with sj.in_memory(counting(), now=NOW, partitions=3, parallelism=tasks) as topics:
+    async with sj.in_memory(
+        counting(correct_for="0"), now=NOW, partitions=3, parallelism=tasks
+    ) as topics:
 
         async def catch_up(*sent):
             for partition, second in sent:

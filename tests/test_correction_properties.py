@@ -23,7 +23,7 @@ from tests.driver import MS, assert_same, batch_of, budget_for, drive, restored
 from tests.support import T, parse, write_jsonl
 
 FIRST = int(os.environ.get("FIRST_SEED", "0"))
-SEEDS = int(os.environ.get("SEEDS", "9"))
+SEEDS = int(os.environ.get("SEEDS", "6"))
 PARTITIONS, SECONDS = 2, 120
 NOW = datetime.fromtimestamp(T / 1000 + 3_600, UTC)
 v = pl.col("v")

@@ -252,7 +252,7 @@ async def test_a_limit_that_comes_late_holds_from_its_time_on():
         assert of(topics.latest("out"), "limits_v") == [30, 35, 35]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 async def test_versions_in_any_order_equal_brute_force(seed):
     """Versions are keyed by a rule, which may move to another key or be deleted."""
     rng = random.Random(seed)

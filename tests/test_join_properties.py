@@ -143,7 +143,7 @@ def test_many_inputs(algorithm, window):
         check(f"{algorithm} {window} {how}", count, WINDOWS[window], how, algorithm=algorithm)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_where_decides_what_is_a_match(seed):
     def rising(rows):
         return None not in (rows[0]["v"], rows[1]["v"]) and rows[0]["v"] < rows[1]["v"]

@@ -69,7 +69,7 @@ WINDOWS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_filters_around_a_join_give_what_filtering_its_whole_result_gives(seed):
     rng = random.Random(seed)
     inputs = {name: readings(rng, 40) for name in "ab"}

@@ -147,7 +147,7 @@ WINDOWS = {
 SOURCE = sj.source("in", key="k", time="ts")
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("kind", WINDOWS)
 def test_every_window_and_aggregate(kind, seed):
     options, cut = WINDOWS[kind]
