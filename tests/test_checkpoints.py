@@ -132,7 +132,8 @@ async def test_a_snapshot_writes_what_is_new_and_the_topic_levels_off(eager, mon
             await stored(topics)
             sizes.append(held(topics, "j.segments") + held(topics, "j.state"))
         assert 0 < max(written) < 1.2 * written[0]
-        assert 6 * written[0] < sizes[-1] < 1.1 * sizes[8]
+        # Clearing trails the commit, by a segment or two. Without it, this would be 2.7 times.
+        assert 6 * written[0] < sizes[-1] < 1.35 * sizes[8]
         await topics.restart(crash=True)
         await topics.send("b", unique_keys(20).with_columns(ts=T + 60_000 * 23))
         assert len(topics.rows("out")) == 2_000
