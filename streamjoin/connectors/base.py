@@ -7,8 +7,8 @@ leaving it out, and repeating a step after a crash is asking for the same offset
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import polars as pl
@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from streamjoin.data.batch import OFFSET_BITS, Rejects
 from streamjoin.errors import JobError, RunError
-from streamjoin.kernels.arrays import Ints
+from streamjoin.kernels.arrays import Flags, Ints
 
 NO_STOP = 1 << OFFSET_BITS
 # By partition: the name and the value of a header that all its messages get.
@@ -122,6 +122,16 @@ class Fetch:
     epochs: Mapping[int, int] = field(default_factory=dict)
     # If they were asked for: each message's headers, as `header_bytes` writes them.
     headers: Any = None
+
+    def only(self, flags: Flags) -> Self:
+        """With just these of its messages. Its marks stay, so the others count as read."""
+        return replace(
+            self,
+            content=self.content.filter(flags),
+            positions=self.positions[flags],
+            timestamps=None if self.timestamps is None else self.timestamps[flags],
+            keys=None if self.keys is None else self.keys.filter(flags),
+        )
 
 
 class Reader(Protocol):

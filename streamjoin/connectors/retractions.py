@@ -15,7 +15,7 @@ from streamjoin.connectors.base import NO_STOP, Cluster, Fetch, Mark, Reader, Wr
 from streamjoin.connectors.locations import Topic
 from streamjoin.data import columns
 from streamjoin.data.batch import OFFSET_BITS
-from streamjoin.kernels.arrays import Flags, Ints
+from streamjoin.kernels.arrays import Ints
 
 SUFFIX, HEADER, MARK = ".retractions", "streamjoin.row", "_retracted"
 _COPIED_SETTINGS = ("retention.ms", "max.message.bytes")
@@ -92,7 +92,7 @@ class RetractionReader:
             return fetch
         if not due.any():
             await asyncio.sleep(_WAIT_SECONDS)
-        return replace(_only(fetch, due), marks=marks, epochs={})
+        return replace(fetch.only(due), marks=marks, epochs={})
 
     async def close(self) -> None:
         await self._reader.close()
@@ -106,13 +106,3 @@ def _bounds(headers: Any, count: int) -> Ints:
         bounds[start : start + length] = int(bound) if bound.isdigit() and len(bound) < 19 else 0
         start += length
     return bounds
-
-
-def _only(fetch: Fetch, flags: Flags) -> Fetch:
-    return replace(
-        fetch,
-        content=fetch.content.filter(flags),
-        positions=fetch.positions[flags],
-        timestamps=None if fetch.timestamps is None else fetch.timestamps[flags],
-        keys=None if fetch.keys is None else fetch.keys.filter(flags),
-    )

@@ -9,6 +9,7 @@ import polars as pl
 
 from streamjoin.data import columns, json_objects
 from streamjoin.kernels.arrays import Flags, Ints
+from streamjoin.windows.durations import UNITS
 
 # Names of ours in a table that also holds the user's columns. Saved state that has a KEY column
 # can be split among tasks by it.
@@ -162,7 +163,7 @@ class Batch:
     def _with_time(self) -> pl.DataFrame:
         if not (self.origin and self.origin.time) or self.origin.time in self.rows:
             return self.rows
-        unit = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}.get(self.form or "")
+        unit = UNITS.get(self.form or "")
         time = pl.Series(self.origin.time, self.time // (unit or 1))
         return self.rows.with_columns(time if unit else time.cast(pl.Datetime("ns", "UTC")))
 

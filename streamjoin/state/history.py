@@ -82,17 +82,17 @@ class Ranges:
 
 class _Log(StateTable):
     def sorted(self, rows: pl.DataFrame) -> Iterator[Segment]:
-        for segment in super().sorted(rows):
-            # With nowhere to write, it may stay in memory for as long as that has room.
-            with suppress(RunError):
-                segment.spill(self.budget.folder)
-            yield segment
+        return map(self._spilled, super().sorted(rows))
 
     def admit(self, segment: Segment) -> Segment:
+        return segment if self._spilled(segment).is_spilled else super().admit(segment)
+
+    def _spilled(self, segment: Segment) -> Segment:
+        """With nowhere to write, it may stay in memory for as long as that has room."""
         if not segment.is_spilled:
             with suppress(RunError):
                 segment.spill(self.budget.folder)
-        return segment if segment.is_spilled else super().admit(segment)
+        return segment
 
     def compact(self) -> bool:
         return bool(len(self.runs) > _MOST_RUNS or self._merging) and super().compact()

@@ -124,11 +124,7 @@ class AvroReader:
         raw, kept = pl.Series(fetch.content), np.ones(len(values), np.bool_)
         kept[np.concatenate(list(faults.values()))] = False
         return replace(
-            fetch,
-            content=fetch.content.filter(kept),
-            positions=fetch.positions[kept],
-            timestamps=None if fetch.timestamps is None else fetch.timestamps[kept],
-            keys=None if fetch.keys is None else fetch.keys.filter(kept),
+            fetch.only(kept),
             rejects=[
                 Rejects(reason, self._origin, fetch.positions[which], raw[which])
                 for reason, which in faults.items()
