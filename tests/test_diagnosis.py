@@ -81,7 +81,41 @@ async def test_an_empty_partition_is_named_until_it_is_passed_over():
         ((cause, text),) = await why(topics)
         assert "partition 1 of a, which is at 2026-01-01T00:01:00+00:00, 2h behind" in text
         await topics.advance("6m")
-        assert topics.rows("out") and await why(topics) == []
+        assert topics.rows("out") and [cause for cause, _ in await why(topics)] == ["silence"]
+
+
+@pytest.mark.parametrize("tasks", [1, 2])
+async def test_producers_that_stop_are_named_and_not_the_lateness(tasks, caplog):
+    """Only one partition has rows, so a second task learns of them from the first."""
+    async with sj.in_memory(hourly(), partitions=2, parallelism=tasks, now=NOON) as topics:
+        for second in range(0, 80, 2):
+            await topics.advance("2s")
+            await topics.send("a", rows(second))
+            assert "silence" not in dict(told(topics))
+        said = ("silence", "no rows since 2026-01-01T12:01:20+00:00 from a: check the producers")
+        for pause in ("12s", "1m", "2h"):
+            await topics.advance(pause)
+            assert told(topics) == [said] * tasks
+        assert topics.rows("out") and said[1] in caplog.text
+        await topics.send("a", rows(9000))
+        await topics.advance("3s")
+        assert "silence" not in dict(told(topics))
+
+
+async def test_the_pauses_of_slow_sensors_are_no_silence():
+    async with sj.in_memory(hourly(idle="20m"), now=NOON) as topics:
+        for minute in range(16):
+            await topics.send("a", rows(minute * 60)) if minute % 5 == 0 else None
+            await topics.advance("1m")
+            assert "silence" not in dict(told(topics))
+        await topics.advance("15m")
+        assert "no rows since 2026-01-01T12:15:00" in dict(told(topics))["silence"]
+
+
+async def test_an_input_that_never_has_rows_is_silent_after_idle():
+    async with sj.in_memory(hourly(), now=NOON) as topics:
+        await topics.advance("61s")
+        assert "no rows since the start at 2026-01-01T12:00:00" in dict(told(topics))["silence"]
 
 
 async def test_a_task_names_the_one_that_it_waits_for():

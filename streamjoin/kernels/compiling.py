@@ -1,8 +1,10 @@
 """The decorators that make a function a compiled kernel."""
 
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -15,8 +17,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 class _Announcer(numba.core.event.Listener):  # type: ignore[misc]
     _told = False
+    # How many compilations are under way, one within another, and when the last ended.
+    depth, ended = 0, -inf
 
     def on_start(self, event: Any) -> None:
+        self.depth += 1
         dispatcher = event.data["dispatcher"]
         if not self._told and dispatcher.__module__.startswith("streamjoin"):
             self._told = True
@@ -27,10 +32,16 @@ class _Announcer(numba.core.event.Listener):  # type: ignore[misc]
             )
 
     def on_end(self, event: Any) -> None:
-        pass
+        self.depth, self.ended = self.depth - 1, time.monotonic()
 
 
-numba.core.event.register("numba:compile", _Announcer())
+_announcer = _Announcer()
+numba.core.event.register("numba:compile", _announcer)
+
+
+def is_compiling() -> bool:
+    """Also for a second afterwards, since one kernel follows another."""
+    return _announcer.depth > 0 or time.monotonic() - _announcer.ended < 1
 
 
 class _ReadOnlyLocator(numba.core.caching.InTreeCacheLocator):  # type: ignore[misc]

@@ -175,6 +175,7 @@ class Agents:
             self._unsaved_since = self._unsaved_since or began
         counts = replace(counts or Counts(), late=task.graph.horizon.take_late_rows())
         checkpoint = task.checkpoint() | {"status": self._diagnosis.status()}
+        task.context.stats.stepped(task.index)
         summary, ended = task.coordinator.summary, last and task.done
         self.latest = Boundary(step, counts, checkpoint, summary, moved, last, ended)
         checkpointer = self.committer.checkpointer

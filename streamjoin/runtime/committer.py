@@ -159,7 +159,7 @@ class Committer:
 
         async def write() -> None:
             rows, encoded = await encoding
-            self._context.stats.rejected(rows, rejects.late_by)
+            self._context.stats.rejected(rejects, rows)
             await sink.write(encoded.content)
             self._open.counts.rejects[rejects.reason] += len(rejects)
 

@@ -54,6 +54,10 @@ class Coordinator:
         lowest_unread = min(each.pace for each in self._summaries()) if self._goal else START
         return max(self._graph.watermark, lowest_unread)
 
+    def heard(self, feed: str) -> int:
+        """The clock when any task last had messages of an input."""
+        return max(each.heard.get(feed, START) for each in (self.summary, *self.peers.values()))
+
     def look(self) -> Summary:
         """What our partitions now are. Unlike `agree`, it runs where they are moved on."""
         ending, logs = self._ending or self.summary.ended, [f for f in self._streams if f.unbounded]
@@ -86,6 +90,9 @@ class Coordinator:
             edges=graph.sent_watermarks(),
             goal=dict(self._goal),
             round=min(self._round() + 1, self._depth + 1) if at_goal else 0,
+            heard={
+                f.name: f.heard_at // SECOND * SECOND for f in self._streams if f.heard_at > START
+            },
         )
 
     def _summaries(self) -> list[Summary]:

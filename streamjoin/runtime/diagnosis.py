@@ -16,20 +16,24 @@ import polars as pl
 
 from streamjoin.plan.joins import Join, JoinPlan
 from streamjoin.plan.nodes import Node
+from streamjoin.runtime.feeds import InputFeed
 from streamjoin.runtime.progress import Partition
+from streamjoin.runtime.silence import Silence
 from streamjoin.runtime.stats import lasting, log, moment, printable
 from streamjoin.runtime.task import Task
-from streamjoin.windows.durations import END, SECOND, START
+from streamjoin.windows.durations import END, SECOND, START, nanoseconds
 
 _QUIET = 10 * SECOND
 _BETWEEN_LOOKS = 2 * SECOND
 _BETWEEN_REMINDERS = 600 * SECOND
 # A partition that trails the newest by less is not worth naming as the cause.
 _FAR_BEHIND = 10 * SECOND
+# Where an output has never had a row, these say more than that its input has since stopped.
+_MISTAKES = ("rejects", "input", "keys", "times")
 
 
 class Reason(NamedTuple):
-    # rejects, input, keys, times, condition, partition, or window if all is well.
+    # silence, rejects, input, keys, times, condition, partition, or window if all is well.
     cause: str
     text: str
 
@@ -76,10 +80,19 @@ def holder(task: Task) -> Place | None:
     return None
 
 
+def _live_feeds(task: Task, end: Node) -> list[InputFeed]:
+    """Those that a node's rows come from, if they are read without end."""
+    upstream = task.plan.upstream_of(lambda node: node is end) | {end}
+    return [feed for feed in task.streams if feed.grows and feed.node in upstream]
+
+
 class Diagnosis:
     def __init__(self, task: Task) -> None:
         self._task, self._traffic = task, task.graph.traffic
         self._marks = {name: _Mark() for name in task.plan.outputs}
+        self._feeds = {name: _live_feeds(task, end) for name, end in task.plan.outputs.items()}
+        idle, now = nanoseconds(task.plan.idle, "idle"), task.context.clusters.now()
+        self._silences = {name: Silence(idle, now) for name in task.plan.outputs}
         self._due = START
         self._told: dict[tuple[str, str], int] = {}
         self._mismatches: dict[Node, tuple[int, Reason | None]] = {}
@@ -94,6 +107,7 @@ class Diagnosis:
             "at": time.time(),
             "watermark": task.graph.watermark,
             "state": dict(task.sizes),
+            "spilled": {name: store.spilled() for name, store in task.graph.stores.items()},
             "horizon": task.graph.horizon.length(task.graph.watermark),
             "history": task.graph.horizon.nbytes(),
             "why": self.why(),
@@ -103,14 +117,40 @@ class Diagnosis:
         }
 
     def why(self) -> dict[str, dict[str, str]]:
-        """For each output that gets no rows though rows come in: the cause, and a sentence."""
+        """For each output that gets no rows: the cause, and a sentence."""
         task, now = self._task, self._task.context.clusters.now()
+        for output, feeds in self._feeds.items():
+            heard = (task.coordinator.heard(feed.name) for feed in feeds)
+            self._silences[output].hear(max(heard, default=START))
         # Bounded input has no clock, and is judged at its end.
         if task.done or (now and now >= self._due):
             self._due = now + _BETWEEN_LOOKS
-            reasons = {name: self._look(name, now) for name in self._marks}
-            self._why = {name: reason._asdict() for name, reason in reasons.items() if reason}
+            self._why = {}
+            for output in self._marks:
+                if reason := self._reason(output, now):
+                    self._tell(output, reason, now)
+                    self._why[output] = reason._asdict()
         return self._why
+
+    def _reason(self, output: str, now: int) -> Reason | None:
+        reason = self._look(output, now)
+        has_worked = self._traffic.made[self._task.plan.outputs[output]]
+        if reason and reason.cause in _MISTAKES and not has_worked:
+            return reason
+        return self._silence(output, now) or reason
+
+    def _silence(self, output: str, now: int) -> Reason | None:
+        feeds, silence = self._feeds[output], self._silences[output]
+        if not (feeds and silence.is_unusual(now)):
+            return None
+        # Rows that cannot be read, or are still to be, are no fault of their producers.
+        unread = any(p.end > p.position for feed in feeds for p in feed.partitions.values())
+        if unread or any(cluster.outage() for cluster in self._task.context.clusters.values()):
+            return None
+        names = ", ".join(dict.fromkeys(feed.source.origin.source for feed in feeds))
+        start = f"the start at {moment(silence.began)}"
+        since = moment(silence.heard) if silence.heard > START else start
+        return Reason("silence", f"no rows since {since} from {names}: check the producers")
 
     def _look(self, output: str, now: int) -> Reason | None:
         task, traffic, mark = self._task, self._traffic, self._marks[output]
@@ -125,9 +165,7 @@ class Diagnosis:
             mark.quiet_from = now
         if mark.quiet_from is None or (now - mark.quiet_from < _QUIET and not task.done):
             return None
-        if reason := self._follow(node, mark):
-            self._tell(output, reason, now)
-        return reason
+        return self._follow(node, mark)
 
     def _tell(self, output: str, reason: Reason, now: int) -> None:
         task, told = self._task, self._told.get((output, reason.cause))

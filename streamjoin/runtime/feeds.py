@@ -94,6 +94,8 @@ class InputFeed(Feed[Arrival]):
         self.name, self.node, self.input, self.source = name, node, bound, source
         self.decoder, self.share, self.reports = decoder, share, reports
         self.unbounded, self.grows = source.unbounded, source.unbounded and until is Until.STOPPED
+        # The clock when it last had messages, whatever became of them.
+        self.heard_at = START
 
     def owns(self, number: int) -> bool:
         return number in self.share
@@ -146,6 +148,7 @@ class InputFeed(Feed[Arrival]):
     def admit(self, arrival: Arrival, watermark: int) -> None:
         fetch = arrival.fetch
         if self.unbounded:
+            self.heard_at = fetch.at if len(fetch.positions) else self.heard_at
             self.update(fetch, self.follow(fetch, arrival.sightings, self._idle, watermark))
         else:
             watermark = watermark if self.lateness is not None else START

@@ -185,6 +185,8 @@ class Summary:
     # For catching up together: where the inputs stop, and how many rounds have passed since.
     goal: Mapping[tuple[str, int], int] = field(default_factory=dict)
     round: int = 0
+    # By input: the clock, to the second, when the task last had messages of it.
+    heard: Mapping[str, int] = field(default_factory=dict)
 
     def stored(self) -> dict[str, Any]:
         return vars(self) | {"goal": {f"{feed}/{n}": at for (feed, n), at in self.goal.items()}}

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from streamjoin.data.batch import Batch
+from streamjoin.data.batch import Batch, Rejects
 from streamjoin.windows.durations import END, SECOND, START, UNITS, spell
 
 log = logging.getLogger("streamjoin")
 
 _SECONDS_BETWEEN_WARNINGS, _SECONDS_BETWEEN_REMINDERS = 30, 3_600
 _LONGEST_ATTEMPT_SECONDS = 300
-_REJECTS_KEPT, _REJECTS_OF_A_BATCH, _CHARACTERS_KEPT = 20, 3, 300
+_REASONS_KEPT, REJECTS_A_REASON, _CHARACTERS_KEPT = 50, 3, 300
 COMMIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, inf)
 
 
@@ -82,13 +82,15 @@ class Stats:
         self.tasks: dict[int, dict[str, Any]] = {}
         # Each is given every output's name and rows, once they are committed.
         self.listeners: list[Callable[[str, Batch], Awaitable[None]]] = []
+        # Each is given a task's index after its every step, while its operators stand still.
+        self.step_listeners: list[Callable[[int], None]] = []
         # How many commits took up to each of `COMMIT_BUCKETS`, and how long they all took.
         self.commits = [0] * len(COMMIT_BUCKETS)
         self.commit_seconds = 0.0
         # For each task that has committed no input since Kafka last turned it back.
         self.setbacks: dict[int, Setbacks] = {}
-        # These include what is not yet committed.
-        self.latest_rejects: deque[dict[str, Any]] = deque(maxlen=_REJECTS_KEPT)
+        # A few for each reason, so that a frequent one hides no other. Committed or not.
+        self.latest_rejects: dict[str, deque[dict[str, Any]]] = {}
         self.rejects_place = rejects_place
         self._lateness, self._late_by = lateness, 0
         self._warned: dict[str, float] = {}
@@ -127,12 +129,20 @@ class Stats:
         self.commits[bisect_left(COMMIT_BUCKETS, seconds)] += 1
         self.commit_seconds += seconds
 
-    def rejected(self, rows: pl.DataFrame, late_by: int) -> None:
+    def stepped(self, task: int) -> None:
+        for listener in self.step_listeners:
+            listener(task)
+
+    def rejected(self, rejects: Rejects, rows: pl.DataFrame) -> None:
         reason, operator, source = (rows.item(0, n) for n in ("reason", "operator", "source"))
-        self._late_by = max(self._late_by, late_by if reason == "late" else 0)
-        for row in rows.tail(_REJECTS_OF_A_BATCH).iter_rows(named=True):
+        self._late_by = max(self._late_by, rejects.late_by if reason == "late" else 0)
+        latest = self.latest_rejects.pop(rejects.reason, deque(maxlen=REJECTS_A_REASON))
+        self.latest_rejects[rejects.reason] = latest
+        if len(self.latest_rejects) > _REASONS_KEPT:
+            del self.latest_rejects[next(iter(self.latest_rejects))]
+        for row in rows.tail(REJECTS_A_REASON).iter_rows(named=True):
             raw = (row["raw"] or "")[:_CHARACTERS_KEPT]
-            self.latest_rejects.append(row | {"raw": raw, "at": time.time()})
+            latest.append(row | {"raw": raw, "at": time.time()})
         shown = printable(reason)
         advice = f"; {self._advice()}" if reason == "late" else ""
         if reason == "future":

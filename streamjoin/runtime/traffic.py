@@ -9,6 +9,7 @@ from streamjoin.kernels.arrays import Ints
 from streamjoin.plan.nodes import Node
 
 _ROWS_KEPT, _BATCHES_KEPT = 20_000, 256
+LATEST_ROWS = 20
 
 
 class Arrivals:
@@ -40,6 +41,10 @@ class Arrivals:
 class Traffic:
     def __init__(self) -> None:
         self.made: Counter[Node] = Counter()
+        # Those of them that were retractions.
+        self.retracted: Counter[Node] = Counter()
+        # Once a page is served: the batches that hold each node's `LATEST_ROWS`, not copied.
+        self.latest: dict[Node, tuple[Batch, ...]] | None = None
         # By node, and by each of its inputs.
         self.given: Counter[Node | tuple[Node, int]] = Counter()
         self.arrivals: defaultdict[tuple[Node, int], Arrivals] = defaultdict(Arrivals)
@@ -53,6 +58,14 @@ class Traffic:
 
     def leaves(self, node: Node, batch: Batch) -> None:
         self.made[node] += len(batch)
+        if batch.retracts:
+            self.retracted[node] += len(batch)
+        if self.latest is not None and len(batch):
+            # A new tuple, since the page reads it from another thread.
+            kept = (*self.latest.get(node, ()), batch)
+            while sum(len(each) for each in kept[1:]) >= LATEST_ROWS:
+                kept = kept[1:]
+            self.latest[node] = kept
 
     def enters(self, node: Node, port: int, batch: Batch) -> None:
         self.given[node] += len(batch)

@@ -45,7 +45,7 @@ def overview(health: Health) -> dict[str, Any]:
         ],
         "nodes": _nodes(worker),
         **_partitions(worker),
-        "rejects": list(reversed(stats.latest_rejects)),
+        "rejects": [row for rows in stats.latest_rejects.values() for row in rows],
         "rejects_place": stats.rejects_place,
     }
 

@@ -46,6 +46,11 @@ class StateStore:
         """What its segments hold, in memory or not."""
         return sum(table.nbytes() for table in self.tables.values())
 
+    def spilled(self) -> int:
+        """The bytes of its segments that are on disk."""
+        segments = (each for table in self.tables.values() for each in table.segments())
+        return sum(each.nbytes for each in segments if each.is_spilled)
+
     def fit(self, hot: HotPart) -> None:
         """Keep to the budget, and do a little merging."""
         size = self.usage.hot = hot.size()
