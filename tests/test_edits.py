@@ -1,12 +1,16 @@
 """A stored job is edited, and keeps all the state that the edit does not touch."""
 
+import os
 import random
+from collections import Counter
 
 import polars as pl
 import pytest
 
 import streamjoin as sj
+from streamjoin.state import store
 from tests.support import T, cli, consume, create_topic, produce, spawn, wait_until
+from tests.test_correction_properties import messages
 from tests.test_live_time import NOW
 
 A, B = (sj.source(name, key="k", time="ts") for name in "ab")
@@ -214,6 +218,148 @@ async def test_a_table_is_read_again_for_a_newly_needed_column():
         assert found(topics, "out", "a_v", "rooms_floor") == [(10, 3)]
 
 
+def standing(topics, output, *names):
+    rows = [tuple(row.get(name) for name in names) for row in topics.latest(output)]
+    assert not messages(topics, f"{output}.retractions") - messages(topics, output)
+    return sorted(rows, key=str)
+
+
+@pytest.mark.parametrize(("crash", "parallelism"), [(False, 1), (True, 2)])
+async def test_only_the_outputs_that_an_edit_changes_start_their_horizon_anew(crash, parallelism):
+    def outputs(factor, **more):
+        minutes = A.reduce("1m", n=sj.count(), **more)
+        made = {"same": minutes.select("n"), "scaled": minutes.select(n=pl.col("n") * factor)}
+        made["other"] = A.reduce("2m", n=sj.count())
+        return made | ({"all": minutes, "rolled": minutes.rollup("2m")} if more else {})
+
+    async with sj.in_memory(job(**outputs(1)), now=NOW, parallelism=parallelism) as topics:
+        await topics.send("a", rows(10, 200))
+        await topics.restart(job(**outputs(10, s=sj.sum("v"))), crash=crash)
+        await topics.send("a", rows(20, 370, 600))
+        await topics.restart(crash=crash)
+        await topics.send("a", rows(30, 380))
+        assert standing(topics, "same", "n") == [(1,), (2,), (3,)]
+        assert standing(topics, "other", "n") == [(1,), (2,), (3,)]
+        assert standing(topics, "scaled", "n") == [(1,), (10,), (20,)]
+        assert standing(topics, "all", "n", "s") == [(1, None), (2, 750)]
+        assert standing(topics, "rolled", "n", "s") == [(2, 750), (None, None)]
+        assert {each["reason"].partition(":")[0] for each in topics.rejects()} == {"late"}
+
+
+async def test_a_step_that_now_keeps_other_columns_still_finds_its_retracted_rows():
+    minutes = A.reduce("1m", n=sj.count(), s=sj.sum("v"))
+    joined = sj.join(minutes, B, within="5m")
+    counts = joined.select("a_n")
+    wider = job(counts=counts, sums=joined.reduce("1h", s=sj.last("a_s")))
+    async with sj.in_memory(job(counts=counts), now=NOW, accept_changes=True) as topics:
+        await topics.send("b", rows(5) + rows(900, k="other") + rows(900, k="third"))
+        await topics.send("a", rows(10, 900))
+        for count, edited in enumerate([wider, job(counts=counts)], 2):
+            await topics.restart(edited)
+            await topics.send("a", rows(10 + count))
+            assert standing(topics, "counts", "a_n") == [(count,)]
+
+
+async def test_an_output_that_is_moved_gets_no_retraction_of_a_row_that_it_never_had():
+    minutes = A.reduce("1m", n=sj.count())
+    async with sj.in_memory(job(stays=minutes, out=minutes), now=NOW) as topics:
+        await topics.send("a", rows(10, 200))
+        await topics.restart(outputs={"out": "kafka://memory/moved"}, accept_changes=True)
+        await topics.send("a", rows(20, 400))
+        await topics.send("a", rows(210))
+        assert standing(topics, "stays", "n") == [(2,), (2,)]
+        assert standing(topics, "moved", "window_start", "n") == [(T + 180_000, 2)]
+
+
+@pytest.mark.parametrize(("crash", "parallelism", "files"), [(False, 1, True), (True, 2, False)])
+async def test_a_new_input_counts_from_its_first_row(crash, parallelism, files):
+    old, past = A.reduce("1m", n=sj.count()), rows(-3_000_000, 10, 20, 290)
+    new = {"new": B.reduce("1m", n=sj.count()), "asof": sj.join(A, B, asof=True, how="left")}
+    async with sj.in_memory(job(old=old), now=NOW, parallelism=parallelism) as topics:
+        await topics.cluster.create("b", 1)
+        await topics.send("b", [] if files else past)
+        await topics.send("a", rows(10, 400))
+        inputs = {"b": [pl.DataFrame(past), "kafka://memory/b"]} if files else {}
+        await topics.restart(job(old=old, **new), crash=crash, inputs=inputs)
+        await topics.send("a", rows(410))
+        await topics.advance("10m")
+        await topics.send("b", rows(30))
+        await topics.send("a", rows(415))
+        assert standing(topics, "new", "n") == [(1,), (1,), (3,)]
+        assert standing(topics, "old", "n") == [(1,), (3,)]
+        assert standing(topics, "asof", "a_v", "b_v") == [(410, 290), (415, 290)]
+        assert topics.rejects() == []
+
+
+async def test_a_looser_filter_behind_a_join_finds_the_stored_rows():
+    joined = sj.join(A, B, within="30s")
+    async with sj.in_memory(job(out=joined.filter(pl.col("a_v") > 15)), now=NOW) as topics:
+        await topics.send("a", rows(10, 20))
+        await topics.restart(job(out=joined.filter(pl.col("a_v") > 5)))
+        await topics.send("b", rows(21))
+        assert found(topics, "out", "a_v") == [(10,), (20,)]
+
+
+@pytest.mark.parametrize(
+    ("window", "expected"), [("5m", [None, 310_000]), ("all", [190_000, 500_000])]
+)
+async def test_a_later_window_never_mixes_an_aggregates_definitions(window, expected):
+    def totals(value):
+        minutes = A.reduce("1m", s=sj.sum(value)).with_columns(t=pl.col("s") + 0)
+        return job(out=minutes.reduce(window, slide="5m", t=sj.sum("t"), n=sj.count()))
+
+    async with sj.in_memory(totals(V), now=NOW) as topics:
+        await topics.send("a", rows(10, 130))
+        await topics.restart(totals(V * 1_000), accept_changes=True)
+        await topics.send("a", rows(190, 310))
+        await topics.advance("20m")
+        assert [row["t"] for row in topics.rows("out")] == expected
+        assert topics.rows("out")[0]["n"] == 3
+
+
+async def test_a_total_that_is_removed_and_added_again_starts_from_nothing(monkeypatch):
+    monkeypatch.setattr(store, "_SMALL_HOT_BYTES", 0)
+
+    def totals(**more):
+        return job(out=A.reduce("all", slide="1row", n=sj.count(), **more))
+
+    async with sj.in_memory(totals(s=sj.sum("v")), now=NOW, accept_changes=True) as topics:
+        await topics.send("a", rows(10))
+        await topics.advance("10m")
+        await topics.restart(totals())
+        await topics.restart(totals(s=sj.sum("v")))
+        await topics.send("a", rows(1_000))
+        await topics.advance("30m")
+        assert found(topics, "out", "n", "s") == [(1, 10), (2, 1_000)]
+
+
+@pytest.mark.parametrize("cold", [False, True])
+async def test_the_rows_that_a_join_holds_follow_an_aggregates_name_and_meaning(cold, monkeypatch):
+    monkeypatch.setattr(store, "_SMALL_HOT_BYTES", 0 if cold else 1 << 30)
+
+    def joined(**aggregates):
+        return job(out=sj.join(A.reduce("1m", **aggregates), B, within="3m"))
+
+    before = joined(x=sj.sum("v"), y=sj.count(), z=sj.max("v"))
+    async with sj.in_memory(before, now=NOW, accept_changes=True) as topics:
+        await topics.send("a", rows(10, 20, 200))
+        await topics.send("b", rows(200, k="other"))
+        await topics.restart(joined(y=sj.sum("v"), count=sj.count(), z=sj.min("v")))
+        await topics.send("b", rows(210))
+        assert found(topics, "out", "a_x", "a_y", "a_count", "a_z") == [(None, 30, 2, None)]
+
+
+async def test_a_new_fuse_does_not_know_its_sensors_in_a_window_that_began_before_it():
+    old = A.reduce("1m", n=sj.count())
+    fused = sj.fuse(A, sensor="s", value="v", window="1m", order="reduce-merge")
+    async with sj.in_memory(job(old=old), now=NOW) as topics:
+        await topics.send("a", rows(10, s="one"))
+        await topics.restart(job(old=old, fused=fused))
+        await topics.send("a", rows(20, 70, s="one"))
+        await topics.advance("10m")
+        assert standing(topics, "fused", "value", "sensors") == [(70, 1), (None, None)]
+
+
 def test_an_aggregate_may_still_be_named_id():
     stream = A.reduce("1m", id=sj.first("v"), n=sj.count())
     assert stream.collect(rows(3)).columns[-2:] == ["id", "n"]
@@ -229,6 +375,8 @@ AGGREGATES = {
     "spread": sj.std("v"),
 }
 JOINED = sj.join(A, B, within="8s").with_columns(v=pl.col("a_v") + pl.col("b_v"))
+OUTER = sj.join(A, B, within="2s", how="left").with_columns(v=pl.col("b_v").fill_null(-1))
+SUMS = A.reduce("10s", v=sj.sum("v"))
 STEPS = {
     "minutes": lambda some: A.reduce("1m", **some),
     "sliding": lambda some: B.filter(V > 2).reduce("1m", slide="20s", **some),
@@ -236,55 +384,72 @@ STEPS = {
     "pairs": lambda some: JOINED.reduce("30s", **some),
     "overall": lambda some: JOINED.key_by().reduce("1m", **some),
     "rolled": lambda some: B.reduce("20s", **some).rollup("1m"),
+    "outer": lambda some: OUTER.reduce("1m", slide="30s", **some),
+    "stacked": lambda some: SUMS.reduce(gap="25s", **some),
+    "long": lambda some: SUMS.reduce("1h", **some),
 }
 
 
 def edited(rng, before=None):
-    """Some outputs in some order, each with some aggregates in some order."""
-    names = rng.sample(list(STEPS), 3)
-    names += [
-        name for name in rng.sample(list(before or ()), 2 * bool(before)) if name not in names
-    ]
-    return {name: rng.sample(list(AGGREGATES), rng.randint(2, 4)) for name in names}
+    """Some outputs in some order, each with some aggregates in some order. Two keep theirs."""
+    made = {name: rng.sample(list(AGGREGATES), rng.randint(2, 4)) for name in STEPS}
+    names = rng.sample(list(STEPS), 4)
+    for place, name in enumerate(rng.sample(list(before), 3) if before else ()):
+        made[name] = rng.sample(before[name], len(before[name])) if place else made[name]
+        names.append(name)
+    return {name: made[name] for name in names}
 
 
 def built(chosen):
     made = {name: STEPS[name]({a: AGGREGATES[a] for a in own}) for name, own in chosen.items()}
-    return job(**made, pairs_alone=JOINED.select("v"))
+    shared = {"pairs_alone": JOINED, "outer_alone": OUTER, "sums_alone": SUMS}
+    return job(**made, **{name: stream.select("v") for name, stream in shared.items()})
 
 
-@pytest.mark.parametrize("seed", range(6))
+def in_bursts(rng):
+    """Rows in order of time, and the burst in which each is sent. A fifth come bursts later."""
+    for second in range(0, 600, 4):
+        row = {"k": rng.choice("xyz"), "ts": T + second * 1_000, "v": rng.randrange(9)}
+        yield row, second // 100 + (rng.randint(1, 3) if rng.random() < 0.2 else 0)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "6"))))
 async def test_every_untouched_column_equals_that_of_a_job_that_was_never_stopped(seed):
+    """An output that is as it was takes every late row. Another takes those from the edit on."""
     rng = random.Random(seed)
-    before = edited(rng)
+    before, crashes = edited(rng), seed % 2 == 1
     after = edited(rng, before)
-    inputs = {
-        name: [
-            {"k": rng.choice("xyz"), "ts": T + s * 1_000, "v": rng.randrange(9)}
-            for s in range(0, 240, 3)
-        ]
-        for name in "ab"
-    }
+    if crashes:
+        # After a crash, even another order of its aggregates changes an output.
+        after |= {n: own for n, own in before.items() if set(own) == set(after.get(n, ()))}
+    sent = {name: list(in_bursts(rng)) for name in "ab"}
     options = {"now": NOW, "parallelism": 1 + 2 * (seed % 3 == 2), "accept_changes": True}
     async with sj.in_memory(built(before), **options) as topics:
-        for start, stop in (0, 45), (45, 80):
-            if start:
-                await topics.restart(built(after), crash=seed % 2 == 1)
-            for name, own in inputs.items():
-                await topics.send(name, own[start:stop])
-        await topics.advance("10m")
-        whole = built(after).collect(**inputs)
-        assert found(topics, "pairs_alone", "k", "v") == sorted(whole["pairs_alone"].rows())
-        for name, aggregates in after.items():
-            expected = {(row.get("k"), row["window_end"]): row for row in whole[name].to_dicts()}
-            results = {(row.get("k"), row["window_end"]): row for row in topics.rows(name)}
-            assert len(results) == len(topics.rows(name))
-            assert results.keys() == expected.keys() or name not in before
-            for window, row in results.items():
-                for each in aggregates:
-                    untouched = each in before.get(name, ()) or row["window_start"] > T + 160_000
-                    if window in expected and (untouched or row.get(each) is not None):
-                        assert row[each] == pytest.approx(expected[window][each]), (name, each, row)
+        for burst in range(9):
+            if burst in (2, 4):
+                await topics.restart(built(after), crash=crashes or burst == 4)
+            for name, own in sent.items():
+                await topics.send(name, [row for row, at in own if at == burst])
+        await topics.restart(until_end=True)
+        await topics.finished()
+        assert {each["reason"].partition(":")[0] for each in topics.rejects()} <= {"late"}
+        whole = built(after).collect(**{n: [row for row, _ in own] for n, own in sent.items()})
+        for name, frame in whole.items():
+            assert not messages(topics, f"{name}.retractions") - messages(topics, name)
+            expected, results = frame.to_dicts(), topics.latest(name)
+            if name in after:
+                assert len({(r.get("k"), r["window_end"]) for r in results}) == len(results)
+            if set(after.get(name, ())) != set(before.get(name, ())) and name in after:
+                expected, results = (
+                    [row for row in own if row["window_start"] >= T + 360_000]
+                    for own in (expected, results)
+                )
+            assert rounded(results, frame.columns) == rounded(expected, frame.columns), name
+
+
+def rounded(rows, names):
+    values = ([row.get(name) for name in names] for row in rows)
+    return Counter(tuple(round(v, 6) if isinstance(v, float) else v for v in own) for own in values)
 
 
 JOB = """

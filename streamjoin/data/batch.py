@@ -111,6 +111,8 @@ class Batch:
     early: bool = False
     # Rows that were emitted earlier, and no longer hold.
     retracts: bool = False
+    # Rows of a correction: those that it retracts, or those that it adds.
+    corrects: bool = False
     # The states behind a window's results, for a rollup to merge.
     states: Mapping[str, pl.DataFrame] | None = None
 

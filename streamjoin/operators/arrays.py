@@ -93,7 +93,7 @@ class Merge(InOrder):
     def __init__(self, merging: Merging, tick: int, setup: Setup, *, reduced_later: bool) -> None:
         super().__init__(setup)
         self._merging, self._tick, self._reduced_later = merging, tick, reduced_later
-        self._timezone, self.lag = setup.timezone, tick - 1
+        self._timezone, self.lag, self._since = setup.timezone, tick - 1, setup.since
 
     def passed(self) -> int:
         if self.watermark in (START, END):
@@ -136,7 +136,10 @@ class Merge(InOrder):
             merged = merged.filter(~overflowed)
         if not self._reduced_later:
             result = batch.take(merged["row"].to_numpy())
-            rows = result.rows.drop(SENSOR).with_columns(merged["value"], merged["sensors"])
+            # In a window that began before an edit added it, nobody knows which sensors had values.
+            unknown = (result.time <= self._since) & (merged["sensors"].to_numpy() == 0)
+            counts = columns.without(merged["sensors"], unknown)
+            rows = result.rows.drop(SENSOR).with_columns(merged["value"], counts)
             yield replace(result, rows=rows)
             return
         spread = sensors.join(

@@ -3,10 +3,8 @@
 `live` fits a plan to a run: only that knows which inputs go on, and which outputs can be amended.
 """
 
-import hashlib
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from types import CodeType
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from urllib.parse import quote
 
 from streamjoin.plan import rowwise
@@ -44,6 +42,8 @@ class Run:
     final: Collection[str] = ()
     # If so, it has neither corrections nor tables that follow time, unless it asks for them.
     began_in_format_1: bool = False
+    # Where each output goes.
+    places: Mapping[str, str] = field(default_factory=dict)
 
 
 def live(plan: Plan, run: Run) -> Plan:
@@ -96,6 +96,7 @@ def live(plan: Plan, run: Run) -> Plan:
         horizon=length if retracting else 0,
         corrected=frozenset(corrected),
         retracting=frozenset(retracting),
+        places=run.places,
     )
 
 
@@ -120,29 +121,6 @@ def _is_retracted_exactly(node: Node, corrected: Collection[Node]) -> bool:
     if node.source or isinstance(node, rowwise.Map):
         return False
     return all(_is_retracted_exactly(each, corrected) for each in node.inputs)
-
-
-def lineage(plan: Plan) -> set[str]:
-    """For each output, a digest of all that decides its rows. History is of use while they last."""
-    digests: dict[Node, str] = {}
-    for node in plan.names:
-        rules = node.follows_time if isinstance(node, Join) else (), node in plan.retracting
-        inputs = [digests[each] for each in node.inputs]
-        told = node.kind, node.text, node.source, [*map(str, node.terms)], rules, inputs
-        code = _spelled(node.function) if isinstance(node, rowwise.Map) else ""
-        digests[node] = hashlib.sha256((repr(told) + code).encode()).hexdigest()[:16]
-    return {f"{name} {digests[end]}" for name, end in plan.outputs.items()}
-
-
-def _spelled(part: object) -> str:
-    """A function's own code and literals, alike in every process."""
-    if isinstance(part, CodeType):
-        return repr((part.co_code, part.co_names, [*map(_spelled, part.co_consts)]))
-    if isinstance(part, frozenset):
-        return repr(sorted(map(_spelled, part)))
-    if callable(part):
-        return _spelled(getattr(part, "__code__", None))
-    return repr(part)
 
 
 def advice(plan: Plan, output: str) -> str:

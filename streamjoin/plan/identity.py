@@ -4,14 +4,22 @@ A step may take stored state if it has the same `form` and either the same `id`,
 sources and is still fed, or still read, as it was. Among several, the most alike pair off first.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
+from types import CodeType
 
 from streamjoin.plan.arrays import Readings
-from streamjoin.plan.nodes import Node, digest
+from streamjoin.plan.joins import Join
+from streamjoin.plan.keyed import Reduce, part_of
+from streamjoin.plan.nodes import Node, digest, in_order
 from streamjoin.plan.plan import Plan, is_table
-from streamjoin.plan.rowwise import KeyBy, WithColumns
+from streamjoin.plan.provenance import aggregates_behind, aggregates_read, is_carried
+from streamjoin.plan.rowwise import KeyBy, Map, WithColumns
+from streamjoin.plan.schema import Demand
+
+# By column: the earlier aggregates behind it, and whether it has an aggregate's own values.
+Held = Mapping[str, tuple[list[str], bool]]
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,10 @@ class Identity:
     routes: list[str] = field(default_factory=list)
     # Of a table: the columns that joins keep of it, or * for all.
     columns: list[str] = field(default_factory=list)
+    # Digests of earlier steps' aggregates: those that each of its parts reads, and those behind the
+    # rows that it holds of each input.
+    reads: Mapping[str, list[str]] = field(default_factory=dict)
+    holds: Sequence[Held] = ()
     # What the job has noted of it: for a source, its turn in being dealt out among tasks; for a
     # step or a part that was added, the latest event time that had been read by then.
     notes: Mapping[str, int] = field(default_factory=dict)
@@ -62,9 +74,9 @@ class Identity:
 def identities(plan: Plan, place_of: Callable[[Node], str]) -> dict[Node, Identity]:
     """`place_of` says what a source's positions are positions in."""
     sources: dict[Node, set[str]] = {}
-    lineages: dict[Node, str] = {}
     meanings: dict[Node, set[str]] = {}
-    found, routes = {}, _routes(plan)
+    texts: dict[Node, str] = {}
+    forms: dict[Node, str] = {}
     for node in plan.names:
         text, form = f"{node.kind} ({node.text})", f"{node.kind} {node.form}"
         sources[node] = {name for each in node.inputs for name in sources[each]}
@@ -76,8 +88,10 @@ def identities(plan: Plan, place_of: Callable[[Node], str]) -> dict[Node, Identi
         meanings[node] = {*_defines(node), *(text for n in node.inputs for text in meanings[n])}
         if node.stateful and meanings[node]:
             text, form = (f"{each} of {', '.join(sorted(meanings[node]))}" for each in (text, form))
-        said = () if node.parts else map(str, node.terms)
-        lineages[node] = digest(form, *said, *(lineages[each] for each in node.inputs))
+        texts[node], forms[node] = text, form
+    lineages = _digests(plan.names, lambda n: [forms[n], *(() if n.parts else map(str, n.terms))])
+    found, routes = {}, _routes(plan)
+    for node, text, form in zip(plan.names, texts.values(), forms.values(), strict=True):
         if node.source or node.stateful:
             outputs = sorted({output for output, _ in routes[node]})
             ways = sorted(output + ports for output, ports in routes[node])
@@ -88,9 +102,82 @@ def identities(plan: Plan, place_of: Callable[[Node], str]) -> dict[Node, Identi
             demand = plan.demands[node]
             kept = (["*"] if demand.rest else demand.names) if is_table(node) else []
             found[node] = Identity(
-                text, form, node.id, origin, lineages[node], list(node.parts), outputs, ways, kept
+                text,
+                form,
+                node.id,
+                origin,
+                lineages[node],
+                list(node.parts),
+                outputs,
+                ways,
+                kept,
+                _reads(node),
+                [_held(each) for each in node.inputs if node.holds_rows],
             )
     return found
+
+
+def _reads(node: Node) -> dict[str, list[str]]:
+    if not isinstance(node, Reduce):
+        return {}
+    read = {part_of(each): aggregates_read(node, each) for each in node.spec.aggregates.values()}
+    return {part: sorted(map(digest, own)) for part, own in read.items() if own}
+
+
+def _held(rows: Node) -> Held:
+    behind = {column: aggregates_behind(rows, column) for column in rows.schema.fields}
+    return {c: (sorted(map(digest, own)), is_carried(rows, c)) for c, own in behind.items() if own}
+
+
+def _digests(nodes: Iterable[Node], told: Callable[[Node], Iterable[str]]) -> dict[Node, str]:
+    """Of what is `told` of each node and of all behind it. Each comes after its inputs."""
+    found: dict[Node, str] = {}
+    for node in nodes:
+        found[node] = digest(*told(node), *(found[each] for each in node.inputs))
+    return found
+
+
+def output_lineage(plan: Plan, output: str, *, ordered: bool = False) -> str:
+    """A digest of all that decides an output's rows, and of where they go.
+
+    Its earlier rows can be retracted for as long as this stays the same. The job's other outputs
+    have no part in it, and nor has the order of its aggregates unless it is `ordered`.
+    """
+    end = (plan.declared or plan.outputs)[output]
+    alone = Plan(plan.name, {output: end}, in_order([end]))
+    written = _digests(alone.names, lambda node: _computes(node, alone.demands[node], ordered))
+    rules = [
+        (node.source, node.follows_time if isinstance(node, Join) else (), node in plan.retracting)
+        for node in in_order([plan.outputs[output]])
+        if node.source or node.stateful
+    ]
+    return digest(written[end], repr(rules), plan.places.get(output, ""))
+
+
+def _computes(node: Node, wanted: Demand, ordered: bool) -> list[str]:
+    """What a step does towards the columns that are wanted of it."""
+    if not isinstance(node, Reduce):
+        code = _spelled(node.function) if isinstance(node, Map) else ""
+        return [node.kind, node.text, code, *map(str, node.terms)]
+    # A new total counts from the edit, which it would not if earlier rows were gone through again.
+    every = wanted.rest or node.spec.window.size == "all"
+    aggregates = [
+        f"{name}={each} {part_of(each)}"
+        for name, each in node.spec.aggregates.items()
+        if every or any(column.startswith(name) for column in wanted.names)
+    ]
+    return [node.kind, node.form, *(aggregates if ordered and wanted.rest else sorted(aggregates))]
+
+
+def _spelled(part: object) -> str:
+    """A function's own code and literals, alike in every process."""
+    if isinstance(part, CodeType):
+        return repr((part.co_code, part.co_names, [*map(_spelled, part.co_consts)]))
+    if isinstance(part, frozenset):
+        return repr(sorted(map(_spelled, part)))
+    if callable(part):
+        return _spelled(getattr(part, "__code__", None))
+    return repr(part)
 
 
 def _defines(node: Node) -> Iterator[str]:

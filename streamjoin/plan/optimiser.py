@@ -20,10 +20,13 @@ from streamjoin.plan.terms import Term
 
 
 def optimise(plan: Plan, *, resumes: bool) -> Plan:
-    """A job that `resumes` shares no source and no state: an edit may part them again."""
-    plan = _shared(plan, resumes)
+    """A job that `resumes` may be edited. So it shares no source and no state, which an edit may
+    part again, and its joins hold the rows that only a looser filter would pass."""
+    plan = _shared(replace(plan, declared=plan.outputs), resumes)
     for name in [name for node, name in plan.names.items() if isinstance(node, Filter)]:
         plan = _moved_up(plan, name)
+    if resumes:
+        return plan
     for name in [name for node, name in plan.names.items() if isinstance(node, Filter | Join)]:
         for condition in _conditions(_named(plan, name)):
             plan = _prefiltered(plan, _named(plan, name), condition)

@@ -35,11 +35,15 @@ class Plan:
     timezone: str = "UTC"
     correct_for: Duration = CORRECT_FOR
     key_text: KeyText = key_text
+    # The outputs as they were written, once the optimiser has rewritten them.
+    declared: Mapping[str, Node] = field(default_factory=dict)
     # `corrections.live` sets these: the horizon's length in this run, the steps that correct their
     # results, and the nodes whose rows may be retracted.
     horizon: int = 0
     corrected: frozenset[Node] = frozenset()
     retracting: frozenset[Node] = frozenset()
+    # And where each output goes.
+    places: Mapping[str, str] = field(default_factory=dict)
     # Of a stored job, by a node's name: each source's turn in being dealt to tasks, and for a
     # step that an edit added, the latest event time that had been read by then.
     turns: Mapping[str, int] = field(default_factory=dict)

@@ -37,6 +37,8 @@ class Context:
     budget: Budget
     worker: str = field(default_factory=lambda: f"{socket.gethostname()}-{os.getpid()}")
     started_at: float = field(default_factory=time.time)
+    # The last that was worked out, and the stored steps that it starts from.
+    _edit: tuple[object, Edit] | None = None
 
     @staticmethod
     def of(job: Plan, options: Options, connect: Connect = connect_kafka) -> "Context":
@@ -44,9 +46,9 @@ class Context:
         declared = configured(job, options)
         job = optimise(declared, resumes=True)
         binding = bind(job, options, clusters)
-        # Only the binding tells whether the job resumes. One that does not may share more.
+        # Only the binding tells whether the job resumes. One that does not is optimised further.
         shared = job if binding.resumable else optimise(declared, resumes=False)
-        if len(shared.names) < len(job.names):
+        if [*shared.names.values()] != [*job.names.values()]:
             job, binding = shared, bind(shared, options, clusters)
         stats = Stats(nanoseconds(job.lateness, "lateness"), str(binding.rejects))
         max_state = int(options.max_state or 0) or _available_memory() // 2
@@ -62,7 +64,10 @@ class Context:
 
         if record and "state" not in record:
             check_unchanged(self.job, place_of, record)
-        return Edit.of(self.job, identities(self.job, place_of), record)
+        stored = record and record.get("state")
+        if not (self._edit and self._edit[0] == stored):
+            self._edit = stored, Edit.of(self.job, identities(self.job, place_of), record)
+        return self._edit[1]
 
     def adopt(self, record: Json | None, *, opened: bool = True) -> Edit:
         """Go on from the stored job, or raise if that would drop state without leave."""
@@ -87,6 +92,7 @@ class Context:
             [each.retracts for each in binding.inputs.values() if each.retracts],
             [name for name, sink in binding.outputs.items() if ends and not sink.topic],
             is_old,
+            {name: sink.topic.name for name, sink in binding.outputs.items() if sink.topic},
         )
         plan = corrections.live(self.job, run)
         return replace(plan, key_text=key_text_of_format_1) if is_old else plan

@@ -1,5 +1,6 @@
 """What becomes of a stored job's state when the job is edited: what is kept, new and dropped."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -8,12 +9,14 @@ from itertools import count
 import numpy as np
 
 from streamjoin.errors import JobError
-from streamjoin.plan.identity import Identity, matches
+from streamjoin.plan.arrays import Merge
+from streamjoin.plan.identity import Held, Identity, matches
+from streamjoin.plan.joins import Join
 from streamjoin.plan.keyed import Windowed
 from streamjoin.plan.nodes import Node, digest
 from streamjoin.plan.plan import Plan, is_table
 from streamjoin.runtime.journal import Json
-from streamjoin.windows.durations import START
+from streamjoin.windows.durations import LATEST, START
 
 
 @dataclass(frozen=True)
@@ -67,32 +70,67 @@ class Edit:
         """For the job's record. `latest` is the latest event time that it has read."""
         made, missed = {}, self._missed(latest)
         for node, identity in self.now.items():
-            name, latest = self.plan.names[node], missed[node]
+            name = self.plan.names[node]
             notes = {"turn": self.plan.turns[name]} if node.source else {}
-            if (added := self.plan.added.get(name, START) if node in self.kept else latest) > START:
-                notes["added"] = added
-            if node in self.kept and latest > START:
-                notes |= dict.fromkeys(_lacking(identity, self.stored[name]), latest)
+            added = self.plan.added.get(name, START)
+            # A merge counts the sensors that had a value, so it must know of nulls that edits make.
+            if node not in self.kept or (isinstance(node, Merge) and missed[node] > latest):
+                added = missed[node]
+            notes |= {"added": added} if added > START else {}
             notes |= self.plan.added_parts.get(name, {})
+            notes |= dict.fromkeys(self.added_parts(node) if latest > START else (), missed[node])
             made[name] = asdict(replace(identity, notes=notes))
-        return made
+        # As it will be read back, so that it can be compared with what is stored.
+        stored: Json = json.loads(json.dumps(made))
+        return stored
 
     def _missed(self, latest: int) -> dict[Node, int]:
         """For each step, the last time at which a row may lack what the edit adds."""
         taken: dict[Node, int] = {}
         given: dict[Node, int] = {}
         for node in self.declared.names:
-            given[node] = taken[node] = max((given[each] for each in node.inputs), default=latest)
-            if latest == START or not (
-                isinstance(node, Windowed) and node.spec.window.kind == "time"
-            ):
+            # A new input is read from its start, and so is a table.
+            own = latest if node in self.kept and not is_table(node) else START
+            given[node] = taken[node] = max([own, *(given[each] for each in node.inputs)])
+            if taken[node] == START:
                 continue
-            if node not in self.kept or _lacking(self.now[node], self.stored[self.kept[node]]):
-                # Its last result with such nulls has the time of that window's last instant.
-                grid = node.spec.window.grid(self.declared.timezone)
-                last = int(grid.windows_of(np.array([taken[node]]))[1][0])
-                given[node] = max(taken[node], grid.end(last) - 1)
+            if isinstance(node, Windowed) and node.spec.window.kind == "time":
+                if node not in self.kept or self.added_parts(node):
+                    # Its last result with such nulls has the time of that window's last instant.
+                    grid = node.spec.window.grid(self.declared.timezone)
+                    last = int(grid.windows_of(np.array([taken[node]]))[1][0])
+                    given[node] = max(taken[node], grid.end(last) - 1)
+            elif isinstance(node, Join) and node.plan.window.timed and self._loses_columns(node):
+                reach = max(map(abs, node.plan.window.reach(0)))
+                given[node] = min(taken[node] + reach, LATEST)
         return taken
+
+    def added_parts(self, node: Node) -> list[str]:
+        """Of a step that is kept: those that are new, or read an aggregate that has changed."""
+        return _added(self.now[node], self.stored[self.kept[node]]) if node in self.kept else []
+
+    def moved_columns(self, node: Node) -> list[dict[str, str | None]]:
+        """For each input whose rows a step holds: the columns of earlier aggregates that now have
+        another name, or None for those whose aggregate has changed."""
+        stored = self.stored[self.kept[node]].holds if node in self.kept else ()
+        return [_moved(now, was) for now, was in zip(self.now[node].holds, stored, strict=False)]
+
+    def _loses_columns(self, node: Node) -> bool:
+        """Whether the rows that it holds will have nulls for a changed aggregate."""
+        pairs = zip(self.now[node].holds, self.moved_columns(node), strict=False)
+        return any(new is None and old in now for now, own in pairs for old, new in own.items())
+
+    def behind(self, plan: Plan) -> list[Node]:
+        """The new steps of the `plan` that tasks run which take a new input from its first rows."""
+        found: set[Node] = set()
+        for node in (node for node, name in plan.names.items() if name not in self.kept.values()):
+            new = [each in found for each in node.inputs if not is_table(each)]
+            if isinstance(node, Join) and node.plan.how != "inner" and not all(new):
+                # An outer row would seem to have had no partner among rows that have gone by.
+                new = [node.plan.how == "left" and not new[0] and any(new)]
+            if any(new) or (node.source and node.source.time and not is_table(node)):
+                found.add(node)
+        return [node for node in found if node.stateful]
 
     @property
     def tables_to_read_again(self) -> set[str]:
@@ -112,27 +150,33 @@ class Edit:
     def version(self) -> str:
         """Equal for jobs that have the same state and outputs, and so may share out its tasks."""
         return digest(
-            *sorted(f"{each.text} {each.outputs} {each.columns}" for each in self.now.values())
+            *sorted(
+                f"{e.text} {e.outputs} {e.columns} {e.reads} {e.holds}" for e in self.now.values()
+            )
         )
 
     @property
     def new(self) -> list[str]:
         steps = [str(each) for node, each in self.now.items() if node not in self.kept]
         return steps + [
-            f"{p} of {was.text}" for now, was in self._pairs() for p in _lacking(now, was)
+            f"{p} of {was.text}" for now, was in self._pairs() for p in _added(now, was)
         ]
 
     @property
     def dropped(self) -> list[str]:
         steps = [str(each) for name, each in self.stored.items() if name not in self.kept.values()]
         return steps + [
-            f"{p} of {was.text}" for now, was in self._pairs() for p in _lacking(was, now)
+            f"{p} of {was.text}"
+            for now, was in self._pairs()
+            for p in was.parts
+            if not _goes_on(p, now, was)
         ]
 
     @property
     def changes_state(self) -> bool:
         """Whether the state must be laid out anew, so that no step is repeated on a new plan."""
-        return bool(self.new or self.dropped or self.tables_to_read_again) or any(
+        moved = any(any(self.moved_columns(node)) for node in self.kept)
+        return bool(self.new or self.dropped or self.tables_to_read_again or moved) or any(
             (now.text, now.outputs) != (was.text, was.outputs) for now, was in self._pairs()
         )
 
@@ -163,5 +207,20 @@ class Edit:
         return [(each, self.stored[self.kept[n]]) for n, each in self.now.items() if n in self.kept]
 
 
-def _lacking(one: Identity, other: Identity) -> list[str]:
-    return [part for part in one.parts if part not in other.parts]
+def _goes_on(part: str, now: Identity, was: Identity) -> bool:
+    reads_alike = set(was.reads.get(part, ())) <= set(now.reads.get(part, ()))
+    return part in now.parts and part in was.parts and reads_alike
+
+
+def _added(now: Identity, was: Identity) -> list[str]:
+    return [part for part in now.parts if not _goes_on(part, now, was)]
+
+
+def _moved(now: Held, was: Held) -> dict[str, str | None]:
+    changed = (c for c, (own, _) in was.items() if c not in now or not set(own) <= set(now[c][0]))
+    return {
+        old: next(
+            (new for new, own in now.items() if own == (was[old][0], True) and was[old][1]), None
+        )
+        for old in changed
+    }

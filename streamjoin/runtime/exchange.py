@@ -45,6 +45,7 @@ def split(sent: Sent, tasks: int) -> Iterator[tuple[int, Batch]]:
 def pack_rows(sent: Sent, tasks: int) -> list[Envelope]:
     origin = sent.batch.origin
     told = {"edge": sent.edge, "form": sent.batch.form, "origin": origin and asdict(origin)}
+    told |= {"corrects": True} if sent.batch.corrects else {}
     header = json.dumps(told | ({"retracts": True} if sent.batch.retracts else {}))
     envelopes = []
     for task, batch in split(sent, tasks):
@@ -91,6 +92,8 @@ def unpack(fetch: Fetch) -> Received:
         else:
             batch = Batch.from_table(columns.concat([pl.read_ipc_stream(each) for each in values]))
             origin = header["origin"] and Origin(**header["origin"])
-            batch = replace(batch, origin=origin, form=header["form"])
+            batch = replace(
+                batch, origin=origin, form=header["form"], corrects="corrects" in header
+            )
             received.batches.append((header["edge"], replace(batch, retracts="retracts" in header)))
     return received

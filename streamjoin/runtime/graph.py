@@ -1,6 +1,6 @@
 """A job's operators, wired together. Like them it does no I/O and reads no clock."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -9,6 +9,8 @@ from streamjoin.data.batch import Batch, Rejects
 from streamjoin.operators.base import Operator, Output, Setup, State, Stateful
 from streamjoin.operators.corrections.base import PREFIX, Remembering
 from streamjoin.operators.corrections.build import build
+from streamjoin.operators.corrections.operator import Corrected
+from streamjoin.operators.corrections.rows import only
 from streamjoin.operators.projection import Projection
 from streamjoin.plan.corrections import LEDGER_OF, Ledger
 from streamjoin.plan.nodes import Node
@@ -16,6 +18,7 @@ from streamjoin.plan.plan import Plan, is_table
 from streamjoin.runtime.column_check import ColumnCheck, present
 from streamjoin.runtime.horizon import HORIZON, Horizon
 from streamjoin.runtime.netting import Netting
+from streamjoin.runtime.renewal import Renewal
 from streamjoin.runtime.traffic import Traffic
 from streamjoin.state.budget import Budget
 from streamjoin.state.store import StateStore
@@ -99,6 +102,7 @@ class Graph:
         self.stores = {name: StateStore(budget) for n, name in self.names.items() if n.stateful}
         self._build(job, bounded, history_bytes)
         self.horizon = Horizon(job, self.operators, history_bytes, shared=shared)
+        self.renewal = Renewal(job, self.horizon.steps)
         self._nettings = {name: Netting() for name in job.outputs}
         self.stateful = {
             self.names[n]: op for n, op in self.operators.items() if isinstance(op, Stateful)
@@ -140,15 +144,18 @@ class Graph:
             check.see(batch.rows.columns, present(batch.rows, check.missing), len(batch))
         self.traffic.leaves(node, batch)
         for name in self._outputs[node]:
-            yield from (Result(name, each) for each in self._nettings[name].add(batch))
+            own = yield from self._since_edit(name, batch)
+            yield from (Result(name, each) for each in self._nettings[name].add(own))
         for consumer, port in self._consumers[node]:
             if batch.early and consumer.stateful:
                 if isinstance(consumer, Ledger) and not consumer.holds:
                     yield from self.push(consumer, batch)
                 continue
             own = batch
+            if isinstance(consumer, Ledger) and self._outputs[consumer]:
+                own = yield from self._since_edit(self._outputs[consumer][0], batch)
             if projection := self._projections.get((consumer, port)):
-                own = replace(batch, rows=projection.pruned(batch.rows))
+                own = replace(own, rows=projection.pruned(own.rows))
             if edge := self.cut.get((consumer, port)):
                 shape = {(edge, batch.form, name) for name in (None, *own.rows.columns)}
                 news = not shape <= self._told
@@ -156,6 +163,14 @@ class Graph:
                 yield Sent(edge, own, consumer.needs == "key", news)
             else:
                 yield from self.feed(consumer, port, own)
+
+    def _since_edit(self, output: str, batch: Batch) -> Generator[Rejected, None, Batch]:
+        """Without the corrections of rows that the output had in another form, or never had."""
+        if not batch.corrects or not (old := batch.time < self.renewal.since[output]).any():
+            return batch
+        reason = "late: a retraction" if batch.retracts else "late"
+        yield from (Rejected(output, each) for each in batch.rejected({reason: old}))
+        return only(batch, ~old)
 
     def receive(self, edge: str, batch: Batch) -> Iterator[Emitted]:
         """Rows from another task, which may have been sent before the job was edited."""
@@ -171,10 +186,16 @@ class Graph:
     def feed(self, node: Node, port: int, batch: Batch) -> Iterator[Emitted]:
         self.traffic.enters(node, port, batch)
         self.rows_kept += len(batch) if node.stateful else 0
-        output = self.operators[node].process(port, batch)
-        if batch.retracts and not isinstance(self.operators[node], Remembering):
+        operator, corrects = self.operators[node], batch.corrects
+        if corrects and not isinstance(operator, Corrected):
+            # It may hold the rows, and emit them in their time.
+            batch = replace(batch, corrects=False)
+        output = operator.process(port, batch)
+        if batch.retracts and not isinstance(operator, Remembering):
             # A row that this step rejects was rejected when it first came.
             output = (replace(each, retracts=True) for each in output if isinstance(each, Batch))
+        if corrects and not isinstance(node, Ledger):
+            output = (replace(e, corrects=True) if isinstance(e, Batch) else e for e in output)
         yield from self._route(node, output)
         self._fit(node)
 
@@ -250,7 +271,8 @@ class Graph:
     def save(self) -> tuple[Watermarks, dict[str, State]]:
         watermarks = {name: operator.watermark for name, operator in self.stateful.items()}
         states = {name: operator.save() for name, operator in self.stateful.items()}
-        return Watermarks(self.watermark, watermarks | {HORIZON: self.horizon.time}), states
+        watermarks |= {HORIZON: self.horizon.time} | self.renewal.save()
+        return Watermarks(self.watermark, watermarks), states
 
     def restore(self, watermarks: Watermarks, states: Mapping[str, State]) -> None:
         self.watermark = watermarks.job
@@ -261,12 +283,11 @@ class Graph:
             operator.restore(states[name] if name in states else operator.save())
             if name not in states and isinstance(operator, Remembering):
                 operator.is_stale = True
+        self.renewal.restore(watermarks.named)
 
     def renew_history(self) -> bool:
         """Once it is restored: drop all that is of no more use. Returns whether there was any."""
-        stale = [step for step in self.horizon.steps.values() if step.is_stale]
-        for step in stale:
-            step.renew()
+        renewed = self.renewal.renew()
         unused = [
             table
             for step, store in self.stores.items()
@@ -277,7 +298,7 @@ class Graph:
         ]
         for table in unused:
             table.clear()
-        return bool(stale or unused)
+        return renewed or bool(unused)
 
 
 def lowest(sent: Sequence[Mapping[str, int]]) -> dict[str, int]:

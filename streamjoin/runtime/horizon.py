@@ -6,11 +6,10 @@ are settled, and the next keeps its own history back to there. Steps record all 
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from streamjoin.operators.base import Operator
 from streamjoin.operators.corrections.base import Floor, Remembering
-from streamjoin.plan import corrections
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan, is_table
 from streamjoin.windows.durations import EARLIEST, END, START
@@ -35,7 +34,6 @@ class Horizon:
             if shared and node.inputs[port] in plan.retracting
         }
         self.time, self.is_over_budget = START, False
-        self.lineage = sorted(corrections.lineage(plan)) if self.steps else []
         self._agreed: Mapping[str, int] = {}
         # The watermark up to which this task has read its sources' retractions. In a backlog, the
         # horizon must not pass those that are still to be read.
@@ -43,12 +41,6 @@ class Horizon:
 
     def agree(self, agreed: Mapping[str, int]) -> None:
         self.time, self._agreed = max(self.time, agreed.get(HORIZON, START)), agreed
-
-    def will_repeat(self, lineage: Collection[str]) -> None:
-        """Steps that were first taken by a job of this lineage, which is empty if it kept none."""
-        for step in self.steps.values():
-            step.is_stale |= not set(self.lineage) <= set(lineage)
-            step.complete_from = step.complete_from if lineage else END
 
     def held(self, watermark: int) -> int:
         """The time from which a source's rows count."""
@@ -89,7 +81,7 @@ class Horizon:
             affordable = min(self._affordable(), now)
             self.is_over_budget |= affordable > max(wanted, now - self._plan.horizon)
             due = max((now - self._plan.horizon) // jump * jump, affordable)
-            wanted = max(wanted, due if due > EARLIEST else START, self._whole_from())
+            wanted = max(wanted, due if due > EARLIEST else START)
         told = {
             edge: self._settled(node.inputs[port]) for (node, port), edge in self._edges.items()
         }
@@ -117,10 +109,3 @@ class Horizon:
         for step in self.steps.values():
             step.late_rows = 0
         return +counts
-
-    def _whole_from(self) -> int:
-        """Where a history began anew, no earlier step may correct what came before that."""
-        began = [step.complete_from for step in self.steps.values() if not step.is_stale]
-        if (latest := max(began, default=START)) == START:
-            return START
-        return min(latest + sum(step.spread for step in self.steps.values()), END - 1)

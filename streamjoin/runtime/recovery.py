@@ -21,6 +21,7 @@ from streamjoin.runtime.journal import History, Journal
 from streamjoin.runtime.progress import Partition
 from streamjoin.runtime.record import confirm_positions
 from streamjoin.runtime.segment_log import SegmentLog
+from streamjoin.runtime.state_edits import rename_cold, rename_hot, renamings
 from streamjoin.runtime.stats import log
 from streamjoin.runtime.task import Step, Task
 from streamjoin.runtime.updates import Updates
@@ -52,14 +53,14 @@ async def recover(
     task: Task, history: History, segments: SegmentLog, edit: Edit | None = None
 ) -> bool:
     """Returns whether the task now differs from what its journal would give."""
-    stored_in = await _restore(task, history.snapshot, segments)
+    stored_in = await _restore(task, history.snapshot, segments, edit)
     for name, bound in () if task.index else task.context.binding.inputs.items():
         await backfill.reopen(name, bound, history.checkpoints[0])
     task.resume(history.checkpoints[-1])
     await confirm_positions(task)
 
     if any(each.get("steps") for each in history.checkpoints):
-        task.graph.horizon.will_repeat(history.checkpoints[-1].get("lineage", ()))
+        task.graph.renewal.will_repeat(history.checkpoints[-1].get("lineage", ()))
 
     changed = False
     async with AsyncExitStack() as stack:
@@ -78,7 +79,7 @@ async def recover(
     return task.graph.renew_history() or changed or stored_in < journal.FORMAT
 
 
-async def _restore(task: Task, snapshot: bytes, segments: SegmentLog) -> int:
+async def _restore(task: Task, snapshot: bytes, segments: SegmentLog, edit: Edit | None) -> int:
     """Returns the snapshot's format."""
     meta, states = await snapshots.unseal(snapshot, segments)
     if meta["tasks"] != task.count:
@@ -89,8 +90,12 @@ async def _restore(task: Task, snapshot: bytes, segments: SegmentLog) -> int:
         plain = {name: op.inner if isinstance(op, Corrected) else op for name, op in steps}
         states = await asyncio.to_thread(migration.from_format_1, plain, states)
     watermarks = Watermarks.of(meta["watermarks"])
+    edited = renamings(task.graph, edit) if edit and states else {}
+    states |= {step: rename_hot(states[step], each) for step, each in edited.items()}
     if states or watermarks.job > START:
         await snapshots.restore(task.graph, watermarks, states, segments)
+    for step, each in edited.items():
+        await asyncio.to_thread(rename_cold, task.graph.stores[step], each)
     return stored_in
 
 

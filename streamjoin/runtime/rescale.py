@@ -21,6 +21,7 @@ from streamjoin.runtime.journal import Json
 from streamjoin.runtime.progress import Partition
 from streamjoin.runtime.record import check_record, describe
 from streamjoin.runtime.recovery import arrivals, load, recover
+from streamjoin.runtime.state_edits import rewind
 from streamjoin.runtime.stats import Counts, log
 from streamjoin.runtime.store import Store
 from streamjoin.runtime.task import Step, Task
@@ -61,6 +62,9 @@ async def lay_out(context: Context, store: Store) -> bool:
             for task in old:
                 await recover(task, histories[task.index], logs[task.index], edit)
             await _drain(old, Committer(old[0], writer, None, None))
+        for task in old if (behind := edit.behind(plan)) else ():
+            if not task.coordinator.summary.ended:
+                rewind(task.graph, Task(context, plan, task.index, before, store).graph, behind)
         known = {name for each in read for name in each} - edit.tables_to_read_again
         checkpoint = await _checkpoint(context, store, old, known)
         dealt, totals = await deal([task.graph for task in old], logs[:count]), Counts()

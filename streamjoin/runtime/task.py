@@ -212,7 +212,7 @@ class Task:
             "partitions": {name: feed.checkpoint() for name, feed in self.feeds.items()},
             "peers": {str(task): summary.stored() for task, summary in peers.items()},
             "ended": self.coordinator.summary.ended,
-            "lineage": self.graph.horizon.lineage,
+            "lineage": sorted(self.graph.renewal.repeatable.values()),
         }
 
     def resume(self, checkpoint: Json) -> None:

@@ -1,8 +1,7 @@
 """What the steps that keep history have in common: the horizon, and starting it anew."""
 
-import json
 from abc import abstractmethod
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,8 +20,6 @@ _META = f"{PREFIX} meta"
 
 @dataclass(frozen=True)
 class Keeping:
-    # Of `plan.corrections.lineage`.
-    lineage: Collection[str]
     chunk_bytes: int
     # For each input: whether it may retract.
     retracting: Sequence[bool]
@@ -40,7 +37,7 @@ class Remembering(Stateful):
     horizon = settled = START
     # Its history is whole for corrections from this time on.
     complete_from = START
-    # Whether its history is missing, or is of a job that has since been edited.
+    # Whether its history is missing, or an edit has changed every output that it feeds.
     is_stale = False
     # How long before a late row its results may change, where that has a bound.
     spread = 0
@@ -68,8 +65,6 @@ class Remembering(Stateful):
 
     def floor(self, port: int) -> int:
         """The earliest time at which it can still correct."""
-        if self.watermark < self.complete_from:
-            return END
         return max(min(self._floors[port], self.watermark), self.horizon, self.complete_from)
 
     def _withdraw(
@@ -83,7 +78,10 @@ class Remembering(Stateful):
         found, unknown = history.withdraw(batch)
         # From a topic, it is of a row before the offset at which the job began.
         if batch.origin is None:
-            yield from batch.rejected({"correction: its row is not known": unknown})
+            # A step that an edit added never had the rows that earlier ones had emitted by then.
+            is_old = self.complete_from > START
+            reason = "late: a retraction" if is_old else "correction: its row is not known"
+            yield from batch.rejected({reason: unknown})
         return found
 
     def renew(self) -> None:
@@ -91,6 +89,12 @@ class Remembering(Stateful):
         for history in self.histories():
             history.clear()
         self.is_stale, self.complete_from = False, START
+
+    def refuse_before(self, time: int) -> None:
+        """Take no late row before this, since no later step could take what it would change."""
+        for port, floor in enumerate(self._floors):
+            # Of another step's correction it must take all or nothing, and so that step refuses.
+            self._floors[port] = floor if self._keeping.retracting[port] else max(floor, time)
 
     def size(self) -> int:
         return sum(history.size() for history in self.histories())
@@ -104,8 +108,7 @@ class Remembering(Stateful):
             return {}
         times = {name: getattr(self, name) for name in ("horizon", "settled", "complete_from")}
         times |= {f"floor {port}": floor for port, floor in enumerate(self._floors)}
-        lineage = json.dumps([] if self.is_stale else sorted(self._keeping.lineage))
-        state = {_META: pl.DataFrame([times | {"lineage": lineage}])}
+        state = {_META: pl.DataFrame([times])}
         for each in self.histories():
             state |= each.parts() if isinstance(each, StreamHistory) else {each.name: each.save()}
         return state
@@ -118,8 +121,6 @@ class Remembering(Stateful):
         self.horizon, self.settled = max(meta["horizon"]), min(meta["settled"])
         self.complete_from = max(meta["complete_from"])
         self._floors = [max(meta[f"floor {port}"]) for port in range(len(self._floors))]
-        lineage = set(self._keeping.lineage)
-        self.is_stale = not all(lineage <= set(json.loads(each)) for each in meta["lineage"])
         for each in self.histories():
             if isinstance(each, StreamHistory):
                 each.restore_parts(state)

@@ -27,7 +27,6 @@ def build(
     if not (node in plan.corrected or isinstance(node, corrections.Ledger)):
         return build_plain(node, setup)
     keeping = Keeping(
-        corrections.lineage(plan),
         int(min(max(budget / _LEAST_CHUNKS, _LEAST_CHUNK_BYTES), CHUNK_BYTES)),
         [each in plan.retracting for each in node.inputs],
     )

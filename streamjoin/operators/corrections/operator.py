@@ -8,10 +8,13 @@
   from the base: another replica, which takes each row as the horizon passes it.
 - No result before `settled` ever changes, and later steps keep their history back to there. So a
   correction is never taken in part.
+- After an edit, an earlier step may correct further back than this one, for another output. Here
+  the rows before `complete_from` then stay as they were.
 """
 
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -119,18 +122,22 @@ class Corrected(Remembering):
             self._marks += [Ranges(keys, low, changed.high).take(near)] if len(near) else []
 
     def _take(self, port: int, batch: Batch) -> Output:
+        corrects = batch.corrects
+        if corrects:
+            frozen = {"late": batch.time < self.complete_from}
+            batch = replace((yield from batch.without(frozen)), corrects=False)
         if int(batch.time.min(initial=END)) < self.watermark:
             late, floor = self._late(batch), self.floor(port)
             # Of a row that may be retracted, both must count or neither.
             strict = self._keeping.retracting[port] or self._follows_time
             strict &= floor < END and (self._follows_time or not self._is_lookup)
-            beyond = (batch.time < floor) & (late | strict)
+            beyond = (batch.time < floor) & (late | (strict & (batch.time < self.watermark)))
             behind = self.watermark - int(batch.time.min())
             batch = yield from batch.without({"late": beyond}, behind)
             if (late := late[~beyond]).any():
                 yield from self._take_late(port, only(batch, late))
                 batch = only(batch, ~late)
-        self._record(port, batch)
+        yield from self._record(port, replace(batch, corrects=True) if corrects else batch)
         yield from self._noting(self.inner.process(port, batch))
 
     def _late(self, batch: Batch) -> Flags:
@@ -144,11 +151,14 @@ class Corrected(Remembering):
         for rejects in self._replay.faults(port, batch):
             self.late_rows -= len(rejects)
             yield rejects
-        self._record(port, batch, late=True)
+        yield from self._record(port, batch, late=True)
 
-    def _record(self, port: int, batch: Batch, *, late: bool = False) -> None:
+    def _record(self, port: int, batch: Batch, *, late: bool = False) -> Output:
         for rollup in self._rollups:
-            rollup._record(port, batch, late=late)
+            own = batch
+            if late or batch.corrects:
+                own = yield from batch.without({"late": batch.time < rollup.complete_from})
+            yield from rollup._record(port, own, late=late)
         history = self._inputs[port]
         if self._base and (old := batch.time < self.horizon).any():
             # A long window is still open, so the base can take its rows at any time.
@@ -165,7 +175,9 @@ class Corrected(Remembering):
         if found is not None:
             self._marks.append(Ranges.of(found))
             for rollup in self._rollups:
-                deque(rollup._withdraw(rollup._inputs[0], batch, floor), 0)
+                deque(
+                    rollup._withdraw(rollup._inputs[0], batch, max(floor, rollup.complete_from)), 0
+                )
         return found
 
     def _noting(self, output: Output) -> Output:
@@ -174,10 +186,16 @@ class Corrected(Remembering):
             yield each
 
     def advance(self, watermark: int) -> Output:
-        if self._marks:
+        if self._marks and self.watermark < self.complete_from <= min(watermark, END - 1):
+            yield from self._advance(self.complete_from)
+        # Until then its state holds rows that its history lacks, so no replica could make it.
+        if self._marks and self.complete_from <= self.watermark:
             marked, self._marks = self._marked(), []
-            whole = self.complete_from <= np.minimum(marked.low, self.watermark)
-            yield from self._replay.correct(marked.take(np.flatnonzero(whole)))
+            for each in self._replay.correct(marked):
+                yield replace(each, corrects=True) if isinstance(each, Batch) else each
+        yield from self._advance(watermark)
+
+    def _advance(self, watermark: int) -> Output:
         self.watermark = watermark
         if watermark == END:
             for history in self.histories():
@@ -201,6 +219,7 @@ class Corrected(Remembering):
         yield from ()
 
     def renew(self) -> None:
+        latest = max(history.latest() for history in self._inputs)
         super().renew()
         self._marks = []
         if self.watermark in (START, END):
@@ -208,9 +227,16 @@ class Corrected(Remembering):
         if self._base:
             self._base.start_from(self._replay.live, None)
             self.horizon = self.complete_from = self._replay.live.chain[0].operator.watermark
+            if any(self._keeping.retracting):
+                # The base has the rows that still wait, too, and cannot give them back.
+                self.complete_from = max(self.complete_from, latest + 1)
         elif self._replay.reach and not self._is_lookup:
             latest = max(each.latest() for each in self._replay.live.chain)
             self.complete_from = self._replay.reach.at(latest)[2]
+
+    def emitted_until(self) -> int:
+        """Every result so far is earlier, and so is any that a late row would have made."""
+        return max(self.watermark, *(history.latest() + 1 for history in self.histories()))
 
     def stale_tables(self) -> Sequence[int]:
         return self.inner.stale_tables()

@@ -124,7 +124,8 @@ class StreamHistory(History):
             form=self._form,
         )
         for i in range(self._width * self._ordered):
-            batch.order[:, i] = table[f"{ORDER}{i}"].to_numpy()
+            if (order := table.get_column(f"{ORDER}{i}", default=None)) is not None:
+                batch.order[:, i] = order.fill_null(0).to_numpy()
         key = table[KEY if self._by_key else _OWN_KEY]
         return batch if key.first() == "" else replace(batch, key=key)
 
@@ -156,7 +157,26 @@ class StreamHistory(History):
         found = self.take(
             Ranges.of(table), lambda rows: wanted.match(identities(rows, ordered=ordered))
         )
-        return found, wanted.unmatched()
+        unknown = wanted.unmatched()
+        # An edit may have changed which columns a step keeps, or whether it keeps their order.
+        for shape in self._shapes if ordered else ():
+            if unknown.any():
+                more, unknown[unknown] = self._withdraw_alike(table.filter(unknown), shape)
+                some = [rows for rows in (found, more) if rows is not None]
+                found = columns.concat(some) if some else None
+        return found, unknown
+
+    def _withdraw_alike(self, table: pl.DataFrame, shape: int) -> tuple[pl.DataFrame | None, Flags]:
+        """Rows of one shape, by the columns that their retractions also have."""
+        common = [KEY, TIME, *(name for name in self._shapes[shape] if name in table)]
+        wanted = Multiset(identities(table[common]))
+
+        def chosen(rows: pl.DataFrame) -> Flags:
+            if (flags := rows[_SHAPE].to_numpy() == shape).any():
+                flags[flags] = wanted.match(identities(rows.filter(flags)[common]))
+            return flags
+
+        return self.take(Ranges.of(table), chosen), wanted.unmatched()
 
     def parts(self) -> State:
         shapes = pl.DataFrame(

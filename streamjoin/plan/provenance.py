@@ -1,0 +1,51 @@
+"""Which earlier aggregates a column's values come of, whatever those are named.
+
+With it, an edit tells a column that was only renamed from one that now means something else.
+"""
+
+from streamjoin.plan import uses
+from streamjoin.plan.keyed import Reduce, part_of
+from streamjoin.plan.nodes import Node
+from streamjoin.plan.rowwise import WithColumns
+from streamjoin.windows.aggregates import Aggregate
+
+
+def aggregates_behind(node: Node, column: str) -> set[str]:
+    if isinstance(node, Reduce):
+        return {
+            each
+            for name, aggregate in node.spec.aggregates.items()
+            if column in aggregate.columns(name)
+            for each in (
+                f"{part_of(aggregate)}{column.removeprefix(name)} {node.form}",
+                *aggregates_read(node, aggregate),
+            )
+        }
+    return {each for origin in _made_of(node, column) for each in aggregates_behind(*origin)}
+
+
+def aggregates_read(node: Reduce, aggregate: Aggregate) -> set[str]:
+    rows = node.inputs[0]
+    if node.spec.rollup and isinstance(rows, Reduce):
+        return aggregates_read(rows, aggregate)
+    used = (column for part in aggregate.parts for column in part.columns)
+    names = (n for c in used for n in ([c] if isinstance(c, str) else c.meta.root_names()))
+    return {each for name in names for each in aggregates_behind(rows, name)}
+
+
+def is_carried(node: Node, column: str) -> bool:
+    """Whether it has an aggregate's own values, and not some that were computed from those."""
+    if isinstance(node, Reduce):
+        return True
+    if isinstance(node, WithColumns) and column in node.made and not uses.copied(node.made[column]):
+        return False
+    return any(is_carried(*origin) for origin in _made_of(node, column))
+
+
+def _made_of(node: Node, column: str) -> list[tuple[Node, str]]:
+    if isinstance(node, WithColumns) and column in node.made:
+        return [(node.inputs[0], name) for name in node.made[column].expression.meta.root_names()]
+    if len(node.inputs) == 1:
+        # A function is taken to pass a column on under its name.
+        return [(node.inputs[0], column)]
+    return [(node.inputs[port], own) for port, own in node.origins(column)[:1] if node.inputs]
