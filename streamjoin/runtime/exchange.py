@@ -45,8 +45,8 @@ def split(sent: Sent, tasks: int) -> Iterator[tuple[int, Batch]]:
 def pack_rows(sent: Sent, tasks: int) -> list[Envelope]:
     origin = sent.batch.origin
     told = {"edge": sent.edge, "form": sent.batch.form, "origin": origin and asdict(origin)}
-    told |= {"corrects": True} if sent.batch.corrects else {}
-    header = json.dumps(told | ({"retracts": True} if sent.batch.retracts else {}))
+    marks = {name: True for name in ("corrects", "retracts") if getattr(sent.batch, name)}
+    header = json.dumps(told | marks)
     envelopes = []
     for task, batch in split(sent, tasks):
         table = batch.to_table()

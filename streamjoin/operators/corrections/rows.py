@@ -172,7 +172,8 @@ class StreamHistory(History):
         wanted = Multiset(identities(table[common]))
 
         def chosen(rows: pl.DataFrame) -> Flags:
-            if (flags := rows[_SHAPE].to_numpy() == shape).any():
+            flags: Flags = rows[_SHAPE].to_numpy() == shape
+            if flags.any():
                 flags[flags] = wanted.match(identities(rows.filter(flags)[common]))
             return flags
 
