@@ -6,7 +6,8 @@ import polars as pl
 
 from streamjoin.data import json_objects
 from streamjoin.data.batch import KEY, Batch
-from streamjoin.operators.corrections.rows import Multiset, only
+from streamjoin.operators.corrections.rows import only
+from streamjoin.operators.multiset import Multiset
 
 _MOST_ROWS_HELD = 200_000
 

@@ -12,7 +12,8 @@ from streamjoin.data.batch import KEY, TIME, Batch, Rejects
 from streamjoin.operators.base import Output
 from streamjoin.operators.corrections.reach import Reach
 from streamjoin.operators.corrections.replicas import Factory, Replica, replica
-from streamjoin.operators.corrections.rows import Multiset, StreamHistory, identities, only
+from streamjoin.operators.corrections.rows import StreamHistory, only
+from streamjoin.operators.multiset import Multiset, identities
 from streamjoin.plan.joins import Join
 from streamjoin.plan.keyed import Reduce
 from streamjoin.plan.nodes import Node
