@@ -1,10 +1,12 @@
 """What the tests of a job as a service share."""
 
 import asyncio
+import os
+import socket
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -55,3 +57,13 @@ def ended(process):
     finally:
         process.kill()
         process.wait()
+
+
+def two_ports():
+    """Below those that the system gives to outgoing connections, of which there will be many."""
+    for port in range(20_000 + os.getpid() % 5_000, 30_000, 2):
+        with suppress(OSError), ExitStack() as bound:
+            for each in (port, port + 1):
+                bound.enter_context(socket.create_server(("127.0.0.1", each)))
+            return port
+    raise AssertionError("no two ports in a row are free")

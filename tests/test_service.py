@@ -2,12 +2,10 @@
 
 import asyncio
 import json
-import os
 import signal
 import socket
 import subprocess
 import threading
-from contextlib import ExitStack, suppress
 
 import pytest
 from click.testing import CliRunner
@@ -17,7 +15,7 @@ from streamjoin.cli import command
 from streamjoin.connectors.base import InterruptionError
 from streamjoin.connectors.topics import TopicSink
 from streamjoin.service.addresses import address
-from tests.serving import ended, get, metric, paired, until
+from tests.serving import ended, get, metric, paired, two_ports, until
 from tests.support import T, cli, create_topic, parse, produce, spawn, wait_until, write_jsonl
 
 
@@ -106,16 +104,6 @@ async def test_health_fails_while_every_commit_of_results_does(broker, unique, m
             assert "not enough replicas" in await until(lambda: running.problem)
         await until(lambda: running.counts.rows_out.total())
         assert running.problem is None
-
-
-def two_ports():
-    """Below those that the system gives to outgoing connections, of which there will be many."""
-    for port in range(20_000 + os.getpid() % 5_000, 30_000, 2):
-        with suppress(OSError), ExitStack() as bound:
-            for each in (port, port + 1):
-                bound.enter_context(socket.create_server(("127.0.0.1", each)))
-            return port
-    raise AssertionError("no two ports in a row are free")
 
 
 def test_each_worker_has_a_page_and_logs_json(broker, unique):

@@ -31,15 +31,20 @@ def _engine(name: str, command) -> Engine:
     return Engine(name, name, (TOPICS,), command, env={"PYTHONPATH": str(CACHE.parent)})
 
 
-def _poll(port: int, serial: int, keys: set[str]) -> dict:
+def _poll(port: int, after: dict, keys: set[str]) -> dict:
     """What an open page and Prometheus ask. A browser's own work is on the viewer's machine."""
-    query = urlencode({"output": "out", "after": serial, "key": sorted(keys)}, True)
-    for path in ("metrics", "overview", f"results?{query}"):
-        with urllib.request.urlopen(f"http://127.0.0.1:{port}/{path}", timeout=10) as answer:
-            body = answer.read()
-    results = json.loads(body)
-    keys |= {key for key, *_ in results["points"]}
-    return results
+
+    def get(path: str, **query: object) -> bytes:
+        url = f"http://127.0.0.1:{port}/{path}?{urlencode(query, True)}"
+        with urllib.request.urlopen(url, timeout=10) as answer:
+            return answer.read()
+
+    get("metrics")
+    get("overview")
+    first = [each["key"] for each in json.loads(get("keys", output="out"))["keys"][:8]]
+    results = json.loads(get("results", output="out", after=json.dumps(after), key=first))
+    keys |= {row["key"] for row in results["rows"]}
+    return results["after"]
 
 
 @contextmanager
@@ -47,10 +52,10 @@ def _watching(port: int) -> Iterator[None]:
     done, keys = threading.Event(), set[str]()
 
     def watch() -> None:
-        serial = 0
+        after = {}
         while not done.wait(1):
             with suppress(OSError):
-                serial = _poll(port, serial, keys)["serial"]
+                after = _poll(port, after, keys)
 
     thread = threading.Thread(target=watch)
     thread.start()
@@ -79,7 +84,7 @@ def _at_rest(cluster: Cluster, engine: Engine, port: int) -> tuple[float, float]
         processes.running(IDLE_SECONDS)
         idle, keys = processes.usage(), set[str]()
         for _ in range(POLLS):
-            _poll(port, 0, keys)
+            _poll(port, {}, keys)
         processes.running()
         polled = processes.usage()
     share = (idle.cpu_seconds - before.cpu_seconds) / (idle.wall_seconds - before.wall_seconds)

@@ -85,4 +85,5 @@ async def reset(brokers: str, name: str) -> None:
             await cluster.delete_group(name)
         await cluster.delete(exchange.exchange_topic(name))
         await cluster.delete(journal.segment_topic(name))
+        await cluster.delete(journal.page_topic(name))
         await cluster.delete(journal.state_topic(name))

@@ -45,6 +45,10 @@ def segment_topic(job: str) -> str:
     return f"{job}.segments"
 
 
+def page_topic(job: str) -> str:
+    return f"{job}.live-page"
+
+
 def pack(meta: Json, states: Mapping[str, State]) -> bytes:
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:

@@ -101,6 +101,11 @@ class Worker:
         """Its tasks, whether they are at work or still recovering."""
         return set(self._running)
 
+    @property
+    def store(self) -> Store | None:
+        """Of a job that resumes, once it is open."""
+        return self._store
+
     def stop(self) -> None:
         """Have `run` return soon, with all that it has done committed and nothing emitted early."""
         self._stopping.set()

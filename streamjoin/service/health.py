@@ -1,8 +1,18 @@
 """What a worker is doing, and whether it is stuck."""
 
 import time
+from typing import NamedTuple
 
 from streamjoin.runtime.worker import Worker
+
+
+class Outage(NamedTuple):
+    seconds: float
+    cause: str
+    brokers: str
+
+    def __str__(self) -> str:
+        return f"Kafka at {self.brokers} has not answered for {self.seconds:.0f} s: {self.cause}"
 
 
 class Health:
@@ -15,20 +25,18 @@ class Health:
             return "running" if worker.working.keys() >= worker.assigned else "recovering"
         return "standing by" if worker.opened and context.binding.resumable else "starting"
 
+    def outage(self) -> Outage | None:
+        """The longest wait for a cluster, once it has lasted a few seconds."""
+        clusters = self.worker.context.clusters.items()
+        waits = [Outage(*wait, brokers) for brokers, each in clusters if (wait := each.outage())]
+        return max(waits, default=None)
+
     def problem(self) -> str | None:
         """Why the job is stuck, if it is. Quiet input, a backlog and standing by are not that."""
-        context = self.worker.context
-        outages = [
-            (*outage, brokers)
-            for brokers, cluster in context.clusters.items()
-            if (outage := cluster.outage())
-        ]
-        stuck = self._stuck_task()
-        if outages:
-            seconds, cause, brokers = max(outages)
-            # A task that waits for Kafka is stuck because of that.
-            if stuck or seconds > self._stuck_seconds:
-                return f"Kafka at {brokers} has not answered for {seconds:.0f} s: {cause}"
+        outage, stuck = self.outage(), self._stuck_task()
+        # A task that waits for Kafka is stuck because of that.
+        if outage and (stuck or outage.seconds > self._stuck_seconds):
+            return str(outage)
         return stuck
 
     def _stuck_task(self) -> str | None:

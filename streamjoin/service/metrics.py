@@ -90,8 +90,10 @@ class Metrics(Collector):
         yield self._family("horizon_seconds", "How late a row may be, and count.", "task", horizon)
         yield self._family("history_bytes", "What is kept for corrections.", "task", history)
         yield self._family("state_bytes", "The size of the state.", "task operator", state)
-        yield self._family(
-            "no_output", "1 while rows come in and none go out.", "task output cause", quiet
-        )
+        spilled = {(i, name): n for i, task in tasks.items() for name, n in task["spilled"].items()}
+        yield self._family("spilled_bytes", "State on disk.", "task operator", spilled)
+        yield self._family("no_output", "1 while no rows go out.", "task output cause", quiet)
+        waited = outage.seconds if (outage := self._health.outage()) else 0
+        yield self._family("outage_seconds", "How long Kafka has not answered.", "", {(): waited})
         yield self._family("tasks", "Tasks at work here.", "", {(): len(worker.working)})
         yield self._family("healthy", "0 if stuck.", "", {(): not self._health.problem()})

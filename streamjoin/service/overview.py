@@ -1,92 +1,143 @@
-"""What the live page shows of a worker, apart from its results."""
+"""The whole job as the page shows it, put together from what each worker has told."""
 
 import time
 from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from streamjoin.runtime.diagnosis import holder, places
-from streamjoin.runtime.worker import Worker
-from streamjoin.service.health import Health
-from streamjoin.windows.durations import END, START, nanoseconds
+from streamjoin.runtime.context import Context
+from streamjoin.runtime.stats import REJECTS_A_REASON, Counts
+from streamjoin.service.observer import known
+from streamjoin.windows.durations import START
 
-_PARTITIONS_SHOWN = 16
+Json = dict[str, Any]
 
-
-def _milliseconds(instant: int) -> int | None:
-    return instant // 1_000_000 if START < instant < END else None
+_PARTITIONS_SHOWN, _REASONS_SHOWN = 16, 50
 
 
-def overview(health: Health) -> dict[str, Any]:
-    worker = health.worker
-    context, stats = worker.context, worker.context.stats
-    statuses = stats.tasks.values()
-    return {
-        "job": context.job.name,
-        "worker": context.worker,
-        "role": health.role(),
-        "problem": health.problem(),
-        "tasks": sorted(worker.assigned),
-        "parallelism": context.options.parallelism,
-        "timezone": context.job.timezone,
-        "seconds": time.monotonic() - stats.began,
-        "now": _milliseconds(context.clusters.now() or START),
-        "watermark": _milliseconds(min((each["watermark"] for each in statuses), default=START)),
-        "rows_in": stats.counts.rows_in.total(),
-        "rows_out": {name: stats.counts.rows_out[name] for name in context.job.outputs},
-        "rejected": stats.counts.rejects.total(),
-        "late": stats.counts.late.total(),
-        "retracted": stats.counts.retracted.total(),
-        "horizon": min((each["horizon"] // 1_000_000 for each in statuses), default=0),
-        "lag": sum(each["lag"] for each in statuses),
-        "why": [
-            why | {"output": output, "task": index}
-            for index, each in stats.tasks.items()
-            for output, why in each["why"].items()
-        ],
-        "nodes": _nodes(worker),
-        **_partitions(worker),
-        "rejects": [row for rows in stats.latest_rejects.values() for row in rows],
-        "rejects_place": stats.rejects_place,
-    }
+def _summed(each: Iterable[Mapping[str, Any]]) -> Counter[str]:
+    total = Counter[str]()
+    for counts in each:
+        total.update(counts)
+    return total
 
 
-def _nodes(worker: Worker) -> list[dict[str, Any]]:
-    job, statuses = worker.context.job, worker.context.stats.tasks.values()
-    made = Counter[str]()
-    for graph in (agents.task.graph for agents in worker.working.values()):
-        made.update({name: graph.traffic.made[node] for node, name in graph.names.items()})
-    names = job.names
-    return [
-        {
-            "name": name,
-            "text": node.text,
-            "source": node.source and node.source.name,
-            "inputs": [names[each] for each in node.inputs],
-            "outputs": [output for output, end in job.outputs.items() if end is node],
-            "key": node.key,
-            "rows": made[name],
-            "state": sum(s["state"].get(name, 0) for s in statuses) if node.stateful else None,
+class Overview:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        # By task: its last report, which stands in while its worker does not answer.
+        self._reports: dict[int, Json] = {}
+
+    def of(self, workers: Sequence[Json]) -> Json:
+        """The first of the workers is this one."""
+        context = self._context
+        fresh = {report["task"]: report for each in workers for report in each["reports"]}
+        still: dict[int, Json] = {
+            task: report | {"rates": {}, "why": {}} for task, report in self._reports.items()
         }
-        for node, name in names.items()
-    ]
+        self._reports = dict(sorted((still | fresh).items()))
+        reports, totals = list(self._reports.values()), Counts()
+        for report in reports:
+            totals.add(Counts.of(report["totals"]))
+        rates = _summed(report["rates"] for report in reports)
+        owned = {task for each in workers for task in each["tasks"]}
+        watermarks = [report["watermark"] for report in reports]
+        told = ("name", "tasks", "role", "problem", "outage", "compiling")
+        return {
+            "job": context.job.name,
+            "run": workers[0]["run"],
+            "workers": [{name: each[name] for name in told} for each in workers],
+            "parallelism": context.options.parallelism,
+            "missing": sorted(set(range(context.options.parallelism)) - owned),
+            "timezone": context.job.timezone,
+            "seconds": time.monotonic() - context.stats.began,
+            "clock": time.time(),
+            "now": known(context.clusters.now() or START),
+            "watermark": None if None in watermarks else min(watermarks, default=None),
+            "rows_in": totals.rows_in.total(),
+            "rate_in": rates["in"],
+            "rejected": totals.rejects.total(),
+            "lag": sum(report["lag"] for report in reports),
+            "why": _reasons(reports),
+            "corrections": self._corrections(reports),
+            "max_state": context.budget.limit,
+            "nodes": self._nodes(reports, totals, rates),
+            "outputs": self._outputs(reports, totals, rates),
+            **_partitions(reports),
+            "rejects": _rejects(workers, totals),
+            "rejects_place": context.stats.rejects_place,
+        }
 
+    def _corrections(self, reports: Sequence[Json]) -> Json | None:
+        if not (correct_for := max((report["correct_for"] for report in reports), default=0)):
+            return None
+        return {
+            "correct_for": known(correct_for),
+            "horizon": known(min(report["horizon"] for report in reports)),
+            "history": sum(report["history"] for report in reports),
+            "budget": self._context.options.correct_budget,
+        }
 
-def _partitions(worker: Worker) -> dict[str, Any]:
-    """Those furthest behind, if there are many."""
-    idle, rows = nanoseconds(worker.context.job.idle, "idle"), []
-    for agents in worker.working.values():
-        holding = holder(agents.task)
-        rows += [
+    def _nodes(self, reports: Sequence[Json], totals: Counts, rates: Counter[str]) -> list[Json]:
+        names = self._context.job.names
+        state, spilled = (_summed(each[name] for each in reports) for name in ("state", "spilled"))
+        return [
             {
-                "source": source,
-                "number": number,
-                "time": _milliseconds(partition.time),
-                "lag": max(partition.end - partition.position, 0),
-                "idle": partition.silence >= idle,
-                "holds": holding is not None and partition is holding.partition,
+                "name": name,
+                "text": node.text,
+                "source": node.source and node.source.name,
+                "inputs": [names[each] for each in node.inputs],
+                "key": node.key,
+                "rate": rates[f"step {name}"],
+                "heard": max(filter(None, (r["heard"].get(name) for r in reports)), default=None),
+                "state": state[name] if node.stateful else None,
+                "spilled": spilled[name],
+                "late": totals.late[name],
             }
-            for source, number, partition in places(agents.task)
+            for node, name in names.items()
         ]
+
+    def _outputs(self, reports: Sequence[Json], totals: Counts, rates: Counter[str]) -> list[Json]:
+        job, sinks = self._context.job, self._context.binding.outputs
+        return [
+            {
+                "name": name,
+                "step": job.names[node],
+                "place": str(sinks[name]),
+                "rate": rates[f"output {name}"],
+                "rows": totals.rows_out[name],
+                "retracted": totals.retracted[name],
+                "advice": reports[0]["advice"].get(name) if reports else None,
+            }
+            for name, node in job.outputs.items()
+        ]
+
+
+def _reasons(reports: Sequence[Json]) -> list[Json]:
+    """Why there is no output. Tasks and outputs that have the same to say, say it once."""
+    merged: dict[str, Json] = {}
+    for report in reports:
+        for output, why in report["why"].items():
+            reason = merged.setdefault(why["text"], why | {"outputs": set(), "tasks": set()})
+            reason["outputs"].add(output)
+            reason["tasks"].add(report["task"])
+    return [r | {n: sorted(r[n]) for n in ("outputs", "tasks")} for r in merged.values()]
+
+
+def _partitions(reports: Sequence[Json]) -> Json:
+    """Those furthest behind, if there are many."""
+    rows = [row | {"task": report["task"]} for report in reports for row in report["partitions"]]
     behind = sorted(rows, key=lambda row: (not row["holds"], row["idle"], row["time"] or START))
     shown = sorted(behind[:_PARTITIONS_SHOWN], key=lambda row: (row["source"], row["number"]))
     return {"partitions": shown, "more_partitions": len(rows) - len(shown)}
+
+
+def _rejects(workers: Sequence[Json], totals: Counts) -> list[Json]:
+    def latest(reason: str) -> list[Json]:
+        rows = [row for each in workers for row in reversed(each["rejects"].get(reason, ()))]
+        return sorted(rows, key=lambda row: -row["at"])[:REJECTS_A_REASON]
+
+    return [
+        {"reason": reason, "count": count, "latest": latest(reason)}
+        for reason, count in totals.rejects.most_common(_REASONS_SHOWN)
+    ]

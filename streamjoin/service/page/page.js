@@ -1,93 +1,95 @@
-// Asks the worker once a second, while the page is in view.
+// Asks the worker once a second, while the page is in view, and says how the job is doing.
 
-import { showGraph } from "./graph.js";
+import { showGraph, showStep } from "./graph.js";
 import { showResults } from "./results.js";
-import { ask, brief, byId, element, lasting, moment, show, showTable, timeOfDay, useZone, whole } from "./text.js";
+import { showTables } from "./tables.js";
+import { ask, brief, byId, bytes, counted, element, lasting, moment, outputLabel, setText, show, sum, timeOfDay, useZone, whole } from "./text.js";
 
-const RATES_OVER = 10;
-let history = [];
+let run = null;
 
-function rate(count) {
-  const first = history[0], last = history.at(-1);
-  return first === last ? 0 : Math.max(count(last) - count(first), 0) / (last.seconds - first.seconds);
+const tasksOf = (tasks) => `task${tasks.length > 1 ? "s" : ""} ${tasks.join(", ")}`;
+// The log has times in UTC, and the page in the job's zone.
+const inZone = (text) => text.replace(/\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\+00:00/g, (time) => moment(Date.parse(time)));
+
+// The gravest first. The first that has a `status` gives the job's.
+function noticesOf(state) {
+  const notices = [], [own] = state.workers, add = (tone, status, title, text) => notices.push({ tone, status, title, text });
+  const on = (worker) => (worker === own ? "" : ` on ${worker.name}`);
+  for (const each of state.workers) {
+    if (each.outage) add("bad", "waiting for Kafka", `Waiting for Kafka${on(each)}:`, `${each.outage}. The job goes on when it is back.`);
+    else if (each.problem) add("bad", "stuck", `Stuck${on(each)}:`, each.problem);
+  }
+  for (const each of state.workers) {
+    if (each.compiling) add("info", "compiling", `Compiling kernels${on(each)}:`, "rows wait until that is done. Kernels are kept for later runs.");
+    else if (each.role === "recovering") add("info", "recovering", `Recovering${on(each)}:`, "a task is loading its state, and repeating its last steps.");
+  }
+  if (state.missing.length && own.role !== "starting") {
+    const cause = state.refusal ?? "its worker is starting, has stopped, or runs without --http";
+    add("warn", "partly known", `No word of ${tasksOf(state.missing)}:`, `${own.outage ? "workers reach each other through Kafka" : cause}. The figures have what was last heard of it.`);
+  }
+  for (const { outputs, tasks, cause, text } of own.outage ? [] : state.why) {
+    const to = outputs.length < state.outputs.length ? ` to ${outputs.map(outputLabel).join(", ")}` : "";
+    const from = tasks.length < state.parallelism ? ` from ${tasksOf(tasks)}` : "";
+    if (cause === "silence") add("warn", "no input", `No input${to}:`, inZone(text));
+    else add(cause === "window" ? "info" : "warn", cause === "window" ? null : "no output", `No output${to}${from}:`, inZone(text));
+  }
+  if (own.role === "standing by") add("info", null, "Standing by:", "other workers have this job's tasks, and this one takes over if one stops.");
+  return notices;
 }
 
-const notice = (tone, title, text) => element("div", `notice ${tone}`, element("b", "", `${title} `), element("span", "", text));
-const pill = (tone, text) => element("span", `pill ${tone}`, text);
-
-function showRole(tone, text) {
+function showNotices(notices, tone, status) {
+  ({ tone, status } = notices.find((each) => each.status) ?? { tone, status });
   byId("role").className = `pill ${tone}`;
-  if (byId("role").textContent !== text) byId("role").textContent = text;
+  setText(byId("role"), status);
+  show(byId("notices"), notices.map(({ tone, title, text }) => element("div", `notice ${tone}`, element("b", "", `${title} `), element("span", "", text))));
 }
 
 function showHeading(state) {
   document.title = `${state.job} · streamjoin`;
-  byId("job").textContent = state.job;
-  const tasks = state.parallelism > 1 && state.tasks.length ? ` · task ${state.tasks.join(", ")} of ${state.parallelism}` : "";
-  byId("worker").textContent = `${state.worker}${tasks} · up ${lasting(Math.floor(state.seconds) * 1e3)} · times in ${state.timezone}`;
-  showRole(state.problem ? "bad" : state.role === "running" ? "good" : "info", state.problem ? "stuck" : state.role);
-  const notices = state.why.map(({ output, task, cause, text }) => {
-    const which = (Object.keys(state.rows_out).length > 1 ? ` to ${output}` : "") + (state.parallelism > 1 ? ` from task ${task}` : "");
-    return notice(cause === "window" ? "info" : "warn", `No output${which}:`, text);
-  });
-  if (state.problem) notices.unshift(notice("bad", "Stuck:", state.problem));
-  if (state.role === "standing by") notices.push(notice("info", "Standing by:", "other workers have this job's tasks, and this one takes over if one stops."));
-  show(byId("notices"), notices);
+  setText(byId("job"), state.job);
+  const [own] = state.workers, others = state.workers.length - 1;
+  const workers = own.name + (others ? ` and ${counted(others, "other worker")}` : "") + (state.parallelism > 1 ? ` · ${state.parallelism} tasks` : "");
+  setText(byId("worker"), `${workers} · up ${lasting(Math.floor(state.seconds) * 1e3)} · times in ${state.timezone}`);
+  byId("worker").title = state.workers.map(({ name, tasks }) => `${name}: ${tasks.length ? tasksOf(tasks) : "no task"}`).join("\n");
+  showNotices(noticesOf(state), ...(own.role === "starting" ? ["info", "starting"] : ["good", "running"]));
 }
 
 function showFigures(state) {
-  const out = (each) => Object.values(each.rows_out).reduce((a, b) => a + b);
-  const share = state.rejected / state.rows_in || 0, behind = state.now - state.watermark;
-  const delay = state.now === null ? "" : `${lasting(Math.abs(behind))} ${behind < 0 ? "ahead of" : "behind"} the clock`;
+  const share = state.rejected / state.rows_in || 0, behind = state.now - state.watermark, spilled = sum(state.nodes, "spilled");
+  const delay = state.now === null ? "" : `${lasting(Math.abs(behind))} ${behind < 0 ? "ahead" : "behind"}`;
   const figures = [
-    ["Rows in", `${brief(rate((each) => each.rows_in))}/s`, `${whole(state.rows_in)} in all`],
-    ["Rows out", `${brief(rate(out))}/s`, `${whole(out(state))} in all`],
-    ["Rejected", whole(state.rejected), `${share && share < 1e-4 ? "under 0.01" : +(share * 100).toFixed(2)}% of rows in`, share >= 0.01 ? "warn" : ""],
-    ...(state.horizon ? [["Retracted", whole(state.retracted), `for ${whole(state.late)} late rows; history of ${lasting(state.horizon)}`]] : []),
-    ["Lag", brief(state.lag), "messages not yet read"],
+    ["Rows in", `${brief(state.rate_in)}/s`, `${whole(state.rows_in)} in all`],
+    ["Rows out", `${brief(sum(state.outputs, "rate"))}/s`, `${whole(sum(state.outputs, "rows"))} in all`],
+    ["Lag", brief(state.lag), "unread messages"],
     state.watermark === null ? ["Watermark", "none yet", ""] : ["Watermark", timeOfDay(state.watermark), delay],
+    ["Rejected", whole(state.rejected), `${share && share < 1e-4 ? "< 0.01" : +(share * 100).toFixed(2)}% of rows`, share >= 0.01 ? "warn" : ""],
+    ...(state.corrections ? [["Retracted", whole(sum(state.outputs, "retracted")), `horizon of ${lasting(state.corrections.horizon)}`]] : []),
+    ...(state.nodes.some((node) => node.state !== null) ? [["State", bytes(sum(state.nodes, "state")), spilled ? `${bytes(spilled)} on disk` : "all in memory"]] : []),
   ];
   show(byId("figures"), figures.map(([name, figure, note, tone = ""]) =>
     element("div", "", element("dt", "", name), element("dd", `figure ${tone}`, figure), element("dd", "faint", note))));
 }
 
-function showTables(state) {
-  const when = (time) => (Math.abs(state.now - time) < 432e5 ? timeOfDay(time) : moment(time));
-  const partitions = state.partitions.map(({ source, number, time, lag, idle, holds }) => [
-    source, String(number), time === null ? "no rows yet" : when(time), whole(lag),
-    holds ? pill("info", "holds the watermark") : idle ? pill("faint", "idle") : "",
-  ]);
-  showTable("partitions", ["input", "partition", "event time", "lag", ""], partitions, "This worker reads none.");
-  byId("more").textContent = state.more_partitions ? `the slowest; ${whole(state.more_partitions)} more are not shown` : "";
-  const rejects = state.rejects.map(({ reason, source, operator, position, raw }) => {
-    const place = position === null ? "" : typeof position === "object" ? ` ${position.partition}@${position.offset}` : ` line ${position}`;
-    return [element("span", "warn", reason), (source ?? operator) + place, element("code", "", raw)];
-  });
-  showTable("rejects", ["reason", "from", "row"], rejects, "No row has been rejected.");
-  byId("place").textContent = rejects.length ? `all are in ${state.rejects_place}` : "";
-}
+let details = null;
 
 async function refresh() {
-  const state = await ask("overview"), last = history.at(-1);
+  const state = await ask("overview");
   // Another run, perhaps of another job, now has this port.
-  if (last && (last.worker !== state.worker || last.seconds > state.seconds)) return location.reload();
-  history = [...history.slice(-RATES_OVER), state];
+  if ((run ??= state.run) !== state.run) return location.reload();
   useZone(state.timezone);
   showHeading(state);
   showFigures(state);
-  showGraph(state, rate);
+  showGraph(state);
   showTables(state);
-  await showResults(state);
+  // Rows may take a while, as when a kernel is compiled for them, and must not hold the rest up.
+  details ??= Promise.all([showResults(state), showStep()]).catch(console.warn).finally(() => (details = null));
 }
 
 for (;;) {
   if (!document.hidden) {
     const answered = await refresh().then(() => true, console.warn);
     document.querySelector("main").classList.toggle("stale", !answered);
-    if (!answered) {
-      showRole("bad", "no answer");
-      show(byId("notices"), [notice("bad", "The worker does not answer.", "This is what it said last; the page keeps trying.")]);
-    }
+    if (!answered) showNotices([{ tone: "bad", status: "no answer", title: "The worker does not answer.", text: "This is what it said last; the page keeps trying." }]);
   }
   await new Promise((resolve) => setTimeout(resolve, 1000));
 }

@@ -25,20 +25,36 @@ export function show(parent, children) {
   present.slice(children.length).forEach((child) => child.remove());
 }
 
+export function setText(target, text) {
+  if (target.textContent !== text) target.textContent = text;
+}
+
+// The heading of a column of figures, which are set to the right.
+export const figures = (text) => ({ text, className: "right" });
+
 export function showTable(id, headings, rows, ifEmpty) {
-  const cell = (tag) => (content) => {
-    const made = element(tag, "", content);
+  const cell = (tag) => (content, i) => {
+    const made = element(tag, headings[i].className ?? "", content);
     return Object.assign(made, { title: made.textContent });
   };
   const lines = rows.length
-    ? [headings.map(cell("th")), ...rows.map((row) => row.map(cell("td")))]
+    ? [headings.map((each) => each.text ?? each).map(cell("th")), ...rows.map((row) => row.map(cell("td")))]
     : [[element("td", "faint", ifEmpty)]];
   show(byId(id), lines.map((cells) => element("tr", "", ...cells)));
 }
 
 export const whole = (number) => number.toLocaleString("en");
 export const brief = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
-export const bytes = (size) => (size < 1e6 ? `${Math.ceil(size / 1e3)} kB` : `${whole(Math.round(size / 1e5) / 10)} MB`);
+export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const sum = (items, name) => items.reduce((total, item) => total + (item[name] ?? 0), 0);
+export const pill = (tone, text) => element("span", `pill ${tone}`, text);
+export const keyLabel = (key) => key.replaceAll("\x1f", ", ");
+export const outputLabel = (name) => (name === "-" ? "standard output" : name.replace(/^kafka:.*\//, ""));
+
+export function bytes(size) {
+  if (size < 1e6) return `${Math.ceil(size / 1e3)} kB`;
+  return size < 1e9 ? `${whole(Math.round(size / 1e5) / 10)} MB` : `${whole(Math.round(size / 1e8) / 10)} GB`;
+}
 
 export function lasting(milliseconds) {
   const units = [["d", 864e5], ["h", 36e5], ["min", 6e4], ["s", 1e3]];
@@ -51,11 +67,13 @@ let dates = new Intl.DateTimeFormat("sv");
 export function useZone(timeZone) {
   dates = new Intl.DateTimeFormat("sv", { timeZone, dateStyle: "short", timeStyle: "medium" });
 }
+export const zone = () => dates.resolvedOptions().timeZone;
 export const moment = (milliseconds) => dates.format(milliseconds);
 export const timeOfDay = (milliseconds) => moment(milliseconds).slice(11);
+export const when = (time, now) => (moment(time).slice(0, 10) === moment(now ?? 0).slice(0, 10) ? timeOfDay(time) : moment(time));
 
-export async function ask(path) {
-  const response = await fetch(path, { signal: AbortSignal.timeout(5000) });
+export async function ask(path, query = []) {
+  const response = await fetch(`${path}?${new URLSearchParams(query)}`, { signal: AbortSignal.timeout(8000) });
   if (!response.ok) throw new Error(`${path} answered ${response.status}`);
   return response.json();
 }
