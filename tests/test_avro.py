@@ -9,14 +9,19 @@ from decimal import Decimal
 import fastavro
 import polars as pl
 import pytest
-from confluent_kafka.schema_registry import Schema, SchemaReference, SchemaRegistryClient
+from confluent_kafka.schema_registry import (
+    Schema,
+    SchemaReference,
+    SchemaRegistryClient,
+    header_schema_id_serializer,
+)
 from confluent_kafka.schema_registry import topic_subject_name_strategy as by_topic
 from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 from polars.testing import assert_frame_equal
 
 import streamjoin as sj
-from streamjoin.connectors.kafka import registry as client
+from streamjoin.connectors import registry as client
 from streamjoin.runtime.graph import Graph
 from tests.reading import run, write
 from tests.registry import PASSWORD, USER, Registry
@@ -101,6 +106,34 @@ def test_confluents_messages_are_read(broker, registry, unique):
     reasons = {each["position"]["offset"]: each["reason"].partition(":")[0] for each in rejects}
     assert reasons == {4: "not Avro", 5: "not Avro", 6: "unknown schema"}
     assert (counts.rows_in.total(), counts.skipped.total()) == (9, 1)
+
+
+def test_references_headers_and_contexts(broker, registry, unique):
+    for name, schema in {"A": record("A", room="string"), "B": record("B", n="long")}.items():
+        confluent(registry).register_schema(name, Schema(json.dumps(schema), "AVRO"))
+    union = Schema('["A", "B"]', "AVRO", [SchemaReference(name, name, 1) for name in "AB"])
+    rows = [{"room": "lab"}, {"n": 7}, {"room": "hall"}]
+    given, sender = create_topic(broker, unique), producer(broker)
+    produce(broker, unique, serialized(registry, unique, union, rows))
+    in_header = NAMING | {"schema.id.serializer": header_schema_id_serializer}
+    context = SerializationContext(unique, MessageField.VALUE, [("trace", b"1")])
+    value = AvroSerializer(confluent(registry), json.dumps(READING), conf=in_header)(
+        ROWS[0], context
+    )
+    sender.produce(unique, value, headers=context.headers)
+    # In its own context, the id that A has in the default one.
+    lenient = record(s={"type": "string", "default": None})
+    registry.in_contexts[f"{unique}-value", 1] = {"schema": json.dumps(lenient)}
+    sender.produce(unique, b"\0\0\0\0\1\4hi")
+    registry.schemas.append({"schema": '{"type": "recrod"}'})
+    sender.produce(unique, len(registry.schemas).to_bytes(5))
+    sender.flush()
+    counts = copy(given, f"{given}-out", schema_registry=registry.url)
+    found = [
+        {n: v for n, v in row.items() if v is not None} for row in consume(broker, f"{unique}-out")
+    ]
+    assert found == [*rows, ROWS[0], {"s": "hi"}]
+    assert [why.partition(":")[0] for why in counts.rejects] == ["unknown schema"]
 
 
 def test_a_framed_key_is_its_text(broker, registry, unique):

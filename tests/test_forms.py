@@ -106,7 +106,10 @@ async def test_a_message_may_be_spread_or_an_array():
             "in", [json.dumps(ROWS[0], indent=2), json.dumps(ROWS[1:]), b"\0\0\0\0\1ab"]
         )
         assert topics.rows("out") == ROWS
-        assert topics.rejects()[0]["reason"] == "not JSON: for Avro, give --schema-registry"
+        assert (
+            topics.rejects()[0]["reason"]
+            == "not JSON: for Avro or Protobuf, give --schema-registry"
+        )
 
 
 def test_wide_rows_fuse_as_long_ones_do(tmp_path):

@@ -17,6 +17,7 @@ import pytest
 from streamjoin.data import columns, json_objects
 from streamjoin.formats import chunks, times
 from streamjoin.formats.json import json_rows
+from streamjoin.formats.source import Reading
 from tests.reading import read, write
 
 TEXTS = [
@@ -117,7 +118,7 @@ def test_a_json_file_is_cut_alike_wherever_its_chunks_end(seed, tmp_path, monkey
 
     def pieces(text, size):
         monkeypatch.setattr(chunks, "CHUNK_BYTES", size)
-        cut = chunks.json_file(write(tmp_path / "in.json", text), None)
+        cut = chunks.message_file(write(tmp_path / "in.json", text), None, Reading())
         return [pair for c in cut for pair in zip(c.lines, c.raw.to_pylist(), strict=True)]
 
     for _ in range(40):

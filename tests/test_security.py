@@ -1,15 +1,19 @@
 """TLS and SASL against a real broker, which has a listener for each way in."""
 
+import base64
 import ipaddress
 import json
 import logging
 import subprocess
+import time
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import confluent_kafka.admin as admin_api
 import faust
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -80,7 +84,12 @@ def secured(keys):
         "ssl.truststore.location": keys / "authority.crt",
         "listener.name.mutual.ssl.client.auth": "required",
         "listener.name.login.sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512",
-        "listener.name.clear.sasl.enabled.mechanisms": "PLAIN",
+        "listener.name.clear.sasl.enabled.mechanisms": "PLAIN,OAUTHBEARER",
+        # Kafka's own validator, which takes a token that is not signed, and checks its claims.
+        "listener.name.clear.oauthbearer.sasl.jaas.config": (
+            f"{modules}.oauthbearer.OAuthBearerLoginModule required "
+            'unsecuredLoginStringClaim_sub="broker" unsecuredValidatorRequiredScope="kafka";'
+        ),
         **{f"listener.name.{name}.plain.sasl.jaas.config": plain for name in ("login", "clear")},
         **{
             f"listener.name.login.scram-sha-{bits}.sasl.jaas.config": (
@@ -232,3 +241,44 @@ async def test_a_hosted_job_uses_the_faust_apps_credentials(secured, keys, uniqu
     job = fed(secured.broker, unique)
     await job.serve(**await streamjoin.faust._bound(app, job, {"until_end": True}))
     assert len(consume(secured.broker, unique)) == 1
+
+
+def token(scope):
+    claims = {"sub": "ada", "scope": scope, "iat": time.time(), "exp": time.time() + 600}
+    parts = (json.dumps(each).encode() for each in ({"alg": "none"}, claims))
+    return "".join(base64.urlsafe_b64encode(each).decode().rstrip("=") + "." for each in parts)
+
+
+async def test_oauthbearer(secured, unique, tmp_path, caplog):
+    caplog.set_level(logging.DEBUG)
+    granted = []
+
+    async def grant(request):
+        form, login = await request.post(), base64.b64decode(request.headers["Authorization"][6:])
+        if (login, form["grant_type"]) != (b"ada:s3cret", "client_credentials"):
+            return web.json_response({"error": "invalid_client"}, status=401)
+        granted.append(token(form["scope"]))
+        return web.json_response({"access_token": granted[-1], "expires_in": 600})
+
+    async def copy(out, **properties):
+        config = {"security.protocol": "SASL_PLAINTEXT", "sasl.mechanism": "OAUTHBEARER"}
+        config |= {f"sasl.{name.replace('_', '.')}": value for name, value in properties.items()}
+        job = sj.Job(f"{unique}-{out}", {f"{unique}-{out}": sj.source(unique)})
+        await job.serve(brokers=secured.CLEAR, client_config=config, until_end=True)
+        return consume(secured.broker, f"{unique}-{out}")
+
+    produce(secured.broker, unique, [{"v": 1}])
+    app = web.Application()
+    app.router.add_post("/token", grant)
+    async with TestServer(app, host="127.0.0.1") as server:
+        url = {"oauthbearer_token_endpoint_url": str(server.make_url("/token"))}
+        jaas = 'Module required clientId="ada" clientSecret="s3cret" scope="kafka";'
+        assert await copy("java", jaas_config=jaas, **url) == [{"v": 1}]
+        assert len(granted) == 1
+        with pytest.raises(sj.RunError, match="refused the OAuth token"):
+            await copy("never", jaas_config=jaas.replace("kafka", "mail"), **url)
+        with pytest.raises(sj.RunError, match=r"gave no token \(HTTP 401\)") as raised:
+            await copy("never", oauthbearer_client_id="ada", oauthbearer_client_secret=WRONG, **url)
+    (path := tmp_path / "token").write_text(token("kafka") + "\n")
+    assert await copy("file", oauthbearer_token_endpoint_url=path.as_uri()) == [{"v": 1}]
+    assert not any(each in caplog.text + str(raised.value) for each in ("s3cret", *granted))

@@ -1,12 +1,12 @@
 """Declaring a job's inputs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from streamjoin.api.arguments import checked
 from streamjoin.api.stream import Names, Stream, names
 from streamjoin.errors import JobError
 from streamjoin.formats import declared, times
-from streamjoin.formats.source import Source
+from streamjoin.formats.source import Decode, Format, Source
 from streamjoin.plan.nodes import Node, Scan
 
 
@@ -32,16 +32,20 @@ def source(
     time_format: str | None = None,
     columns: declared.Schema = {},
     readings: str | None = None,
+    format: Format | None = None,
+    decode: Decode | None = None,
 ) -> Stream:
     """An input: the topic of this name, unless the run binds the name to a file or a DataFrame.
 
     A `time` that is spread over several columns is called `time` in results. `columns` declares
     types, as a dict, a dataclass or a `faust.Record`. `readings` names a field whose array holds
-    a message's rows.
+    a message's rows. `format` says how messages are read, or `decode` makes a message's rows.
     """
     times.check(time_unit, time_format)
     types = declared.types_of(columns)
-    made = Source(name, names(key), names(time), time_unit, time_format, types, readings)
+    made = Source(
+        name, names(key), names(time), time_unit, time_format, types, readings, format, decode
+    )
     return Stream(Scan((), made), name, made.time_name)
 
 
@@ -53,6 +57,8 @@ def table(
     columns: declared.Schema = {},
     time: Names = None,
     latest: bool | None = None,
+    format: Format | None = None,
+    decode: Decode | None = None,
 ) -> Table:
     """An input that is held whole: a file, or a compacted topic whose updates are followed.
 
@@ -65,4 +71,4 @@ def table(
         raise JobError(f"the table {name} needs a key")
     types = declared.types_of(columns)
     made = Source(name, names(key), names(time), columns=types, is_table=True, latest=latest)
-    return Table(Scan((), made), name)
+    return Table(Scan((), replace(made, format=format, decode=decode)), name)

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -14,6 +14,7 @@ import polars as pl
 
 from streamjoin.api.arguments import check, checked, taking
 from streamjoin.api.job import Job
+from streamjoin.connectors.headers import header_bytes
 from streamjoin.connectors.memory import MemoryCluster
 from streamjoin.data import columns, json_objects
 from streamjoin.errors import JobError, checking
@@ -30,7 +31,7 @@ Message = Mapping[str, Any] | str | bytes | None
 class MemoryOptions(Options):
     brokers: str | None = "memory"
     commit_seconds: float = 0
-    # Of every input, or of each by its name.
+    # Of every input, or of each by its name. A pattern's topics are those named here.
     partitions: int | Mapping[str, int] = 1
     # Where the clock starts. The default is the present.
     now: datetime | None = None
@@ -64,8 +65,12 @@ class MemoryTopics:
     async def _start(self) -> None:
         context = Context.of(self._job.plan, self._options, lambda *_: nullcontext(self.cluster))
         for source in (each.source for each in context.binding.inputs.values()):
-            if place := source.topic:
-                count, name = self._options.partitions, source.origin.source
+            count, name = self._options.partitions, source.origin.source
+            if (place := source.topic) and place.is_pattern:
+                for topic, own in count.items() if isinstance(count, Mapping) else ():
+                    if place.matches(topic):
+                        await self.cluster.create(topic, own)
+            elif place:
                 await self.cluster.create(
                     place.name, count if isinstance(count, int) else count.get(name, 1)
                 )
@@ -80,11 +85,13 @@ class MemoryTopics:
         rows: Iterable[Message] | pl.DataFrame,
         *,
         partition: int = 0,
-        key: str | None = None,
+        key: Message = None,
+        headers: Mapping[str, Message] | Sequence[tuple[str, Message]] = (),
         timestamp: int | None = None,
     ) -> None:
         """Dicts go as JSON, text and bytes as they are, and None as a tombstone.
 
+        So do the `key` and the values of the `headers`, which all these messages get.
         `timestamp` is the messages' own, in epoch milliseconds; by default, the clock's.
         """
         if not 0 <= partition < len(self._log(topic)):
@@ -96,8 +103,11 @@ class MemoryTopics:
                 [_bytes(row) for row in ([rows] if isinstance(rows, Mapping) else rows)],
                 dtype=pl.Binary,
             )
-        keys = pl.repeat(key, len(values), dtype=pl.String, eager=True)
-        self.cluster.append(topic, partition, keys, values, timestamp).committed = True
+        keys = columns.repeated(_bytes(key), len(values), pl.Binary)
+        pairs = headers.items() if isinstance(headers, Mapping) else headers
+        written = self.cluster.append(topic, partition, keys, values, timestamp)
+        written.headers = header_bytes(*((name, _bytes(value)) for name, value in pairs))
+        written.committed = True
         self.cluster.wake()
         await self.settle()
 

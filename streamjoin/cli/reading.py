@@ -56,6 +56,12 @@ file_forms = together(
         help="Of epoch times. Default: by their size.",
     ),
     _per_input("--time-format", "FORMAT", "Such as '%d/%m/%Y %H:%M'. Default: ISO 8601 or epoch."),
+    _per_input(
+        "--format",
+        "FORMAT",
+        "json, csv, avro, protobuf, connect, debezium, senml or influx-line. Default: by a file's "
+        "name; for messages JSON, or their schema's.",
+    ),
     _per_input("--readings", "FIELD", "The JSON field whose array holds a message's rows."),
     click.option(
         "--columns",
@@ -67,12 +73,15 @@ file_forms = together(
     _per_input("--encoding", "CODEC", "Of text files, such as cp1252. Default: UTF-8."),
     _per_input("--decimal", "MARK", "In CSV: point or comma (the other groups digits), or either."),
 )
-forms = together(
+input_forms = together(
     file_forms,
-    click.option(
-        "--schema-registry", metavar="URL", help="For Avro. Default: $STREAMJOIN_SCHEMA_REGISTRY."
-    ),
+    click.option("--schema-registry", metavar="URL", help="Default: $STREAMJOIN_SCHEMA_REGISTRY."),
     _per_input("--avro-schema", "FILE", "Of messages that are Avro with no registry."),
+    _per_input("--proto-descriptor", "FILE", "Of Protobuf messages: what `protoc -o` wrote."),
+    _per_input("--proto-message", "TYPE", "Which of its messages they are."),
+)
+forms = together(
+    input_forms,
     click.option("--output-format", type=click.Choice(["json", "avro"]), help="On topics."),
     click.option("--output-schema", metavar="FILE", help="Write Avro of this schema."),
 )

@@ -23,12 +23,6 @@ NO_STOP = 1 << OFFSET_BITS
 Headers = Mapping[int, tuple[str, bytes]]
 
 
-def header_bytes(header: tuple[str, bytes] | None) -> bytes:
-    """A message's headers in Kafka's form. Name and value are under 64 bytes each."""
-    parts = (header[0].encode(), header[1]) if header else ()
-    return bytes([len(parts)]) + b"".join(bytes([2 * len(part)]) + part for part in parts)
-
-
 class InterruptionError(Exception):
     """The cluster did not take a write. The work since the last commit must be done again."""
 
@@ -122,6 +116,8 @@ class Fetch:
     epochs: Mapping[int, int] = field(default_factory=dict)
     # If they were asked for: each message's headers, as `header_bytes` writes them.
     headers: Any = None
+    # Whether its messages are JSON whatever the input's format, as format 1 stored a table's.
+    is_json: bool = False
 
     def only(self, flags: Flags) -> Self:
         """With just these of its messages. Its marks stay, so the others count as read."""
@@ -131,6 +127,7 @@ class Fetch:
             positions=self.positions[flags],
             timestamps=None if self.timestamps is None else self.timestamps[flags],
             keys=None if self.keys is None else self.keys.filter(flags),
+            headers=None if self.headers is None else self.headers.filter(flags),
         )
 
 
@@ -196,6 +193,9 @@ class Cluster(Protocol):
 
     async def extents(self, topic: str) -> dict[int, Extent]:
         """Each partition's offsets; nothing if there is no such topic."""
+
+    async def partition_counts(self) -> dict[str, int]:
+        """Of every topic that we may see."""
 
     async def offsets_at(self, topic: str, time: int) -> dict[int, int]:
         """Each partition's first offset whose message is stamped at or after the time."""

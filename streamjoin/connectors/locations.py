@@ -9,6 +9,9 @@ from streamjoin.errors import JobError
 from streamjoin.formats.suffixes import uncompressed
 
 STANDARD = Path("-")
+TOPIC_NAME = r"[A-Za-z0-9._-]{1,249}"
+# In an output's topic: a column whose value goes there.
+PLACEHOLDER = r"\{([^{}]+)\}"
 _WILDCARD = r"[*?\[]"
 _HOST = r"(\[[0-9A-Fa-f:]+\]|[\w.-]+)(:(?P<port>\d{1,5}))?"
 
@@ -23,11 +26,30 @@ class Topic:
         if not all(host and int(host["port"] or 0) < 65_536 for host in hosts):
             # Not repeated, since what is wrong with it may be that it holds a password.
             raise JobError("brokers are written HOST:PORT, separated by commas")
-        if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", self.name):
+        if self.is_pattern and not (re.search(r"[*+?|\[{]", self.name) and self._expression()):
             raise JobError(
                 f"{self.name!r} cannot name a topic, which takes letters, digits and . _ -; "
-                "a topic is written kafka://HOST:PORT/TOPIC"
+                "a topic is written kafka://HOST:PORT/TOPIC, and a pattern as in plant.*"
             )
+
+    @property
+    def is_pattern(self) -> bool:
+        """As an input it is all topics that it `matches`, and as an output it `stands_for` some."""
+        return not re.fullmatch(TOPIC_NAME, self.name)
+
+    def _expression(self) -> re.Pattern[str] | None:
+        """A regular expression, as in Kafka; but `plant-*` is taken for `plant-.*`."""
+        try:
+            return re.compile(re.sub(r"(?:^|(?<=[\w-])(?<!\\\w))\*", ".*", self.name))
+        except re.error:
+            return None
+
+    def matches(self, name: str) -> bool:
+        return bool((expression := self._expression()) and expression.fullmatch(name))
+
+    def stands_for(self, name: str) -> bool:
+        fixed = re.split(PLACEHOLDER, self.name)[::2]
+        return bool(re.fullmatch(".+".join(map(re.escape, fixed)), name))
 
     def __str__(self) -> str:
         return f"kafka://{self.brokers}/{self.name}"
@@ -66,7 +88,8 @@ def default_name(given: str) -> str:
     """A pattern is named by what comes before its first wildcard."""
     place = locate(given)
     if isinstance(place, Topic):
-        return place.name
+        fixed = re.split(r"[^\w.-]", place.name.replace("\\.", "."))[0]
+        return fixed.rstrip("._-") or "input" if place.is_pattern else place.name
     if _is_pattern(place):
         fixed = re.split(_WILDCARD, str(uncompressed(place).with_suffix("")))[0]
         return Path(fixed.rstrip("/._- ")).name or "input"

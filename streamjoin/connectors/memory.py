@@ -19,8 +19,8 @@ from streamjoin.connectors.base import (
     Headers,
     LostInputError,
     Mark,
-    header_bytes,
 )
+from streamjoin.connectors.headers import header_bytes
 from streamjoin.data import columns
 from streamjoin.data.batch import OFFSET_BITS
 from streamjoin.kernels.arrays import Ints
@@ -109,6 +109,9 @@ class MemoryCluster:
 
     async def extents(self, topic: str) -> dict[int, Extent]:
         return {number: each.extent() for number, each in enumerate(self.topics.get(topic, []))}
+
+    async def partition_counts(self) -> dict[str, int]:
+        return {name: len(partitions) for name, partitions in self.topics.items()}
 
     async def offsets_at(self, topic: str, time: int) -> dict[int, int]:
         return {

@@ -1,25 +1,25 @@
 """From the places that a user names to sources and sinks. Only this module tells them apart."""
 
 import sys
-from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from streamjoin.connectors.base import Cluster
 from streamjoin.connectors.files.opening import is_device
 from streamjoin.connectors.files.sinks import AppendingSink, FileSink, StreamSink
 from streamjoin.connectors.files.source import FileSource, FrameSource
 from streamjoin.connectors.locations import STANDARD, Topic, expand, locate
+from streamjoin.connectors.patterns import PatternSource
+from streamjoin.connectors.routing import RoutingSink
 from streamjoin.connectors.sink import Sink
 from streamjoin.connectors.source import Request, Source
 from streamjoin.connectors.topics import Clusters, RejectsTopicSink, TopicSink, TopicSource
 from streamjoin.errors import JobError
 from streamjoin.formats.frames import frame_of
 from streamjoin.formats.suffixes import input_format
-
-if TYPE_CHECKING:
-    from streamjoin.connectors.kafka.avro import Avro
 
 
 def connect_kafka(brokers: str, client_config: Any = None) -> AbstractAsyncContextManager[Cluster]:
@@ -33,20 +33,17 @@ class Connectors:
 
     def __init__(self, clusters: Clusters) -> None:
         self.clusters = clusters
-        self._avro: Avro | None = None
+        self._avro: Callable[[Topic, str], TopicSink] | None = None
         self._piped = False
 
-    def use_avro(
-        self, registry: str | None, inputs: Mapping[str, str | None], output: str | Path | None
-    ) -> None:
-        """`inputs` and `output` are the paths of schemas."""
-        from streamjoin.connectors.kafka.avro import Avro
+    def write_avro(self, registry: str | None, schema: str | Path | None) -> None:
+        """`schema` is the path of one to keep to."""
+        from streamjoin.connectors.kafka.avro import AvroSink
+        from streamjoin.connectors.registry import Registry
+        from streamjoin.formats.avro.avro_rows import load
 
-        self._avro = Avro(registry, inputs, output)
-
-    def close_with(self, stack: AsyncExitStack) -> None:
-        if self._avro:
-            stack.push_async_callback(self._avro.close)
+        client, given = Registry(registry) if registry else None, schema and load(schema)
+        self._avro = lambda topic, zone: AvroSink(topic, self.clusters, client, given, zone)
 
     def history(self, given: Any) -> tuple[Any, Any]:
         """Parts files, or a DataFrame, from the topic that follows them. The first may be None."""
@@ -64,7 +61,7 @@ class Connectors:
             return FrameSource(frame_of(given, name), request)
         places = [locate(each) for each in several]
         if len(places) == 1 and isinstance(places[0], Topic):
-            make = self._avro.source if self._avro else TopicSource
+            make = PatternSource if places[0].is_pattern else TopicSource
             return make(places[0], request, self.clusters)
         if not all(isinstance(place, Path) for place in places):
             raise JobError(
@@ -72,7 +69,7 @@ class Connectors:
             )
         files = [file for place in places if isinstance(place, Path) for file in expand(place)]
         for file in files:
-            input_format(file)
+            input_format(file, request.reading)
             if file == STANDARD and self._piped:
                 raise JobError("standard input can be only one of the inputs")
             self._piped |= file == STANDARD
@@ -86,12 +83,16 @@ class Connectors:
             raise JobError(f"an output is a path, - or kafka://HOST:PORT/TOPIC, not {given!r}")
         place = locate(given)
         if isinstance(place, Topic):
-            if self._avro and avro_timezone:
-                return self._avro.sink(place, self.clusters, avro_timezone)
-            return TopicSink(place, self.clusters)
+            make = partial(self._topic_sink, avro_timezone)
+            return RoutingSink(place, self.clusters, make) if place.is_pattern else make(place)
         if place == STANDARD:
             return StreamSink(sys.stdout.buffer, "standard output")
         return AppendingSink(place) if is_device(place) else FileSink(place)
+
+    def _topic_sink(self, avro_timezone: str | None, topic: Topic) -> TopicSink:
+        if self._avro and avro_timezone:
+            return self._avro(topic, avro_timezone)
+        return TopicSink(topic, self.clusters)
 
     def rejects_sink(self, given: Any, *, endless: bool) -> Sink:
         """None is standard error. A job that is `endless`, or resumes, adds to its file."""

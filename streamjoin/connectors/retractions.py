@@ -56,7 +56,8 @@ class RetractionWriter:
             batches = await asyncio.to_thread(
                 self._writer.pack, partitions, keys, values, limit, headers
             )
-            await self._writer.send(self._topic.name, batches)
+            place = topic + SUFFIX if self._topic.is_pattern else self._topic.name
+            await self._writer.send(place, batches)
 
 
 class Rows(Protocol):

@@ -6,13 +6,13 @@ same positions always give the same rows.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 import polars as pl
 
-from streamjoin.connectors.base import Extent, Fetch, Reader
+from streamjoin.connectors.base import Cluster, Extent, Fetch, Reader
 from streamjoin.connectors.locations import Topic
 from streamjoin.connectors.retractions import Rows
 from streamjoin.data.batch import Origin
@@ -26,9 +26,6 @@ from streamjoin.formats.source import Source as Declaration
 from streamjoin.kernels.arrays import Ints
 from streamjoin.plan.schema import Demand
 from streamjoin.windows.durations import START
-
-# What a message has besides its value, as columns.
-METADATA = frozenset({"_key", "_timestamp"})
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ class Source(ABC):
     unbounded: bool
     # Its topic, if it has one, for lag tools and `streamjoin status`.
     topic: Topic | None = None
-    # Those of METADATA that it gives, and that the job uses.
+    # The columns that the job names of what a message has besides its value, such as `_key`.
     metadata: Collection[str] = ()
     # Each split's positions when the run began.
     splits: Mapping[int, Extent] = {}
@@ -94,6 +91,9 @@ class Source(ABC):
     def address(self) -> str | None:
         """Of a bounded source: what is the same in a rerun, and differs for other input."""
         return None
+
+    def belongs_to(self, job: str, home: Cluster | None, written: Sequence[Topic]) -> None:  # noqa: B027
+        """Before `discover`: where its job is stored, if it is, and the topics that that writes."""
 
     @abstractmethod
     async def open(self, stack: AsyncExitStack) -> None:
@@ -129,6 +129,21 @@ class Source(ABC):
     @abstractmethod
     def chunk(self, fetch: Fetch) -> Chunk | None:
         """The messages that one of its readers fetched, if there are any. Safe on any thread."""
+
+    async def resolve(self, fetch: Fetch) -> None:  # noqa: B027
+        """Look up what `chunk` needs for messages that were stored, as its readers do."""
+
+    def keys(self, fetch: Fetch) -> pl.Series:
+        """Of a table's messages: what tells which row each one replaces."""
+        return pl.Series(fetch.keys)
+
+    def extras(self, fetch: Fetch) -> list[pl.Series]:
+        """Its `metadata` columns, with a value for each message."""
+        return []
+
+    def partitions_of(self, splits: Iterable[int]) -> Mapping[int, tuple[str, int]]:
+        """The topic and partition of each of these splits that has one."""
+        return {number: (self.topic.name, number) for number in splits} if self.topic else {}
 
     def floor(self, fetch: Fetch, columns: Collection[str], times: Ints, watermark: int) -> int:
         """Of a bounded source: a time that no row after this fetch is earlier than.

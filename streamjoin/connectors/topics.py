@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from copy import copy
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,16 +11,14 @@ import polars as pl
 from streamjoin.connectors import retractions
 from streamjoin.connectors.base import Cluster, Extent, Fetch, Reader, Writer
 from streamjoin.connectors.locations import Topic
+from streamjoin.connectors.messages import MessageSource
 from streamjoin.connectors.retractions import Rows
 from streamjoin.connectors.sink import Encoded, Sink
-from streamjoin.connectors.source import METADATA, Request, Source
+from streamjoin.connectors.source import Request
 from streamjoin.data import columns, json_objects
 from streamjoin.data.batch import Origin, Rejects
 from streamjoin.data.keys import murmur2
 from streamjoin.errors import JobError
-from streamjoin.formats import chunks
-from streamjoin.formats.chunks import Chunk
-from streamjoin.formats.decoded import Decoded
 from streamjoin.kernels.arrays import Ints
 
 # Given the brokers and the client's properties.
@@ -45,7 +42,7 @@ class Clusters(dict[str, Cluster]):
         return next((cluster.now() for cluster in self.values()), 0)
 
 
-class TopicSource(Source):
+class TopicSource(MessageSource):
     """Its splits are the partitions, and its positions their offsets."""
 
     unbounded = True
@@ -53,9 +50,9 @@ class TopicSource(Source):
     topic: Topic
 
     def __init__(self, topic: Topic, request: Request, clusters: Clusters) -> None:
-        self.topic, self._request, self._clusters = topic, request, clusters
+        super().__init__(request)
+        self.topic, self._clusters = topic, clusters
         self.origin = Origin(request.declared.name, True, time=",".join(request.declared.time))
-        self.metadata = METADATA & request.reading.named
 
     def identities(self) -> Collection[Hashable]:
         return [self.topic]
@@ -78,12 +75,14 @@ class TopicSource(Source):
         return await self._cluster.offsets_at(self.topic.name, time)
 
     async def reader(self) -> Reader:
-        keys = self._request.declared.is_table or "_key" in self.metadata
-        keys = keys or self._request.devices_by_message_key
+        keys = self.uses_keys or self._request.devices_by_message_key
+        reader = await self._reader(keys=keys, headers=self.uses_headers or bool(self._retracted))
         if self._retracted:
-            reader = await self._cluster.reader(self.topic.name, keys=keys, headers=True)
-            return retractions.RetractionReader(reader, self._retracted)
-        return await self._cluster.reader(self.topic.name, keys=keys)
+            reader = retractions.RetractionReader(reader, self._retracted)
+        return self.resolving(reader)
+
+    async def _reader(self, **parts: bool) -> Reader:
+        return await self._cluster.reader(self.topic.name, **parts)
 
     async def retractions(self) -> Self | None:
         other = copy(self)
@@ -96,22 +95,12 @@ class TopicSource(Source):
         own._retracted = rows
         return await own.reader()
 
-    def chunk(self, fetch: Fetch) -> Chunk | None:
-        if not len(fetch.positions):
-            return None
-        chunk = chunks.json_messages(fetch.content, fetch.positions)
-        return replace(
-            chunk, decode=lambda only: _without_blanks(chunk.decode(only), fetch.content)
-        )
+    def topics(self, fetch: Fetch) -> pl.Series:
+        return columns.repeated(self.topic.name, len(fetch.positions))
 
-
-def _without_blanks(decoded: Decoded, messages: Any) -> Decoded:
-    """A blank line of a file is nothing, but a blank message is a fault, unless a tombstone."""
-    blank = decoded.blank
-    blank = blank[pl.Series(messages).is_not_null().to_numpy()[blank]] if len(blank) else blank
-    if not len(blank):
-        return decoded
-    return replace(decoded, unreadable={**decoded.unreadable, "empty message": blank})
+    def subjects(self, fetch: Fetch) -> Mapping[str, Ints]:
+        name = self.topic.name.removesuffix(retractions.SUFFIX)
+        return {name: np.arange(len(fetch.positions))}
 
 
 class TopicSink(Sink):
@@ -125,6 +114,8 @@ class TopicSink(Sink):
     _writer: Writer
 
     def __init__(self, topic: Topic, clusters: Clusters) -> None:
+        if topic.is_pattern:
+            raise JobError(f"{topic} is a pattern, which only an input can be")
         self.topic, self._clusters = topic, clusters
 
     def __str__(self) -> str:

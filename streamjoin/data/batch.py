@@ -1,7 +1,7 @@
 """What flows between operators: rows with their times and keys, and rows that were rejected."""
 
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,8 @@ class Origin:
     files: Sequence[str] = ()
     # The time column, which steps may not use and yet a reject should show.
     time: str = ""
+    # Of a pattern of topics: the topic and the partition that a position's number stands for.
+    partitions: Sequence[tuple[str, int]] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,12 @@ class Rejects:
         if self.origin and self.positions is not None:
             partition, offset = np.divmod(self.positions, 1 << OFFSET_BITS)
             position = pl.Series(offset)
-            if self.origin.is_topic:
+            if self.origin.partitions:
+                named = pl.DataFrame(
+                    list(self.origin.partitions), ["topic", "partition"], orient="row"
+                )
+                position = named[partition].with_columns(offset=offset).to_struct()
+            elif self.origin.is_topic:
                 position = pl.DataFrame({"partition": partition, "offset": offset}).to_struct()
             elif self.origin.files:
                 file = pl.Series(self.origin.files)[partition]

@@ -146,6 +146,11 @@ def text(column: pl.Series) -> pl.Series:
     return filled(len(column), int(starts[-1] - starts[0]), fill, as_text=True).alias(column.name)
 
 
+def uuids(column: pl.Series) -> pl.Series:
+    """Values of 16 bytes in their usual text, so that they meet the same keys from JSON."""
+    return column.bin.encode("hex").str.replace("(.{8})(.{4})(.{4})(.{4})", "$1-$2-$3-$4-")
+
+
 def is_untyped(column: pl.Series) -> bool:
     """Whether its values each have a kind of their own. Any other column's type is final."""
     return column.dtype in (JSON, NUMBER, pl.Null)

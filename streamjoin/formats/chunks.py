@@ -16,6 +16,8 @@ import pyarrow as pa
 from streamjoin.data import columns
 from streamjoin.formats.decoded import Decoded
 from streamjoin.formats.json import json_rows, json_split
+from streamjoin.formats.messages import MessageFormat, Messages
+from streamjoin.formats.source import Reading
 from streamjoin.formats.suffixes import is_compressed
 from streamjoin.kernels.arrays import Bytes, Ints
 
@@ -77,7 +79,7 @@ def text_chunks(
 def _too_long(text: bytes, line: int) -> Chunk:
     raw = pa.array([text[:_BYTES_SHOWN].partition(b"\n")[0] + "…".encode()], pa.large_binary())
     reason = _TOO_LONG + ": a quote or bracket is not closed" * (b"\n" in text[:-1])
-    decoded = Decoded([], np.empty(0, np.int64), lambda *_: [], {reason: np.zeros(1, np.int64)})
+    decoded = Decoded.failed({reason: np.zeros(1, np.int64)})
     return Chunk(np.array([line]), raw, lambda _: decoded)
 
 
@@ -88,18 +90,44 @@ def messages(buffer: Any, offsets: Ints) -> Any:
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, [None, starts, buffer])
 
 
-def json_messages(raw: Any, positions: Ints) -> Chunk:
-    return Chunk(positions, raw, partial(json_rows.decode, *columns.buffers(raw)))
+def message_file(path: Path, encoding: str | None, form: Reading) -> Iterator[Chunk]:
+    """JSON, or whatever else the format or the function in `form` reads."""
+    split = partial(json_split.split, whole_arrays=form.format == "senml")
+    by_line = form.decode or form.format == "influx-line"
+    cut = partial(_cut, _lines if by_line else split, MessageFormat(str(path), form))
+    with open_text(path, encoding) as stream:
+        head = stream.read(1 << 16)
+    ends_in_returns = b"\r" in head[:-1] and b"\n" not in head.rstrip()
+    return text_chunks(path, encoding, partial(_with_line_feeds, cut) if ends_in_returns else cut)
 
 
-def json_file(path: Path, encoding: str | None) -> Iterator[Chunk]:
-    return text_chunks(path, encoding, _cut_json)
+def _cut(
+    split: Callable[[Bytes, bool], tuple[Ints, Ints]],
+    form: MessageFormat,
+    buffer: Any,
+    data: Bytes,
+    last: bool,
+    line: int,
+) -> tuple[Chunk, int, int]:
+    """A `Cut`, given what finds the offsets of the whole messages, and the line at each."""
+    offsets, numbers = split(data, last)
+    raw = messages(buffer, offsets)
+    chunk = Chunk(numbers[:-1] + line, raw, partial(form.decode, Messages(raw, are_lines=True)))
+    return chunk, int(offsets[-1]), line + int(numbers[-1])
 
 
-def _cut_json(buffer: Any, data: Bytes, last: bool, line: int) -> tuple[Chunk, int, int]:
-    offsets, lines = json_split.split(data, last=last)
-    chunk = json_messages(messages(buffer, offsets), lines[:-1] + line)
-    return chunk, int(offsets[-1]), line + int(lines[-1])
+def _with_line_feeds(
+    cut: Cut, buffer: Any, data: Bytes, last: bool, line: int
+) -> tuple[Chunk, int, int]:
+    returns = np.flatnonzero(data[:-1] == ord("\r"))
+    data[returns[data[returns + 1] != ord("\n")]] = ord("\n")
+    return cut(buffer, data, last, line)
+
+
+def _lines(data: Bytes, last: bool) -> tuple[Ints, Ints]:
+    offsets = np.concatenate([[0], np.flatnonzero(data == ord("\n")) + 1])
+    offsets = np.append(offsets, len(data)) if last and offsets[-1] < len(data) else offsets
+    return offsets, np.arange(len(offsets))
 
 
 def frame_rows(frame: pl.DataFrame, first: int = 1) -> Iterator[Chunk]:
@@ -133,8 +161,6 @@ def parquet_rows(path: Path, only: Collection[str] | None) -> Iterator[Chunk]:
 
 
 def _from_arrow(table: Any) -> pl.DataFrame:
-    """A UUID becomes its usual text, so that it meets the same key from JSON."""
-    rows, groups = pl.DataFrame(table), "(.{8})(.{4})(.{4})(.{4})"
+    rows = pl.DataFrame(table)
     ids = (rows[field.name] for field in table.schema if field.type == pa.uuid())
-    texts = (each.bin.encode("hex").str.replace(groups, "$1-$2-$3-$4-") for each in ids)
-    return columns.foreign(rows.with_columns(texts))
+    return columns.foreign(rows.with_columns(map(columns.uuids, ids)))

@@ -1,10 +1,14 @@
 """How to read an input."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 # What a time is called when it is spread over several columns.
 SPREAD_TIME = "time"
+Format = Literal["json", "csv", "avro", "protobuf", "connect", "debezium", "senml", "influx-line"]
+# From a message to a row as a dict, to several, or to None.
+Decode = Callable[[bytes], Any]
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,9 @@ class Source:
     columns: Mapping[str, type] = field(default_factory=dict)
     # A JSON field whose array holds the rows.
     readings: str | None = None
+    # How its messages are read, if not as JSON: by the name of a format, or by a function.
+    format: str | None = field(default=None, repr=False)
+    decode: Decode | None = field(default=None, repr=False)
     is_table: bool = False
     # Of a table: whether a row meets its latest version, whatever the row's time. None if unsaid.
     latest: bool | None = None
@@ -29,7 +36,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Reading:
-    """What a job asks of a file."""
+    """What a job asks of an input's reader."""
 
     # The columns that it must have, and all that the job names, of this input or another.
     needed: tuple[str, ...] = ()
@@ -42,3 +49,10 @@ class Reading:
     only: frozenset[str] | None = None
     encoding: str | None = None
     decimal: str | None = None
+    format: str | None = None
+    decode: Decode | None = None
+    # Paths of schemas, which message of a descriptor, and a URL that may hold a password.
+    avro_schema: str | None = None
+    proto_descriptor: str | None = None
+    proto_message: str | None = None
+    registry: str | None = field(default=None, repr=False)

@@ -167,6 +167,22 @@ def plain_end(data: Bytes, at: int, end: int) -> int:
 
 
 @inlined
+def character_end(data: Bytes, at: int, end: int) -> int:
+    """The end of a character of UTF-8 that is not ASCII, or -1 if none starts here."""
+    byte = byte_at(data, at)
+    more = 1 if byte < 0xE0 else 2 if byte < 0xF0 else 3
+    if not 0xC2 <= byte <= 0xF4 or at + more >= end:
+        return -1
+    low = 0xA0 if byte == 0xE0 else 0x90 if byte == 0xF0 else 0x80
+    high = 0x9F if byte == 0xED else 0x8F if byte == 0xF4 else 0xBF
+    for i in range(at + 1, at + more + 1):
+        if not low <= byte_at(data, i) <= high:
+            return -1
+        low, high = 0x80, 0xBF
+    return at + more + 1
+
+
+@inlined
 def number(data: Bytes, at: int, end: int) -> int:
     """The value of up to 18 digits."""
     value = 0
@@ -181,6 +197,24 @@ def number(data: Bytes, at: int, end: int) -> int:
         digits = (digits & np.uint64(0xFFFF0000FFFF)) * np.uint64(10_000 << 32 | 1) >> np.uint64(32)
         value, at = value * 10**8 + int(np.int64(digits)), at + length
     return value
+
+
+@inlined
+def varint(data: Bytes, at: int, end: int) -> tuple[int, int]:
+    """The number, seven bits to a byte, and the position after it, or -1."""
+    number = shift = 0
+    while 0 <= at < end and shift < 70:
+        byte = byte_at(data, at)
+        number, shift, at = number | (byte & 0x7F) << shift, shift + 7, at + 1
+        if byte < 0x80:
+            return number, at
+    return 0, -1
+
+
+@inlined
+def zigzag(data: Bytes, at: int, end: int) -> tuple[int, int]:
+    number, at = varint(data, at, end)
+    return (number >> 1 & 0x7FFFFFFFFFFFFFFF) ^ -(number & 1), at
 
 
 @inlined

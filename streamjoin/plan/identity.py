@@ -158,6 +158,8 @@ def _computes(node: Node, wanted: Demand, ordered: bool) -> list[str]:
     """What a step does towards the columns that are wanted of it."""
     if not isinstance(node, Reduce):
         code = _spelled(node.function) if isinstance(node, Map) else ""
+        if node.source and (read_by := node.source.decode or node.source.format):
+            code = _spelled(read_by)
         return [node.kind, node.text, code, *map(str, node.terms)]
     # A new total counts from the edit, which it would not if earlier rows were gone through again.
     every = wanted.rest or node.spec.window.size == "all"

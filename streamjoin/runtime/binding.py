@@ -9,8 +9,10 @@ from enum import Enum, auto
 from typing import Any
 
 from streamjoin.connectors.locations import STANDARD, Topic
+from streamjoin.connectors.patterns import splits_topic
 from streamjoin.connectors.places import Connectors
 from streamjoin.connectors.retractions import SUFFIX
+from streamjoin.connectors.routing import RoutingSink
 from streamjoin.connectors.sink import Sink
 from streamjoin.connectors.source import Request, Source
 from streamjoin.connectors.topics import Clusters
@@ -19,7 +21,9 @@ from streamjoin.formats import times
 from streamjoin.plan.joins import Join
 from streamjoin.plan.plan import Plan
 from streamjoin.runtime.column_check import ColumnCheck
-from streamjoin.runtime.options import Options, for_input
+from streamjoin.runtime.exchange import exchange_topic
+from streamjoin.runtime.journal import segment_topic, state_topic
+from streamjoin.runtime.options import Options
 from streamjoin.runtime.requests import requests
 
 
@@ -100,9 +104,21 @@ class Binding:
     def provisional(self) -> bool:
         return any(each.source.provisional for each in self.inputs.values())
 
+    def introduce(self, job: str) -> None:
+        """Tell patterns, and outputs that a column chooses, which topics the job has in use."""
+        sources = [each.source for each in self.inputs.values()]
+        written = [sink.topic for sink in self.sinks if sink.topic]
+        home = self.connectors.clusters[self.home] if self.resumable and self.home else None
+        own = [state_topic(job), segment_topic(job), exchange_topic(job), splits_topic(job)]
+        written += (Topic(self.home, name) for name in own) if self.home else ()
+        for source in sources:
+            source.belongs_to(job, home, written)
+        for sink in self.sinks:
+            if isinstance(sink, RoutingSink):
+                sink.forbidden = [*own, *(source.topic.name for source in sources if source.topic)]
+
     async def open(self, stack: AsyncExitStack, *, repeatable: bool) -> None:
         """Topics last, so that a wrong call makes none. A `repeatable` run may be restarted."""
-        self.connectors.close_with(stack)
         sources = [each.source for each in self.inputs.values()]
         if self.home:
             await self.connectors.clusters.open(self.home, stack)
@@ -152,9 +168,8 @@ def bind(plan: Plan, options: Options, clusters: Clusters) -> Binding:
     ):
         if unknown := [name for name in given if name not in known]:
             raise JobError(f"the job has no {kind} {unknown[0]!r}, only {', '.join(known)}")
-    if options.registry_url or options.avro_schema or options.writes_avro:
-        schemas = {name: for_input(options.avro_schema, name) for name in names}
-        connectors.use_avro(options.registry_url, schemas, options.output_schema)
+    if options.writes_avro:
+        connectors.write_avro(options.registry_url, options.output_schema)
     inputs = {name: _input(request, options, connectors) for name, request in asked.items()}
     outputs = {
         name: connectors.sink(

@@ -280,11 +280,12 @@ class Committer:
         """Offsets for the consumer group. Only lag tools read them, so once a second will do."""
         if not self.checkpointer or (time.monotonic() < self._report_due and not boundary.last):
             return {}
+        stored = boundary.checkpoint["partitions"]
         offsets = {
-            (topic.name, int(number)): position
+            partition: stored[feed.name][str(number)][0]
             for feed in self._task.inputs
             if (topic := feed.source.topic) and topic.brokers == self._context.binding.home
-            for number, (position, *_) in boundary.checkpoint["partitions"][feed.name].items()
+            for number, partition in feed.source.partitions_of(map(int, stored[feed.name])).items()
         }
         if offsets == self._reported:
             return {}

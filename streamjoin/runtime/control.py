@@ -1,13 +1,15 @@
 """Looking at a stored job, and forgetting one."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
+from streamjoin.connectors import patterns
 from streamjoin.connectors.kafka.cluster import KafkaCluster
 from streamjoin.connectors.kafka.group import SESSION_SECONDS
 from streamjoin.connectors.locations import topic_at
+from streamjoin.connectors.retractions import SUFFIX
 from streamjoin.errors import JobError, RunError
 from streamjoin.runtime import exchange, journal
 from streamjoin.runtime.claim import foreign_topics, has_stored
@@ -27,11 +29,14 @@ async def status(brokers: str, name: str) -> list[Json]:
         for feed, place in record["inputs"].items():
             topic = topic_at(place["topic"])
             assert topic
-            if place["at home"]:
-                ends[feed] = await cluster.extents(topic.name)
-            else:
-                async with KafkaCluster(topic.brokers) as other:
-                    ends[feed] = await other.extents(topic.name)
+            async with (
+                nullcontext(cluster) if place["at home"] else KafkaCluster(topic.brokers) as at
+            ):
+                if topic.is_pattern:
+                    suffix = SUFFIX * feed.endswith(" retractions")
+                    ends[feed] = await patterns.stored_extents(at, topic, cluster, name, suffix)
+                else:
+                    ends[feed] = await at.extents(topic.name)
         tasks = []
         for task in range(record["tasks"]):
             history = await Journal(cluster, name, task).load(wait=False)
@@ -84,6 +89,7 @@ async def reset(brokers: str, name: str) -> None:
         else:
             await cluster.delete_group(name)
         await cluster.delete(exchange.exchange_topic(name))
+        await cluster.delete(patterns.splits_topic(name))
         await cluster.delete(journal.segment_topic(name))
         await cluster.delete(journal.page_topic(name))
         await cluster.delete(journal.state_topic(name))

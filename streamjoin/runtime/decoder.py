@@ -3,6 +3,7 @@
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -74,15 +75,18 @@ class Decoder:
         if raw is not None:
             self._reject_unreadable(decoded, raw, arrival)
         order = self._order(decoded.message, fetch)
+        extras = source.extras(fetch)
+        deletions = self._deletions(decoded, fetch) if self._has_updates else None
         arrival.rows += len(decoded)
         arrival.columns = [*decoded.names, *source.metadata]
+        text = None if decoded.is_binary else raw
         seen: list[Sightings] = []
 
         def batch(names: Sequence[str], start: int, stop: int, *, first: bool = True) -> Batch:
             """Only the `first` time that rows are made do they count for the arrival."""
             message, rows = decoded.message[start:stop], decoded.take(names, start, stop)
-            own = Unwritten.of(rows) if raw is None else _raw_of(rows, message, raw)
-            rows, time = self._with_extras(rows, fetch, message), np.zeros(len(rows), np.int64)
+            own = Unwritten.of(rows) if text is None else _raw_of(rows, message, text)
+            rows, time = _with_extras(rows, extras, message), np.zeros(len(rows), np.int64)
             if first:
                 missing = self._check.missing
                 arrival.found |= {*(present(rows, request.needed) if missing else request.needed)}
@@ -90,11 +94,11 @@ class Decoder:
             made = _gathering(self._checked(made, fetch), arrival.rejects if first else [])
             if first and request.declared.time and not request.declared.is_table:
                 seen.append(self._sightings(made, fetch, message))
-            if not self._has_updates:
+            if deletions is None:
                 return made
             # With the tombstones that lie before the next batch's messages.
             messages = np.concatenate([[0], decoded.message[1:], [len(fetch.positions)]])
-            return _as_updates(made, fetch, messages[start], messages[stop or -1])
+            return _as_updates(made, fetch, deletions, messages[start], messages[stop or -1])
 
         known = source.columns
         if raw is not None and (only := request.reading.only) is not None:
@@ -114,7 +118,8 @@ class Decoder:
             arrival.sightings = Sightings(*map(np.concatenate, parts)) if seen[1:] else seen[0]
 
     def _reject_unreadable(self, decoded: Decoded, raw: pl.Series, arrival: Arrival) -> None:
-        arrival.skipped = 0 if self._has_updates else raw.null_count()
+        deleted = raw.null_count() + sum(map(len, decoded.deleted))
+        arrival.skipped = 0 if self._has_updates else deleted
         for reason, which in decoded.unreadable.items():
             positions = arrival.fetch.positions[which]
             arrival.rejects.append(Rejects(reason, self._source.origin, positions, raw[which]))
@@ -130,12 +135,16 @@ class Decoder:
             order[:, 1] = np.arange(len(message)) - np.searchsorted(message, message)
         return order
 
-    def _with_extras(self, rows: pl.DataFrame, fetch: Fetch, message: Ints) -> pl.DataFrame:
-        if "_key" in self._source.metadata:
-            rows = rows.with_columns(_key=_texts(pl.Series(fetch.keys)[message]))
-        if "_timestamp" in self._source.metadata and fetch.timestamps is not None:
-            rows = rows.with_columns(_timestamp=fetch.timestamps[message])
-        return rows
+    def _deletions(self, decoded: Decoded, fetch: Fetch) -> "_Deletions":
+        """A tombstone or a deletion takes the row of its key; without one, that of its join key."""
+        keys = self._source.keys(fetch).bin.encode("hex").alias(MESSAGE_KEY)
+        deletes = pl.Series(fetch.content).is_null().to_numpy(writable=True)
+        for gone in filter(len, decoded.deleted):
+            deletes[gone.message], rows = True, gone.rows
+            parts = [json_rows.column(rows, name) for name in self._request.declared.key]
+            own = self._request.key_text(parts).cast(pl.Binary).bin.encode("hex")
+            keys.scatter(gone.message, keys[gone.message].fill_null(own))
+        return _Deletions(keys, np.flatnonzero(deletes & keys.is_not_null().to_numpy()))
 
     def _checked(self, batch: Batch, fetch: Fetch) -> Generator[Rejects, None, Batch]:
         source = self._request.declared
@@ -220,25 +229,29 @@ def _gathering(steps: Generator[Rejects, None, Batch], rejects: list[Rejects]) -
         return batch
 
 
-def _texts(keys: pl.Series) -> pl.Series:
-    try:
-        return keys.cast(pl.String)
-    except pl.exceptions.ComputeError:
-        return pl.Series(
-            [key and key.decode(errors="backslashreplace") for key in keys], dtype=pl.String
-        )
+def _with_extras(rows: pl.DataFrame, extras: Sequence[pl.Series], message: Ints) -> pl.DataFrame:
+    for column in (each[message] for each in extras):
+        own = None if column.name in ("_key", "_timestamp") else json_rows.find(rows, column.name)
+        # A message's own field of such a name, as in another job's results, comes first.
+        rows = rows.with_columns(column if own is None else json_rows.either(own, column))
+    return rows
 
 
-def _as_updates(batch: Batch, fetch: Fetch, first: int, last: int) -> Batch:
+class _Deletions(NamedTuple):
+    # Each message's key, and the messages that delete theirs.
+    keys: pl.Series
+    messages: Ints
+
+
+def _as_updates(batch: Batch, fetch: Fetch, deletions: _Deletions, first: int, last: int) -> Batch:
     """A table's rows, and the tombstones among messages [first, last), in their order.
 
     Each has the key of its message.
     """
-    keys = pl.Series(fetch.keys).bin.encode("hex").alias(MESSAGE_KEY)
+    keys, deleted = deletions
     message = _messages(batch, fetch)
     # A message without a key stands for its row's join key.
     owners = keys[message].fill_null(batch.key_texts().cast(pl.Binary).bin.encode("hex"))
-    deleted = np.flatnonzero((pl.Series(fetch.content).is_null() & keys.is_not_null()).to_numpy())
     deleted = deleted[(first <= deleted) & (deleted < last)]
     rows = columns.concat([batch.rows.with_columns(owners), keys[deleted].to_frame()])
     # A version without a time of its own dates from its message, or failing that from now.

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from streamjoin.errors import JobError
 from streamjoin.formats import declared, times
+from streamjoin.formats.source import Decode, Format
 from streamjoin.runtime.exchange import KEY_GROUPS
 from streamjoin.windows.durations import Duration
 
@@ -49,10 +50,16 @@ class Options:
     # Of text files, and of the numbers in CSV.
     encoding: ByInput = None
     decimal: ByInput = None
+    # For sources that do not say: the format of their messages, or a function that reads them.
+    format: ByInput = None
+    decode: Decode | Mapping[str, Decode] | None = None
     # The URL of a schema registry. It may hold a user and password, so it is never shown.
     schema_registry: str | None = field(default=None, repr=False)
     # The path of the schema of messages that are Avro without a registry's framing.
     avro_schema: ByInput = None
+    # The path of Protobuf's descriptors, and which of their messages is meant.
+    proto_descriptor: ByInput = None
+    proto_message: ByInput = None
     # How results are written to topics; and for Avro, the path of a schema to keep to.
     output_format: Literal["json", "avro"] | None = None
     output_schema: str | Path | None = None
@@ -98,6 +105,8 @@ class Options:
                 raise JobError(f"{encoding!r} is no encoding, as cp1252 and utf-16 are") from None
         if wrong := [each for each in _all(self.decimal) if each not in DECIMALS]:
             raise JobError(f"decimal is one of {', '.join(DECIMALS)}, not {wrong[0]!r}")
+        if wrong := [each for each in _all(self.format) if each not in get_args(Format)]:
+            raise JobError(f"format is one of {', '.join(get_args(Format))}, not {wrong[0]!r}")
         if self.output_schema is not None and self.output_format == "json":
             raise JobError("--output-schema is for --output-format avro")
         if self.writes_avro and self.output_schema is None and not self.registry_url:
@@ -111,7 +120,11 @@ class Options:
             self.readings,
             self.encoding,
             self.decimal,
+            self.format,
+            self.decode,
             self.avro_schema,
+            self.proto_descriptor,
+            self.proto_message,
         )
         return [option for option in options if isinstance(option, Mapping)]
 

@@ -5,6 +5,7 @@ accepts it. Any other edit that leaves the state its meaning resumes, and is log
 """
 
 import hashlib
+from collections import defaultdict
 from difflib import SequenceMatcher
 
 from streamjoin.connectors.base import Bookmark, Writer
@@ -31,7 +32,9 @@ async def describe(context: Context, stored: Json | None) -> Json:
             "backfilled": known[name].get("backfilled", False)
             if name in known
             else bool(each.history),
-            "id": await context.clusters[topic.brokers].topic_id(topic.name)
+            "id": ""
+            if topic.is_pattern
+            else await context.clusters[topic.brokers].topic_id(topic.name)
             or (stored["inputs"].get(name, {}).get("id", "") if stored else ""),
         }
         for name, each in binding.inputs.items()
@@ -141,11 +144,11 @@ async def confirm_positions(task: Task) -> None:
     """Raise unless each topic still has what the task last read of it, at the same offsets."""
     for feed in task.inputs:
         if topic := feed.source.topic:
-            splits = feed.source.splits
-            bookmarks = {
-                number: Bookmark(each.position, each.epoch)
-                for number, each in feed.partitions.items()
+            splits, bookmarks = feed.source.splits, defaultdict[str, dict[int, Bookmark]](dict)
+            for number, (name, partition) in feed.source.partitions_of(feed.partitions).items():
+                each = feed.partitions[number]
                 # What retention has removed matters only if it is needed, as reading will show.
-                if number not in splits or each.position >= splits[number].first
-            }
-            await task.context.clusters[topic.brokers].confirm(topic.name, bookmarks)
+                if number not in splits or each.position >= splits[number].first:
+                    bookmarks[name][partition] = Bookmark(each.position, each.epoch)
+            for name, own in bookmarks.items():
+                await task.context.clusters[topic.brokers].confirm(name, own)

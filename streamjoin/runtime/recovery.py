@@ -15,7 +15,7 @@ from streamjoin.runtime.binding import Until
 from streamjoin.runtime.decoder import Arrival
 from streamjoin.runtime.edits import Edit
 from streamjoin.runtime.exchange import Received
-from streamjoin.runtime.feeds import AnyFeed
+from streamjoin.runtime.feeds import AnyFeed, InputFeed
 from streamjoin.runtime.graph import Emitted, Watermarks
 from streamjoin.runtime.journal import History, Journal
 from streamjoin.runtime.progress import Partition
@@ -115,7 +115,8 @@ async def _repeat(
 
     if step.feed in task.feeds and recorded.ranges:
         feed = task.feeds[step.feed]
-        if recorded.updates:
+        if recorded.updates and isinstance(feed, InputFeed):
+            await feed.source.resolve(recorded.updates)
             await run(task.take(step, feed, await asyncio.to_thread(feed.decode, recorded.updates)))
         else:
             if step.feed not in readers:

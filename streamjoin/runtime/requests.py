@@ -1,8 +1,10 @@
 """What a plan asks of each of its inputs: the columns that it needs and uses, and how to read."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from streamjoin.connectors.source import Request
+from streamjoin.errors import JobError
 from streamjoin.formats import declared
 from streamjoin.formats.source import Reading
 from streamjoin.plan.nodes import Node, Scan
@@ -18,6 +20,12 @@ def configured(plan: Plan, options: Options) -> Plan:
         if not (source := node.source):
             return node
         types = options.columns.get("", {}), options.columns.get(source.name, {})
+        decode = options.decode
+        decode = decode.get(source.name, decode.get("")) if isinstance(decode, Mapping) else decode
+        if not (source.format or source.decode):
+            source = replace(source, format=for_input(options.format, source.name), decode=decode)
+        if source.format and source.decode:
+            raise JobError(f"give {source.name} a format or a function to decode, not both")
         source = replace(
             source,
             time_unit=source.time_unit or options.time_unit,
@@ -56,6 +64,12 @@ def requests(plan: Plan, options: Options) -> dict[str, Request]:
             None if demand.rest else frozenset({*named, *filter(None, [source.readings])}),
             for_input(options.encoding, source.name),
             for_input(options.decimal, source.name),
+            source.format,
+            source.decode,
+            for_input(options.avro_schema, source.name),
+            for_input(options.proto_descriptor, source.name),
+            for_input(options.proto_message, source.name),
+            options.registry_url,
         )
         made[name] = Request(source, reading, demand, plan.timezone, plan.key_text)
     return made

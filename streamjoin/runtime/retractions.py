@@ -10,6 +10,7 @@ import numpy as np
 from streamjoin.connectors import retractions
 from streamjoin.connectors.base import Reader, Writer
 from streamjoin.connectors.locations import Topic, locate
+from streamjoin.connectors.routing import RoutingSink
 from streamjoin.connectors.sink import Sink
 from streamjoin.errors import JobError
 from streamjoin.plan.corrections import Ledger
@@ -50,8 +51,13 @@ async def open_places(context: Context, record: Json | None, stack: AsyncExitSta
             raise JobError(f"{place} is in use by the job, so it cannot also take retractions")
         if places.setdefault(place, sink.topic) != sink.topic:
             raise JobError(f"{place} cannot take the retractions of two topics")
-        cluster = context.clusters[place.brokers]
-        await retractions.create(cluster, sink.topic, place, sink.partitions)
+        if isinstance(sink, RoutingSink):
+            if given is not None:
+                raise JobError(f"each topic of {sink} has its own TOPIC.retractions")
+            sink.retracts = True
+        else:
+            cluster = context.clusters[place.brokers]
+            await retractions.create(cluster, sink.topic, place, sink.partitions)
         binding.retractions[name] = place
 
 

@@ -5,6 +5,7 @@ A table's topic is compacted, so its offsets may not give the same messages agai
 
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 
 import polars as pl
 
@@ -19,6 +20,9 @@ def pack(fetches: Sequence[Fetch]) -> bytes:
                 "timestamp": pl.Series(fetch.timestamps, dtype=pl.Int64),
                 "key": pl.Series(fetch.keys),
                 "value": pl.Series(fetch.content),
+                "headers": pl.Series(fetch.headers, dtype=pl.Binary).extend_constant(
+                    b"\0", len(fetch.positions) if fetch.headers is None else 0
+                ),
             }
         )
         for fetch in fetches
@@ -43,4 +47,8 @@ class Updates:
             return Fetch(marks, at=at)
         positions, timestamps = (rows[n].to_numpy(writable=True) for n in ("position", "timestamp"))
         content, keys = rows["value"].to_arrow(), rows["key"].to_arrow()
-        return Fetch(marks, content, positions, timestamps, keys, at)
+        fetch = Fetch(marks, content, positions, timestamps, keys, at)
+        if "headers" in rows:
+            return replace(fetch, headers=rows["headers"].to_arrow())
+        # Format 1 kept no headers, and Avro as JSON.
+        return replace(fetch, is_json=True)

@@ -139,6 +139,7 @@ class Worker:
             if (edit := context.adopt(record, opened=False)).changes_state:
                 log.info("%s has been edited: %s", context.job.name, "; ".join(edit.listed()))
             binding = context.binding
+        binding.introduce(context.job.name)
         await binding.open(stack, repeatable=not (self._calls or context.stats.listeners))
         await retractions.check_inputs(context, record)
         self.opened = True

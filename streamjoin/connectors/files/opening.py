@@ -109,9 +109,13 @@ def _on_disk(path: Path, cleanup: ExitStack) -> Path:
 
 
 def _open(path: Path, label: str, census: Census) -> Files:
-    kind, reading = input_format(path), census.reading
+    kind, reading = input_format(path, census.reading), census.reading
     if kind == "parquet":
         return Files(lambda only: chunks.parquet_rows(path, reading.only if only is None else only))
+    if kind == "avro":
+        from streamjoin.connectors.files import avro
+
+        return Files(lambda _: avro.chunks(path))
     with chunks.open_text(path, reading.encoding) as stream:
         head = stream.read(csv_header.HEAD_BYTES)
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -127,7 +131,8 @@ def _open(path: Path, label: str, census: Census) -> Files:
             _check(header, label, reading)
             file = CsvFile(path, label, header, census)
             return Files(lambda only: file.chunks(surveying=only is not None), length)
-    return Files(lambda _: chunks.json_file(path, reading.encoding), length)
+    form = Reading(format=kind, decode=reading.decode)
+    return Files(lambda _: chunks.message_file(path, reading.encoding, form), length)
 
 
 def _check(header: csv_header.Header, label: str, reading: Reading) -> None:

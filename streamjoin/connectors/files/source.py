@@ -20,7 +20,7 @@ from streamjoin.connectors.files.opening import Files, Read
 from streamjoin.connectors.files.survey import survey
 from streamjoin.connectors.source import Request, Source
 from streamjoin.data.batch import Origin
-from streamjoin.errors import RestartError
+from streamjoin.errors import JobError, RestartError
 from streamjoin.formats import chunks
 from streamjoin.formats.chunks import Chunk
 from streamjoin.kernels.arrays import Ints
@@ -113,6 +113,11 @@ class FileSource(_Chunked):
     def __init__(self, paths: Sequence[Path], request: Request) -> None:
         super().__init__(request, tuple(map(str, paths)) if len(paths) > 1 else ())
         self._paths = paths
+        if request.declared.is_table and request.reading.format == "debezium":
+            raise JobError(
+                f"all rows of a table's file count, so {request.declared.name} cannot be changes "
+                "to rows: read it from their topic"
+            )
 
     def identities(self) -> Collection[Hashable]:
         return {opening.identity(path, reading=True) for path in self._paths} - {None}

@@ -91,6 +91,12 @@ class KafkaCluster:
         found = await self._offsets(topic, (_EARLIEST, 0), (_LATEST, READ_COMMITTED), (_LATEST, 0))
         return {partition: Extent(*offsets) for partition, offsets in found.items()}
 
+    async def partition_counts(self) -> dict[str, int]:
+        request = protocol.Metadata(None)
+        response = await self._connection.patiently(lambda: self._connection.send(None, request))
+        found = protocol.layouts(response)
+        return {name: len(layout.leaders) for name, error, layout in found if not error}
+
     async def offsets_at(self, topic: str, time: int) -> dict[int, int]:
         stamp = max(time // 1_000_000, 0)
         found = await self._offsets(topic, (_LATEST, READ_COMMITTED), (stamp, READ_COMMITTED))

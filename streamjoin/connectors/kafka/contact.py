@@ -19,6 +19,7 @@ from aiokafka.conn import create_conn
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.produce import ProduceRequest
 
+from streamjoin.connectors.kafka.oauth import TokenError
 from streamjoin.connectors.kafka.protocol import PassingError
 
 CONTACT_SECONDS = 5
@@ -78,7 +79,11 @@ class Client(AIOKafkaClient):  # type: ignore[misc]
             try:
                 connection = await self._connect(host, port)
                 try:
-                    return await connection.send(request)
+                    response = await connection.send(request)
+                    # aiokafka misses the refusal of a token, and reads the next one as our answer.
+                    if not response.brokers and "sasl_oauth_token_provider" in self._settings:
+                        raise errors.SaslAuthenticationFailed
+                    return response
                 finally:
                     connection.close()
             except _FAILURES as error:
@@ -165,6 +170,13 @@ def _explain(error: BaseException, broker: str, security: Mapping[str, Any]) -> 
             f"the TLS certificate of {broker} is not trusted ({error.verify_message.rstrip('.')}): "
             "check the host's name, and ssl.ca.location"
         )
+    if isinstance(error, TokenError):
+        return str(error)
+    if (
+        isinstance(error, errors.SaslAuthenticationFailed)
+        and "sasl_oauth_token_provider" in security
+    ):
+        return f"{broker} refused the OAuth token: check its issuer, audience, scope and expiry"
     if isinstance(error, errors.SaslAuthenticationFailed):
         return (
             f"SASL authentication failed at {broker}: wrong user name or password "

@@ -7,7 +7,7 @@ its value and its headers. Numbers are zigzag varints, and a length of -1 is nul
 import numpy as np
 
 from streamjoin.kernels import bytewise
-from streamjoin.kernels.arrays import Bytes, Flags, Ints
+from streamjoin.kernels.arrays import Bytes, Ints
 from streamjoin.kernels.compiling import inlined, kernel
 
 # The most that framing adds to a message without headers.
@@ -69,18 +69,6 @@ def whole(data: Bytes, most: int, stop: int) -> tuple[int, int, int]:
             return n, at, stop
         at, reached = body + length, further + 1
     return most, at, reached
-
-
-@kernel
-def gather(
-    data: Bytes, starts: Ints, lengths: Ints, out: Bytes, offsets: Ints, valid: Flags
-) -> None:
-    offsets[0] = 0
-    for i in range(len(starts)):
-        offsets[i + 1], valid[i] = (
-            bytewise.copy(data, starts[i], lengths[i], out, offsets[i]),
-            lengths[i] >= 0,
-        )
 
 
 @inlined

@@ -147,11 +147,13 @@ _METADATA = _api(
 
 
 class Metadata(NamedTuple):
-    """Asks after topics, and never makes them."""
+    """Asks after topics, or with None after all, and never makes them."""
 
-    topics: Sequence[str]
+    topics: Sequence[str] | None
 
     def prepare(self, versions: _Versions) -> Any:
+        if self.topics is None:
+            return MetadataRequest(None).prepare(versions)
         if _offered(_METADATA, versions):
             return _METADATA([("", name) for name in self.topics], False, False, False)
         return MetadataRequest(list(self.topics), False).prepare(versions)

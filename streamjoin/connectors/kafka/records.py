@@ -20,10 +20,11 @@ import numpy as np
 import pyarrow as pa
 from aiokafka import codec
 
-from streamjoin.connectors.base import Headers, header_bytes
+from streamjoin.connectors.base import Headers
+from streamjoin.connectors.headers import header_bytes
 from streamjoin.connectors.kafka import framing
 from streamjoin.connectors.kafka.protocol import NO_EPOCH, Answer
-from streamjoin.data import columns
+from streamjoin.data import columns, slices
 from streamjoin.data.batch import OFFSET_BITS
 from streamjoin.errors import RunError
 from streamjoin.kernels.arrays import Bytes, Ints
@@ -180,10 +181,7 @@ class Records:
             raise RunError("the broker sent a batch whose records do not fit it")
         positions, stamps, key_at, key_length, value_at, value_length, end = found[:, :count]
 
-        def gathered(starts: Ints, lengths: Ints) -> Any:
-            fill = partial(framing.gather, data, starts, lengths)
-            return columns.filled_array(count, int(lengths.sum()) + count, fill)
-
+        gathered = partial(slices.gathered, data)
         return (
             gathered(value_at, value_length),
             positions,

@@ -17,7 +17,7 @@ from streamjoin.errors import JobError
 log = logging.getLogger("streamjoin")
 
 PROTOCOLS = ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")
-MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
+MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER")
 # Each property that we use, and its other spellings.
 _SPELLINGS = {
     "security.protocol": (),
@@ -25,6 +25,11 @@ _SPELLINGS = {
     "sasl.username": (),
     "sasl.password": (),
     "sasl.jaas.config": (),
+    "sasl.oauthbearer.token.endpoint.url": (),
+    "sasl.oauthbearer.client.id": ("sasl.oauthbearer.client.credentials.client.id",),
+    "sasl.oauthbearer.client.secret": ("sasl.oauthbearer.client.credentials.client.secret",),
+    "sasl.oauthbearer.scope": (),
+    "sasl.oauthbearer.extensions": (),
     "ssl.ca.location": ("ssl.truststore.location",),
     "ssl.ca.pem": ("ssl.truststore.certificates",),
     "ssl.certificate.location": ("ssl.keystore.location",),
@@ -89,10 +94,14 @@ def _choice(given: Mapping[str, str], name: str, choices: tuple[str, ...]) -> st
     return value
 
 
-def _sasl(given: Mapping[str, str]) -> dict[str, str]:
+def _sasl(given: Mapping[str, str]) -> dict[str, Any]:
     options = re.findall(_JAAS_OPTION, given.get("sasl.jaas.config", ""))
     jaas = {name: re.sub(r"\\(.)", r"\1", "".join(values)) for name, *values in options}
     settings = {"sasl_mechanism": _choice(given, "sasl.mechanism", MECHANISMS)}
+    if settings["sasl_mechanism"] == "OAUTHBEARER":
+        from streamjoin.connectors.kafka.oauth import Tokens
+
+        return {**settings, "sasl_oauth_token_provider": Tokens(given, jaas)}
     for part in ("username", "password"):
         if not (value := given.get(f"sasl.{part}") or jaas.get(part)):
             raise JobError(f"SASL needs sasl.{part}, or sasl.jaas.config with a {part}")

@@ -1,4 +1,4 @@
-"""Avro messages to JSON ones, which are then read as any others are; and rows to Avro."""
+"""Rows to Avro."""
 
 import io
 import json
@@ -15,21 +15,21 @@ import polars as pl
 from streamjoin.data import columns
 from streamjoin.errors import JobError
 from streamjoin.formats import python_rows, times
+from streamjoin.formats.avro import avro_schema
+from streamjoin.formats.binary.scan import ID_BYTES
 
-# A schema registry's framing is a zero byte, the schema's id, and then the value.
-MAGIC, FRAME_BYTES = b"\0", 5
 # For each field, the types that it has had, as JSON text.
 Fields = dict[str, list[str]]
 
 
 def frame(schema_id: int) -> bytes:
-    return MAGIC + schema_id.to_bytes(FRAME_BYTES - 1)
+    """What a message begins with: a zero byte, and the id."""
+    return schema_id.to_bytes(ID_BYTES)
 
 
-def parse(schema: Any, named: dict[str, Any] | None = None) -> Any:
-    """`named` has the types that it may refer to, and gets those that it defines."""
+def parse(schema: Any) -> Any:
     try:
-        return fastavro.parse_schema(schema, named_schemas=named)
+        return fastavro.parse_schema(schema)
     # fastavro has no one error for a schema that is wrong.
     except Exception as error:
         raise ValueError(f"no Avro schema: {type(error).__name__}: {error}") from None
@@ -37,27 +37,14 @@ def parse(schema: Any, named: dict[str, Any] | None = None) -> Any:
 
 def load(path: str | Path) -> dict[str, Any]:
     """The schema of a record, from a file."""
+    schema = avro_schema.read(path)
     try:
-        schema = json.loads(Path(path).read_bytes())
         parse(schema)
-    except OSError as error:
-        raise JobError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise JobError(f"{path}: {error}") from None
     if not isinstance(schema, dict) or schema["type"] != "record":
         raise JobError(f"{path} must be the schema of a record")
     return schema
-
-
-def to_json(payload: bytes, schema: Any) -> bytes | None:
-    """None unless the bytes are one value of the schema, no more and no less."""
-    stream = io.BytesIO(payload)
-    try:
-        text = python_rows.dumps(fastavro.schemaless_reader(stream, schema, None))
-    # Damaged bytes may end in any error.
-    except Exception:
-        return None
-    return text.encode() if stream.tell() == len(payload) else None
 
 
 def named_for_avro(rows: pl.DataFrame) -> pl.DataFrame:

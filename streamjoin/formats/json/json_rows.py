@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -130,10 +131,12 @@ def spread(outer: Decoded, field: str) -> Decoded:
     def make(names: Sequence[str], start: int, stop: int) -> list[pl.Series]:
         owner, (first, last) = inner.message[start:stop], owners(start, stop)
         shared, own = outer.take(names, first, last), inner.take(names, start, stop)
-        return [_either(own[name], shared[name].gather(owner - first)) for name in names]
+        return [either(own[name], shared[name].gather(owner - first)) for name in names]
 
     names, message = merged(outer.names, inner.names), outer.message[inner.message]
-    return Decoded(names, message, make, unreadable, outer.blank, names_in, outer.cuts)
+    return replace(
+        outer, names=names, message=message, columns=make, unreadable=unreadable, names_in=names_in
+    )
 
 
 def roots(names: Iterable[str], paths: Collection[str]) -> list[str]:
@@ -141,7 +144,7 @@ def roots(names: Iterable[str], paths: Collection[str]) -> list[str]:
     return [name for name in names if any(f"{path}.".startswith(f"{name}.") for path in paths)]
 
 
-def _either(first: pl.Series, second: pl.Series) -> pl.Series:
+def either(first: pl.Series, second: pl.Series) -> pl.Series:
     if first.dtype == pl.Null or second.dtype == pl.Null:
         return second if first.dtype == pl.Null else first
     return columns.to_json(first).fill_null(columns.to_json(second))
@@ -159,7 +162,7 @@ def find(rows: pl.DataFrame, name: str) -> pl.Series | None:
         parent, path = rows.get_column(name[:dot], default=None), name[dot + 1 :]
         inner = None if parent is None else find(_fields(parent, path), path)
         if inner is not None:
-            found = (inner if found is None else _either(found, inner)).alias(name)
+            found = (inner if found is None else either(found, inner)).alias(name)
     return found
 
 

@@ -24,7 +24,7 @@ REASONS = {
     NOT_UTF8: "not UTF-8: for a file, give --encoding",
     TOO_DEEP: f"nested deeper than {DEEPEST}",
     TOO_WIDE: f"more than {MOST_COLUMNS} columns",
-    FRAMED: "not JSON: for Avro, give --schema-registry",
+    FRAMED: "not JSON: for Avro or Protobuf, give --schema-registry",
 }
 BLANK = 1
 
@@ -66,16 +66,8 @@ def _special(data: Bytes, at: int, end: int, byte: int) -> int:
         return at + 5
     if byte <= 0x7F:
         return NOT_JSON
-    more = 1 if byte < 0xE0 else 2 if byte < 0xF0 else 3
-    if not 0xC2 <= byte <= 0xF4 or at + more > end:
-        return NOT_UTF8
-    low = 0xA0 if byte == 0xE0 else 0x90 if byte == 0xF0 else 0x80
-    high = 0x9F if byte == 0xED else 0x8F if byte == 0xF4 else 0xBF
-    for i in range(at, at + more):
-        if not low <= byte_at(data, i) <= high:
-            return NOT_UTF8
-        low, high = 0x80, 0xBF
-    return at + more
+    after = bytewise.character_end(data, at - 1, end)
+    return after if after >= 0 else NOT_UTF8
 
 
 @inlined

@@ -18,14 +18,14 @@ _BROKEN, _CUT_SHORT = -1, -2
 _DEEPEST_SPREAD = 100
 
 
-def split(data: Bytes, *, last: bool) -> tuple[Ints, Ints]:
+def split(data: Bytes, last: bool, *, whole_arrays: bool = False) -> tuple[Ints, Ints]:
     """The offsets of the whole messages, and the line at each, from 0.
 
-    The commas and brackets between an array's members become spaces in `data`.
+    Unless it keeps `whole_arrays`, the commas and brackets between members become spaces.
     """
     found, count, at, line = np.empty((len(data) // 32 + 2, 2), np.int64), 0, 0, 0
     while True:
-        count, at, line = _split(data, last, found, count, at, line)
+        count, at, line = _split(data, last, whole_arrays, found, count, at, line)
         if count < len(found):
             return found[: count + 1, 0], found[: count + 1, 1]
         found = grown(found, 2 * count)
@@ -33,7 +33,7 @@ def split(data: Bytes, *, last: bool) -> tuple[Ints, Ints]:
 
 @kernel
 def _split(
-    data: Bytes, last: bool, found: Ints, count: int, at: int, line: int
+    data: Bytes, last: bool, whole_arrays: bool, found: Ints, count: int, at: int, line: int
 ) -> tuple[int, int, int]:
     """Goes on from this message, place and line while `found` has room, and returns the next."""
     end = bytewise.find(data, at, _NEWLINE)
@@ -47,7 +47,7 @@ def _split(
         if (opens or first == end) and end == len(data) and not last:
             break
         regular = first == end or (opens and data[closer] == _CLOSE_OBJECT)
-        stop = end if regular else _irregular(data, first, end, last)
+        stop = end if regular else _irregular(data, first, end, last, whole_arrays)
         if stop < 0:
             break
         at, count = stop + (stop < len(data) and data[stop] == _NEWLINE), count + 1
@@ -57,14 +57,14 @@ def _split(
 
 
 @inlined
-def _irregular(data: Bytes, first: int, end: int, last: bool) -> int:
+def _irregular(data: Bytes, first: int, end: int, last: bool, whole_arrays: bool) -> int:
     """Where the message at `first` stops. `end` is that of its line."""
     size, byte = len(data), data[first]
     start, following = space_end(data, first + 1, end), space_end(data, first + 1, size)
     if following == size and not last:
         return _CUT_SHORT
     before_object = following < size and data[following] == _OPEN_OBJECT
-    separates = (
+    separates = not whole_arrays and (
         byte == _COMMA
         or (byte == _OPEN_ARRAY and before_object)
         or (byte == _CLOSE_ARRAY and start == end)
@@ -102,7 +102,7 @@ def _value_end(data: Bytes, at: int, end: int, last: bool) -> int:
         elif not depth and byte in (_COMMA, _CLOSE_ARRAY, _NEWLINE):
             return at
         elif byte | 0x20 == _OPEN_OBJECT:
-            if not depth and before == _CLOSE_OBJECT:
+            if not depth and before | 0x20 == _CLOSE_OBJECT:
                 return at
             if before not in (_COMMA, _COLON, _OPEN_ARRAY):
                 return _BROKEN

@@ -6,14 +6,16 @@ import json
 import logging
 import re
 import time
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
+from uuid import UUID
 
 import aiohttp
 
 from streamjoin.errors import JobError, RunError
-from streamjoin.formats.avro import avro_rows
+from streamjoin.formats.avro import avro_schema
+from streamjoin.formats.binary.scan import GUID_BYTES, ID_BYTES
+from streamjoin.formats.framed import Name, Registered
 
 log = logging.getLogger("streamjoin")
 
@@ -23,17 +25,11 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _SECONDS_BETWEEN_WARNINGS = 0.1, 5
 # The registry's own codes for no such subject, version and schema. Any other 404 is a proxy's.
 _NOT_FOUND = (40401, 40402, 40403)
 _INCOMPATIBLE, _INVALID = 409, 422
+_CONTEXT = r":\.[^:]*:"
 
 
 class RefusedSchemaError(RunError):
     """The registry will not take a schema."""
-
-
-@dataclass(frozen=True)
-class Registered:
-    # AVRO, JSON or PROTOBUF; and for Avro, the schema, parsed.
-    kind: str
-    schema: Any = None
 
 
 class Registry:
@@ -55,36 +51,57 @@ class Registry:
         if user:
             headers["Authorization"] = f"Basic {base64.b64encode(unquote(user).encode()).decode()}"
         self._headers = headers
-        # Made at the first request, since it needs a running event loop.
-        self._session: aiohttp.ClientSession | None = None
-        self._known: dict[int, Registered] = {}
         self._warning_due = 0.0
 
-    async def close(self) -> None:
-        if self._session:
-            await self._session.close()
-
-    async def by_id(self, schema_id: int) -> Registered | None:
+    async def find(self, name: Name) -> Registered | None:
         """None if the registry says that it has no such schema."""
-        if schema_id not in self._known:
-            if schema_id >= 2**31 or not (found := await self._ask(f"/schemas/ids/{schema_id}")):
-                return None
-            kind = found.get("schemaType", "AVRO")
-            try:
-                schema = await self._parsed(found, {}) if kind == "AVRO" else None
-            except ValueError as error:
-                raise RunError(f"schema {schema_id} at {self._url}: {error}") from None
-            self._known[schema_id] = Registered(kind, schema)
-        return self._known[schema_id]
+        magic, number = name.frame[:1], name.frame[1:]
+        if (magic, len(name.frame)) == (b"\1", GUID_BYTES):
+            paths = [f"/schemas/guids/{UUID(bytes=number)}?"]
+        elif (magic, len(name.frame)) == (b"\0", ID_BYTES) and number < b"\x80":
+            # With the subject, the registry also looks in other contexts than its default one.
+            path = f"/schemas/ids/{int.from_bytes(number)}?"
+            paths = [f"{path}subject={quote(name.subject)}&", path] if name.subject else [path]
+        else:
+            return None
+        for path in paths:
+            if found := await self._ask(path.rstrip("?&")):
+                try:
+                    return await self._parsed(found, path)
+                except ValueError as error:
+                    return Registered(fault=f"unknown schema: {error}")
+        return None
 
-    async def _parsed(self, found: dict[str, Any], named: dict[str, Any]) -> Any:
+    async def _parsed(self, found: dict[str, Any], path: str) -> Registered:
+        kind = found.get("schemaType") or "AVRO"
+        if kind == "AVRO":
+            texts = await self._with_references(found, "", {})
+            *references, own = map(json.loads, texts)
+            return Registered(avro_schema.parse(own, references))
+        if kind == "PROTOBUF":
+            from streamjoin.formats.protobuf.proto_schema import Descriptors
+
+            # As a descriptor, where it would otherwise be the text of a .proto file.
+            found = await self._ask(f"{path}format=serialized") or found
+            texts = await self._with_references(found, "&format=serialized", {})
+            return Registered(protobuf=Descriptors.parse(texts))
+        return Registered(fault=None if kind == "JSON" else f"unknown schema: {kind} is not read")
+
+    async def _with_references(
+        self, found: dict[str, Any], query: str, seen: dict[str, None], context: str = ""
+    ) -> list[str]:
+        """The schema's text, after those of all that it refers to."""
+        context = own[0] if (own := re.match(_CONTEXT, found.get("subject") or "")) else context
+        texts = []
         for each in found.get("references") or ():
-            if each["name"] not in named:
-                path = f"{_versions(each['subject'])}/{each['version']}?deleted=true"
-                if not (inner := await self._ask(path)):
+            subject = each["subject"]
+            subject = subject if re.match(_CONTEXT, subject) else context + subject
+            if (path := f"{_versions(subject)}/{each['version']}") not in seen:
+                seen[path] = None
+                if not (inner := await self._ask(f"{path}?deleted=true{query}")):
                     raise ValueError(f"it refers to {each['name']}, which is gone")
-                await self._parsed(inner, named)
-        return avro_rows.parse(json.loads(found["schema"]), named)
+                texts += await self._with_references(inner, query, seen, context)
+        return [*texts, found["schema"]]
 
     async def latest(self, subject: str) -> dict[str, Any] | None:
         """The subject's newest schema, if it is an Avro record."""
@@ -131,9 +148,10 @@ class Registry:
 
     async def _request(self, path: str, body: object) -> tuple[int, dict[str, Any]]:
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
-        if not self._session:
-            self._session = aiohttp.ClientSession(headers=self._headers, timeout=_TIMEOUT)
-        async with self._session.request(method, self._url + path, data=data) as response:
+        async with (
+            aiohttp.ClientSession(headers=self._headers, timeout=_TIMEOUT) as session,
+            session.request(method, self._url + path, data=data) as response,
+        ):
             try:
                 answer = json.loads(await response.read())
             except ValueError:

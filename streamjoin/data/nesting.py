@@ -1,0 +1,19 @@
+"""Lists and JSON containers, from their members and the offsets between them."""
+
+import polars as pl
+import pyarrow as pa
+
+from streamjoin.data import columns
+from streamjoin.kernels.arrays import Ints
+
+
+def lists(values: pl.Series, offsets: Ints) -> pl.Series:
+    return pl.Series(
+        pa.LargeListArray.from_arrays(pl.Series(offsets).to_arrow(), values.to_arrow())
+    )
+
+
+def joined(members: pl.Series, offsets: Ints, brackets: str) -> pl.Series:
+    """Members are JSON: values for `[]`, and for `{}` each a name, a colon and a value."""
+    inside = lists(members.cast(pl.String).fill_null("null"), offsets).list.join(",")
+    return (brackets[0] + inside + brackets[1]).cast(columns.JSON)
