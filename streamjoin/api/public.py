@@ -3,10 +3,12 @@
 from streamjoin.api.fusing import fuse
 from streamjoin.api.job import Job, Results, explain
 from streamjoin.api.joins import join
+from streamjoin.api.signals import diff, ewma, held, increase, lag, rate
 from streamjoin.api.sources import Table, source, table
-from streamjoin.api.stream import Reduced, Stream
+from streamjoin.api.stream import Reduced, Stream, union
 from streamjoin.api.testing import MemoryTopics, in_memory
 from streamjoin.errors import JobError, RunError
+from streamjoin.operators.keyed.calls import Rows, Timer
 from streamjoin.producers.simulation import Sensors
 from streamjoin.sensors.scales import Bands, Range, ZScore
 from streamjoin.windows.aggregates import (
@@ -57,10 +59,12 @@ __all__ = [
     "Range",
     "Reduced",
     "Results",
+    "Rows",
     "RunError",
     "Sensors",
     "Stream",
     "Table",
+    "Timer",
     "ZScore",
     "aggregate",
     "arg_max",
@@ -72,14 +76,19 @@ __all__ = [
     "corr_test",
     "count",
     "cov",
+    "diff",
     "difference_interval",
     "distinct",
+    "ewma",
     "explain",
     "first",
     "fuse",
+    "held",
     "in_memory",
+    "increase",
     "intercept",
     "join",
+    "lag",
     "last",
     "max",
     "mean",
@@ -90,6 +99,7 @@ __all__ = [
     "percentile",
     "proportion_interval",
     "r2",
+    "rate",
     "regression",
     "slope",
     "source",
@@ -99,6 +109,7 @@ __all__ = [
     "table",
     "time_weighted_mean",
     "top",
+    "union",
     "var",
     "z_test",
 ]

@@ -1,21 +1,24 @@
 """Streams: immutable descriptions of rows, each step returning a new one."""
 
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, Self
 
+import msgspec
 import polars as pl
 
 from streamjoin.api import running
 from streamjoin.api.arguments import checked
 from streamjoin.errors import JobError, checking
-from streamjoin.plan import keyed, rowwise, terms
+from streamjoin.plan import events, keyed, rowwise, signals, terms, top
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan
 from streamjoin.plan.reductions import Application, Fill, Reduction
+from streamjoin.plan.union import Union
 from streamjoin.windows import aggregates
-from streamjoin.windows.aggregates import Aggregate
-from streamjoin.windows.durations import END, Duration, positive
+from streamjoin.windows.aggregates import Aggregate, Column, plain_name
+from streamjoin.windows.durations import END, Duration, nanoseconds, positive
 from streamjoin.windows.kinds import Size, Window
 
 Names = str | Sequence[str] | None
@@ -47,15 +50,16 @@ class Stream:
 
     def filter(self, condition: pl.Expr) -> "Stream":
         """The rows for which a Polars expression is true."""
-        return self.then(rowwise.Filter((self.node,), terms.check(condition)))
+        return self._using([condition], lambda node, made: rowwise.Filter((node,), made[0]))
 
     def select(self, *columns: str | pl.Expr, **named: str | pl.Expr) -> "Stream":
         """Only these columns and expressions, and the key."""
-        return self.then(rowwise.Select((self.node,), _expressions(columns, named)))
+        return self._using(_expressions(columns, named), lambda n, made: rowwise.Select((n,), made))
 
     def with_columns(self, *columns: pl.Expr, **named: str | pl.Expr) -> "Stream":
         """These expressions as new columns, or in place of those with their names."""
-        return self.then(rowwise.WithColumns((self.node,), _expressions(columns, named)))
+        given = _expressions(columns, named)
+        return self._using(given, lambda node, made: rowwise.WithColumns((node,), made))
 
     @checked
     def map_batches(self, function: Callable[[pl.DataFrame], pl.DataFrame]) -> "Stream":
@@ -154,6 +158,68 @@ class Stream:
         return replace(self.then(keyed.Apply((self.node,), application, id=id)), time="window_end")
 
     @checked
+    def top(
+        self, n: int, *, by: Column, window: Size, per: Names = None, id: str | None = None
+    ) -> "Stream":
+        """The `n` whole rows with the highest `by` in each window, with their `rank` from 1.
+
+        Rows of all keys compete, or those that agree in the columns `per`, the result's key.
+        """
+        with checking():
+            windows = Window.of(window)
+        if n < 1:
+            raise JobError(f"n is a number of rows from 1 up, not {n}")
+        if windows.kind != "time":
+            raise JobError(f"top takes time windows, such as 1h, not {windows}")
+        if clash := set(names(per)) & set(top.OWN_COLUMNS):
+            raise JobError(f"per cannot be {clash.pop()}, which the result has: name it anew")
+        renamed = {name: f"{self.name}_{name}" for name in top.OWN_COLUMNS}
+        if isinstance(self, Reduced) and self.reduction.window == windows:
+            del renamed["window_start"], renamed["window_end"]
+        rows = self if names(per) == self.key else self.key_by(*names(per))
+        compared = plain_name(by) or terms.check(by)
+        node = top.Top((rows.node,), int(n), (compared,), windows, renamed, id=id)
+        return replace(self.then(node), time="window_end")
+
+    @checked
+    def alert(
+        self,
+        condition: pl.Expr,
+        hold: Duration = "0s",
+        clear: pl.Expr | None = None,
+        *,
+        id: str | None = None,
+    ) -> "Stream":
+        """An event whose `state` is `raised` once the condition has held for so long, and then
+        one that is `cleared` at the first row that meets `clear`, by default not the condition."""
+        with checking():
+            length, time = nanoseconds(hold, "hold"), self._event_time("alert", events.STATE)
+
+        def alert(node: Node, made: Sequence[pl.Expr]) -> Node:
+            clearing, own_state = made[1] if made[1:] else None, f"{self.name}_{events.STATE}"
+            return events.Alert((node,), time, made[0], clearing, length, own_state, id=id)
+
+        return self._using([condition] if clear is None else [condition, clear], alert)
+
+    @checked
+    def presence(self, timeout: Duration, *, id: str | None = None) -> "Stream":
+        """An event whose `state` is `online` at a key's first row and at its return, and one that
+        is `offline` when it has been silent for `timeout`."""
+        with checking():
+            length, time = positive(timeout, "timeout"), self._event_time("presence", events.STATE)
+        return self.then(events.Presence((self.node,), time, length, id=id))
+
+    @checked
+    def process(
+        self, function: Callable[..., Any], *, state: type, id: str | None = None
+    ) -> "Stream":
+        """The events that `function(rows, state)` emits, given each key's `Rows` and timers in
+        order. `state` is a dataclass, of which each key has one for the function to change."""
+        _check_process(function, state)
+        time = self._event_time("process")
+        return self.then(events.Process((self.node,), time, function, state, id=id))
+
+    @checked
     def collect(
         self, given: Any = None, /, *, timezone: str = "UTC", **inputs: Any
     ) -> pl.DataFrame:
@@ -173,6 +239,23 @@ class Stream:
         if node.stateful and self.time is None:
             raise JobError(f"{node.kind} needs event time: give {self.name} a time column")
         return Stream(node, self.name, self.time)
+
+    def _using(
+        self, given: Sequence[object], step: Callable[[Node, tuple[pl.Expr, ...]], Node]
+    ) -> "Stream":
+        """A step on expressions, which may hold signals."""
+        node, made = signals.lowered(self.node, given)
+        if node is self.node:
+            return self.then(step(node, tuple(made)))
+        return self.then(node).then(signals.DropSignals((step(node, tuple(made)),)))
+
+    def _event_time(self, step: str, *own: str) -> str:
+        """The name of an event's time. Events also have their key, and these columns."""
+        if self.time is None:
+            raise JobError(f"{step} needs event time: give {self.name} a time column")
+        if clash := {*self.key, self.time} & {*own} or {*self.key} & {self.time}:
+            raise JobError(f"{step} has a column {clash.pop()} of its own: name yours anew")
+        return self.time
 
     def _reduced(self, reduction: Reduction, id: str | None) -> "Reduced":
         reduction.check()
@@ -198,8 +281,38 @@ class Reduced(Stream):
         return self._reduced(finer.rolled_up(coarser), id)
 
 
-def _expressions(plain: Sequence[Any], named: Mapping[str, Any]) -> tuple[pl.Expr, ...]:
-    def read(each: Any) -> pl.Expr:
-        return terms.check(pl.col(each) if isinstance(each, str) else each)
+def union(*streams: Stream) -> Stream:
+    """All the rows of streams with the same key, each with the columns that it has."""
+    if not streams or not all(isinstance(each, Stream) for each in streams):
+        raise JobError("union takes streams, as in sj.union(east, west)")
+    if len({each.key for each in streams}) > 1:
+        keys = "; ".join(f"{each.name}: {', '.join(each.key) or 'none'}" for each in streams)
+        raise JobError(f"a union's inputs need the same key, and have {keys}: use key_by")
+    time = streams[0].time if all(each.time for each in streams) else None
+    name = "_".join(dict.fromkeys(each.name for each in streams))
+    return Stream(Union(tuple(each.node for each in streams)), name, time)
 
-    return (*map(read, plain), *(read(each).alias(name) for name, each in named.items()))
+
+def _check_process(function: Callable[..., Any], state: type) -> None:
+    try:
+        inspect.signature(function).bind("rows", "state")
+    except TypeError:
+        raise JobError("process calls its function with two arguments: rows, and state") from None
+    try:
+        if not is_dataclass(state):
+            raise TypeError(f"{state.__name__} is no dataclass")
+        msgspec.msgpack.decode(msgspec.msgpack.encode(state()), type=state)
+    except (TypeError, NameError, msgspec.MsgspecError) as error:
+        raise JobError(
+            "state is a dataclass whose fields have defaults, and types such as float, "
+            f"str | None, datetime, list[int] or other dataclasses: {error}"
+        ) from None
+
+
+def _expressions(plain: Sequence[Any], named: Mapping[str, Any]) -> list[pl.Expr]:
+    def read(each: Any) -> pl.Expr:
+        if isinstance(each, str):
+            return pl.col(each)
+        return each if isinstance(each, pl.Expr) else terms.check(each)
+
+    return [*map(read, plain), *(read(each).alias(name) for name, each in named.items())]

@@ -76,6 +76,9 @@ class Operator(ABC):
     def may_emit_from(self, time: int) -> None:  # noqa: B027
         """Later steps will take rows from this time on, though it has passed that."""
 
+    def input_reached(self, time: int) -> None:  # noqa: B027
+        """For timers: the latest time in its input so far, of any key and in any task."""
+
     def stale_tables(self) -> Sequence[int]:
         """The inputs whose tables were stored under another rule, and must be read anew."""
         return ()

@@ -4,9 +4,13 @@ from streamjoin.operators import arrays, rowwise, waiting
 from streamjoin.operators.base import Operator, Setup
 from streamjoin.operators.functions import MapBatches, MapRows
 from streamjoin.operators.join.operator import Join
+from streamjoin.operators.keyed.alerts import Alert, Presence
+from streamjoin.operators.keyed.process import Process
+from streamjoin.operators.keyed.signals import DropSignals, Signals
+from streamjoin.operators.top import Top
 from streamjoin.operators.window.build import build as build_window
 from streamjoin.plan import arrays as array_nodes
-from streamjoin.plan import joins, keyed
+from streamjoin.plan import events, joins, keyed, signals, top, union
 from streamjoin.plan import rowwise as row_nodes
 from streamjoin.plan.nodes import Node
 
@@ -25,6 +29,20 @@ def build(node: Node, setup: Setup) -> Operator:
             return MapRows(node.function, node.key, setup)
         case row_nodes.MapBatches():
             return MapBatches(node.function, node.key, setup)
+        case union.Union():
+            return rowwise.Union(setup)
+        case signals.Signals():
+            return Signals(node, setup)
+        case signals.DropSignals():
+            return DropSignals()
+        case events.Alert():
+            return Alert(node, setup)
+        case events.Presence():
+            return Presence(node, setup)
+        case events.Process():
+            return Process(node, setup)
+        case top.Top():
+            return Top(node, setup)
         case keyed.DropDuplicates():
             return waiting.DropDuplicates(setup)
         case keyed.Sort():

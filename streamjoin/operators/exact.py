@@ -30,6 +30,10 @@ def tick(dtype: pl.DataType) -> int:
     return DAY if dtype == pl.Date else UNITS[getattr(dtype, "time_unit", "ns")]
 
 
+def pair(number: float) -> tuple[float, float]:
+    return float(number), float(number - int(float(number))) if isinstance(number, int) else 0.0
+
+
 def _wide(number: int) -> pl.Series:
     return pl.Series([number], dtype=pl.Int128)
 

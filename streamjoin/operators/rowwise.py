@@ -20,13 +20,18 @@ from streamjoin.plan import rowwise
 class Condition(Expression):
     use = "bool"
 
-    def verdicts(self, rows: pl.DataFrame) -> tuple[Flags, dict[str, Flags]]:
-        """Which rows pass, and those on which it cannot be evaluated, by the reason."""
+    def truth(self, rows: pl.DataFrame) -> tuple[pl.Series, dict[str, Flags]]:
+        """True, false or null; and the rows on which it cannot be evaluated, by the reason."""
         result, faults = self.single(rows)
         verdict = columns.typed(result)
         if verdict.dtype != pl.Boolean and verdict.null_count() < len(verdict):
             raise JobError(f"{self.term} is not a condition: it is neither true nor false")
-        return columns.flags(verdict.cast(pl.Boolean, strict=False)), faults
+        return verdict.cast(pl.Boolean, strict=False), faults
+
+    def verdicts(self, rows: pl.DataFrame) -> tuple[Flags, dict[str, Flags]]:
+        """The same, with null as false."""
+        verdict, faults = self.truth(rows)
+        return columns.flags(verdict), faults
 
     def holds(self, batch: Batch) -> Generator[Rejects, None, Flags]:
         """Which rows pass. Those on which it cannot be evaluated are rejected."""
@@ -55,6 +60,17 @@ class Prefilter(Operator):
         passed, faults = self._condition.verdicts(columns.frame(renamed, len(batch)))
         kept = np.any([passed, *faults.values()], axis=0)
         yield batch if kept.all() else batch.take(np.flatnonzero(kept))
+
+
+class Union(Operator):
+    def __init__(self, setup: Setup) -> None:
+        self._width, self._ranked = max(setup.order_widths), setup.ranked
+
+    def process(self, port: int, batch: Batch) -> Output:
+        order = batch.with_order_width(self._width).order
+        if self._ranked:
+            order = np.column_stack([order, np.full(len(batch), port)])
+        yield replace(batch, order=order, states=None)
 
 
 class Rekeying(Operator):

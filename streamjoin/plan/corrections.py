@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from streamjoin.plan import rowwise
 from streamjoin.plan.arrays import Merge, Normalize, Readings
+from streamjoin.plan.events import Events
 from streamjoin.plan.joins import Join
 from streamjoin.plan.keyed import Keyed, Reduce
 from streamjoin.plan.nodes import Node, in_order
@@ -64,7 +65,9 @@ def live(plan: Plan, run: Run) -> Plan:
         is_endless = any(each in endless for each in streams)
         retracts = any(each in retracting for each in streams)
         corrects = bool(length) and node.stateful and is_endless and _is_timed(node)
-        if isinstance(node, Join):
+        if isinstance(node, Events):
+            corrects = retracts = False
+        elif isinstance(node, Join):
             tables = node.inputs[len(streams) :]
             follows = tuple(_is_timed(node) and _follows(t, t in endless, run) for t in tables)
             whole = tuple(i for i, t in enumerate(tables) if is_endless and t not in endless)
@@ -116,7 +119,7 @@ def _follows(table: Node, unbounded: bool, run: Run) -> bool:
 
 def _is_retracted_exactly(node: Node, corrected: Collection[Node]) -> bool:
     """Not if a row's columns depend on its batch, as a source's and a function's do."""
-    if node in corrected:
+    if node in corrected or isinstance(node, Events):
         return True
     if node.source or isinstance(node, rowwise.Map):
         return False

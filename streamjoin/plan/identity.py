@@ -10,6 +10,7 @@ from itertools import product
 from types import CodeType
 
 from streamjoin.plan.arrays import Readings
+from streamjoin.plan.events import Process
 from streamjoin.plan.joins import Join
 from streamjoin.plan.keyed import Reduce, part_of
 from streamjoin.plan.nodes import Node, digest, in_order
@@ -160,6 +161,7 @@ def _computes(node: Node, wanted: Demand, ordered: bool) -> list[str]:
         code = _spelled(node.function) if isinstance(node, Map) else ""
         if node.source and (read_by := node.source.decode or node.source.format):
             code = _spelled(read_by)
+        code = _spelled(node.function) if isinstance(node, Map | Process) else ""
         return [node.kind, node.text, code, *map(str, node.terms)]
     # A new total counts from the edit, which it would not if earlier rows were gone through again.
     every = wanted.rest or node.spec.window.size == "all"

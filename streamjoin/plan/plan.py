@@ -8,8 +8,9 @@ from typing import Any
 from streamjoin.data.keys import KeyText, key_text
 from streamjoin.errors import JobError, checking
 from streamjoin.plan.keyed import Reduce
-from streamjoin.plan.nodes import Node, in_order
+from streamjoin.plan.nodes import Node, Scan, in_order
 from streamjoin.plan.schema import Demand
+from streamjoin.plan.union import Union
 from streamjoin.windows.durations import Duration, nanoseconds, positive, zone
 
 # A node, and which of its inputs.
@@ -108,16 +109,17 @@ class Plan:
     def required(self) -> Mapping[Node, list[str]]:
         """The columns that the job reads, each at the node where it must first appear.
 
-        Later would not do, since a join's rows may lack an input.
+        Later would not do, since a join's rows may lack an input. A union's inputs may lack any.
         """
         required: dict[Node, dict[str, None]] = {}
         for node in self.names:
             for port, maker in enumerate(node.inputs):
                 for column, _ in node.reads(port):
                     at = maker
-                    while at.inputs and (origins := at.origins(column)):
+                    while not isinstance(at, Scan | Union) and (origins := at.origins(column)):
                         at, column = at.inputs[origins[0][0]], origins[0][1]
-                    required.setdefault(at, {})[column] = None
+                    if not isinstance(at, Union):
+                        required.setdefault(at, {})[column] = None
         return {node: list(columns) for node, columns in required.items()}
 
     @cached_property

@@ -106,7 +106,7 @@ class Reduction:
         if self.rollup:
             # It has the finer window's layout, whose results are ordered by a row's time and order.
             input_width, ranked = max(input_width - 1, 0), input_width > 0
-        return Layout(self.parts, input_width, ranked=ranked, times=self.times, spell=_spelt)
+        return Layout(self.parts, input_width, ranked=ranked, times=self.times, spell=spelt)
 
     def order_width(self, input_width: int, ranked: bool) -> int:
         """The width of the results' order. They are `ranked` if a later step uses that."""
@@ -232,7 +232,7 @@ def _check_window(key: tuple[str, ...], window: Window, early: int | None) -> se
     return {*key, *own_columns(early)}
 
 
-def _spelt(column: Column) -> str:
+def spelt(column: Column) -> str:
     return column if isinstance(column, str) else f"={terms.parse(column)}"
 
 

@@ -17,7 +17,18 @@ import polars as pl
 
 from streamjoin.errors import JobError
 
+# `plan.signals` marks a signal with a column whose name begins so.
+SIGNAL_MARK = "a signal, which works only in a stream's steps: "
 _DEEPEST = 100
+_SIGNAL_FOR = {
+    "shift": "sj.lag",
+    "diff": "sj.diff, or sj.increase for a counter",
+    "pct_change": "sj.diff(c) / sj.lag(c)",
+    "ewm_mean": "sj.ewma",
+    "fill_null_with_strategy": "sj.held",
+    "cum_": 'reduce("all", slide="1row", total=sj.sum(c)) or its like; for a counter, sj.increase',
+    "rolling": 'reduce(window, slide="1row", ...)',
+}
 # Where an operation's JSON has its arguments, in the order of `Term.arguments`.
 _SLOTS = {
     "BinaryExpr": ("left", "right"),
@@ -223,6 +234,11 @@ def check(expression: object) -> pl.Expr:
     """Refuse what looks at other rows, since its result would depend on where a batch ends."""
     if not isinstance(expression, pl.Expr):
         raise JobError(f'{expression!r} is not a Polars expression such as pl.col("value") > 0')
+    if has_signal(expression):
+        raise JobError(
+            "a signal such as sj.lag goes in with_columns, select, filter or alert: "
+            "make it a column there, and name that here"
+        )
     column = filled(pl.col("any"))
     plain = rewritten(
         parse(expression), lambda t, own: column if t.operation == "Selector" else own
@@ -232,7 +248,19 @@ def check(expression: object) -> pl.Expr:
     with suppress(pl.exceptions.PolarsError):
         if not (meta.is_row_separable() and (meta.is_length_preserving() or not meta.root_names())):
             raise JobError(
-                f"{expression} depends on other rows than its own: use reduce for aggregates, "
-                "and give a format when parsing times"
+                f"{expression} depends on other rows than its own: {_remedy(expression)}"
             )
     return expression
+
+
+def _remedy(expression: pl.Expr) -> str:
+    for term in parse(expression).walk():
+        name = re.sub(r"(?<=.)([A-Z])", r"_\1", term.operation).lower()
+        for start, ours in _SIGNAL_FOR.items():
+            if name.startswith(start):
+                return f"for each key's rows in order of time, use {ours}"
+    return "use reduce for aggregates, and give a format when parsing times"
+
+
+def has_signal(expression: pl.Expr) -> bool:
+    return any(name.startswith(SIGNAL_MARK) for name in expression.meta.root_names())

@@ -13,10 +13,12 @@ from streamjoin.operators.corrections.operator import Corrected
 from streamjoin.operators.corrections.rows import only
 from streamjoin.operators.projection import Projection
 from streamjoin.plan.corrections import LEDGER_OF, Ledger
+from streamjoin.plan.events import Events
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan, is_table
 from streamjoin.runtime.column_check import ColumnCheck, present
 from streamjoin.runtime.horizon import HORIZON, Horizon
+from streamjoin.runtime.input_times import LATEST_OF, InputTimes
 from streamjoin.runtime.netting import Netting
 from streamjoin.runtime.renewal import Renewal
 from streamjoin.runtime.traffic import Traffic
@@ -103,6 +105,7 @@ class Graph:
         self._build(job, bounded, history_bytes)
         self.horizon = Horizon(job, self.operators, history_bytes, shared=shared)
         self.renewal = Renewal(job, self.horizon.steps)
+        self._input_times = InputTimes(job)
         self._nettings = {name: Netting() for name in job.outputs}
         self.stateful = {
             self.names[n]: op for n, op in self.operators.items() if isinstance(op, Stateful)
@@ -143,6 +146,7 @@ class Graph:
         if (check := self.column_checks.get(node)) and check.missing:
             check.see(batch.rows.columns, present(batch.rows, check.missing), len(batch))
         self.traffic.leaves(node, batch)
+        self._input_times.see(node, batch)
         for name in self._outputs[node]:
             own = yield from self._since_edit(name, batch)
             yield from (Result(name, each) for each in self._nettings[name].add(own))
@@ -176,7 +180,7 @@ class Graph:
         """Rows from another task, which may have been sent before the job was edited."""
         if edge in self.edges:
             node, port = self.edges[edge]
-            if not batch.retracts or node in self.horizon.steps:
+            if not batch.retracts or node in self.horizon.steps or isinstance(node, Events):
                 width = self.plan.order_widths[node.inputs[port]]
                 yield from self.feed(node, port, batch.with_order_width(width))
         elif edge.startswith(LEDGER_OF) and not batch.retracts:
@@ -191,7 +195,7 @@ class Graph:
             # It may hold the rows, and emit them in their time.
             batch = replace(batch, corrects=False)
         output = operator.process(port, batch)
-        if batch.retracts and not isinstance(operator, Remembering):
+        if batch.retracts and not node.stateful:
             # A row that this step rejects was rejected when it first came.
             output = (replace(each, retracts=True) for each in output if isinstance(each, Batch))
         if corrects and not isinstance(node, Ledger):
@@ -214,6 +218,7 @@ class Graph:
         """`edges` has the lowest `sent_watermarks` of all tasks."""
         self.watermark = watermark
         self.horizon.agree(edges)
+        self._input_times.agree(edges)
         remote = {port: edges.get(edge, START) for port, edge in self._agreed.items()}
         for node, operator in self.operators.items():
             passed = [
@@ -222,6 +227,7 @@ class Graph:
                 if not is_table(each)
             ]
             reached = max(min(passed), operator.watermark)
+            operator.input_reached(self._input_times.of(node))
             yield from self._route(node, operator.advance(reached))
             if isinstance(operator, Remembering):
                 yield from self._route(node, operator.settle(self.horizon.floors(node, watermark)))
@@ -242,9 +248,11 @@ class Graph:
 
     def sent_watermarks(self) -> dict[str, int]:
         """What this task will send no row before. Rows from a source need only the job's."""
-        return self.horizon.proposal(self.watermark) | {
-            edge: self._passed(node.inputs[port]) for (node, port), edge in self._agreed.items()
-        }
+        return (
+            self.horizon.proposal(self.watermark)
+            | self._input_times.times
+            | {edge: self._passed(node.inputs[port]) for (node, port), edge in self._agreed.items()}
+        )
 
     def tick(self, now: int) -> Iterator[Emitted]:
         for node, operator in self.operators.items():
@@ -271,12 +279,13 @@ class Graph:
     def save(self) -> tuple[Watermarks, dict[str, State]]:
         watermarks = {name: operator.watermark for name, operator in self.stateful.items()}
         states = {name: operator.save() for name, operator in self.stateful.items()}
-        watermarks |= {HORIZON: self.horizon.time} | self.renewal.save()
+        watermarks |= {HORIZON: self.horizon.time} | self.renewal.save() | self._input_times.times
         return Watermarks(self.watermark, watermarks), states
 
     def restore(self, watermarks: Watermarks, states: Mapping[str, State]) -> None:
         self.watermark = watermarks.job
         self.horizon.agree(watermarks.named)
+        self._input_times.agree(watermarks.named)
         for name, operator in self.stateful.items():
             operator.watermark = watermarks.named.get(name, watermarks.job)
             # A step that is new starts empty.
@@ -304,7 +313,9 @@ class Graph:
 def lowest(sent: Sequence[Mapping[str, int]]) -> dict[str, int]:
     """Of every task's `sent_watermarks`."""
     return {
-        edge: (max if edge == HORIZON else min)(each.get(edge, START) for each in sent)
+        edge: (max if edge.startswith((HORIZON, LATEST_OF)) else min)(
+            each.get(edge, START) for each in sent
+        )
         for edge in sent[0]
     }
 

@@ -14,6 +14,7 @@ from streamjoin.connectors.routing import RoutingSink
 from streamjoin.connectors.sink import Sink
 from streamjoin.errors import JobError
 from streamjoin.plan.corrections import Ledger
+from streamjoin.plan.events import Events
 from streamjoin.plan.joins import Join
 from streamjoin.plan.plan import CORRECT_FOR, Plan
 from streamjoin.runtime.binding import Input, Until, check_apart
@@ -73,7 +74,7 @@ async def check_inputs(context: Context, record: Json | None) -> None:
                 )
         elif (
             node.stateful
-            and not (node in plan.corrected or isinstance(node, Ledger))
+            and not (node in plan.corrected or isinstance(node, Ledger | Events))
             and not plan.retracting.isdisjoint(node.inputs)
         ):
             raise JobError(

@@ -14,6 +14,8 @@ from streamjoin.plan.joins import Join
 from streamjoin.plan.keyed import DropDuplicates, Sort, Windowed
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.reductions import Reduction
+from streamjoin.plan.signals import Signals
+from streamjoin.plan.top import Top
 from streamjoin.windows.durations import EARLIEST, END, LATEST, SECOND
 from streamjoin.windows.grids import Fixed, Grid
 
@@ -68,6 +70,10 @@ class _Near(Reach):
 def reach_of(node: Node, timezone: str) -> Reach | None:
     if isinstance(node, DropDuplicates | Sort):
         return _Near(0)
+    if isinstance(node, Signals):
+        return None
+    if isinstance(node, Top):
+        return _Windows(node.window.grid(timezone))
     if isinstance(node, Merge):
         return _Windows(Fixed(node.tick, node.tick), at_start=True)
     if isinstance(node, Join):
@@ -98,6 +104,8 @@ def lateness_grid(node: Node, timezone: str) -> Grid | None:
     """If the step has one, a row is late once its first window there has closed."""
     if isinstance(node, Merge):
         return Fixed(node.tick, node.tick)
+    if isinstance(node, Top):
+        return node.window.grid(timezone)
     if isinstance(node, Windowed) and node.spec.window.on_grid:
         return node.spec.window.grid(timezone)
     return None

@@ -1,6 +1,6 @@
 """The window function of `apply`: a user's function of each window's rows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +55,8 @@ class Applying(WindowFunction):
         grouped, back = by_key(closed)
         spans = operator.kept.of(grouped)
         low, high = spans.low[back], spans.high[back]
-        keys, frames = operator.labels.keys.texts(closed.key), _frames(spans.values, low, high)
+        keys = operator.labels.keys.texts(closed.key)
+        frames = map(typed_frames(spans.values), low.tolist(), high.tolist())
         results: dict[int, pl.DataFrame] = {}
         waiting = 0
         for i, (key, rows) in enumerate(zip(keys, frames, strict=True)):
@@ -64,7 +65,7 @@ class Applying(WindowFunction):
                 first, last = int(spans.time[low[i]]), int(spans.time[high[i] - 1])
                 arguments.append(self._recall(key, first, last))
             try:
-                result = _as_frame(self._application.function(*arguments))
+                result = as_frame(self._application.function(*arguments), "apply")
             except Exception as error:
                 raise self._failure(error, operator, closed.take(np.array([i]))) from error
             if result.is_empty():
@@ -140,37 +141,41 @@ class Applying(WindowFunction):
         self._previous = {}
 
 
-def _as_frame(result: object) -> pl.DataFrame:
+def as_frame(result: object, step: str) -> pl.DataFrame:
+    """What the function of a `step` has returned."""
     if isinstance(result, pl.DataFrame):
         if pl.Object in result.dtypes:
-            raise TypeError("apply cannot store or write a column of Python objects")
+            raise TypeError(f"{step} cannot store or write a column of Python objects")
         return columns.foreign(result) if columns.JSON in result.dtypes else result
     rows = [] if result is None else [result] if isinstance(result, Mapping) else result
     if not isinstance(rows, list) or not all(isinstance(row, Mapping) for row in rows):
         raise TypeError(
-            "apply needs a Polars DataFrame, a dict, a list of dicts or None, "
+            f"{step} needs a Polars DataFrame, a dict, a list of dicts or None, "
             f"and got {type(result).__module__}.{type(result).__name__}"
         )
     return python_rows.from_dicts(rows)
 
 
-def _frames(rows: pl.DataFrame, low: Ints, high: Ints) -> Iterator[pl.DataFrame]:
-    """Each window's rows, in types that depend on its own values alone.
+def typed_frames(rows: pl.DataFrame) -> Callable[[int, int], pl.DataFrame]:
+    """Gives the rows from a start to an end, in types that depend on their own values alone.
 
-    A column is typed once for all the windows that have every kind of value in it.
+    A column is typed once for all the slices that have every kind of value in it.
     """
     whole = rows.with_columns(columns.typed(column) for column in rows)
-    unlike: list[list[str]] = [[] for _ in low]
+    # For each undeclared column and each kind of value in it: how many come before each row.
+    counts: dict[str, list[Ints]] = {}
     for column in (column for column in rows if column.dtype == columns.JSON):
         kinds, dtype = columns.kinds(column), whole.schema[column.name]
-        alike = np.full(len(low), dtype != columns.JSON and not dtype.is_nested())
-        for kind in set(np.flatnonzero(np.bincount(kinds)).tolist()) - {columns.NULL}:
-            before = np.concatenate([[0], np.cumsum(kinds == kind)])
-            alike &= before[high] > before[low]
-        for window in np.flatnonzero(~alike).tolist():
-            unlike[window].append(column.name)
-    for start, length, names in zip(low.tolist(), (high - low).tolist(), unlike, strict=True):
-        frame = whole.slice(start, length)
-        yield (
-            frame.with_columns(columns.plain(rows.slice(start, length)[names])) if names else frame
-        )
+        found = set(np.flatnonzero(np.bincount(kinds)).tolist()) - {columns.NULL}
+        masks = [kinds == kind for kind in found]
+        masks = [kinds < 0] if dtype == columns.JSON or dtype.is_nested() else masks
+        counts[column.name] = [np.concatenate([[0], np.cumsum(each)]) for each in masks]
+
+    def frame_of(start: int, end: int) -> pl.DataFrame:
+        frame = whole.slice(start, end - start)
+        unlike = [n for n, own in counts.items() if any(c[start] == c[end] for c in own)]
+        if unlike and end > start:
+            return frame.with_columns(columns.plain(rows.slice(start, end - start)[unlike]))
+        return frame
+
+    return frame_of

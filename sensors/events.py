@@ -1,0 +1,64 @@
+"""Kernels that turn each key's rows into events. Rows come in order of time.
+
+A key has at most one timer, in `due`. It fires before the key's first later row, and so after any
+row of its own time. Each kernel writes its events to the columns of `out`, and returns how many.
+"""
+
+from streamjoin.kernels.arrays import Flags, Ints
+from streamjoin.kernels.compiling import inlined, kernel
+
+NO_TIMER = 2**63 - 1
+# Of an event: its key, its time, whether a timer made it, and the row whose columns it carries.
+KEY, TIME, BY_TIMER, ROW = EVENT_FIELDS = range(4)
+
+
+@inlined
+def _emit(out: Ints, n: int, key: int, time: int, by_timer: int, row: int) -> int:
+    out[KEY, n], out[TIME, n], out[BY_TIMER, n], out[ROW, n] = key, time, by_timer, row
+    return n + 1
+
+
+@kernel
+def alarms(
+    hold: int,
+    keys: Ints,
+    times: Ints,
+    known: Flags,
+    meets: Flags,
+    clears: Flags,
+    first: int,
+    due: Ints,
+    raised: Flags,
+    latest: Ints,
+    out: Ints,
+) -> int:
+    """A timer raises an alarm, and a row clears it. A row whose condition is not `known` can
+    only clear. Rows are numbered from `first`, and `latest` has one for each key with a timer."""
+    n = 0
+    for row, key in enumerate(keys):
+        if due[key] < times[row]:
+            n = _emit(out, n, key, due[key], 1, latest[key, 0])
+            due[key], raised[key], latest[key, 0] = NO_TIMER, True, 0
+        if raised[key]:
+            if clears[row]:
+                n = _emit(out, n, key, times[row], 0, first + row)
+                raised[key] = False
+        elif meets[row]:
+            due[key], latest[key, 0] = min(due[key], times[row] + hold), first + row
+        elif known[row]:
+            due[key], latest[key, 0] = NO_TIMER, 0
+    return n
+
+
+@kernel
+def presence(timeout: int, keys: Ints, times: Ints, due: Ints, out: Ints) -> int:
+    """A timer takes a key offline, and a row brings it online. It is online while it has one."""
+    n = 0
+    for row, key in enumerate(keys):
+        if due[key] < times[row]:
+            n = _emit(out, n, key, due[key], 1, 0)
+            due[key] = NO_TIMER
+        if due[key] == NO_TIMER:
+            n = _emit(out, n, key, times[row], 0, 0)
+        due[key] = times[row] + timeout
+    return n

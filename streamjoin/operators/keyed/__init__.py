@@ -1,0 +1,1 @@
+"""Operators that take each key's rows in order of time: signals, alerts, presence and `process`."""
