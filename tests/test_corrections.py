@@ -6,11 +6,13 @@ import logging
 import random
 from collections import Counter
 from datetime import UTC, datetime
+from itertools import accumulate
 
 import polars as pl
 import pytest
 
 import streamjoin as sj
+from streamjoin.operators.corrections.rows import StreamHistory
 from tests import support
 from tests.support import T, cli, create_topic, parse, produce
 
@@ -358,6 +360,89 @@ async def test_retractions_reach_another_job(parallelism):
         await topics.finished()
         assert of(topics.latest("hours"), "kwh") == [2, 25]
         assert of(topics.latest("copy"), "kwh") == [10, 15, 2]
+
+
+@pytest.mark.parametrize("parallelism", [1, 2])
+async def test_a_table_takes_the_retractions_of_another_job(parallelism):
+    """Its versions are the quarters with an odd total, which come, go, and come back."""
+    odd = job_of(source().reduce("15m", kwh=sj.sum("v")).filter(pl.col("kwh") % 2 == 1))
+    table = sj.table("out", key="k", time="window_start")
+    met = sj.Job("met", {"met": sj.join(source("b"), table, how="left")})
+    totals = {0: 0, 15: 0}
+    async with sj.in_memory(odd, now=NOW) as topics:
+        await topics.send("a", clock(60))
+        await topics.restart(met, parallelism=parallelism)
+        await topics.send("b", [at(5), at(20), *clock(60)])
+        for late in [(0, 1), (15, 3)], [(15, 1)], [(0, 2), (0, -2), (15, 1)], [(0, 1)], [(15, 1)]:
+            await topics.restart(odd, parallelism=1)
+            for quarter, value in late:
+                await topics.send("a", [at(quarter, value)])
+                totals[quarter] += value
+            await topics.restart(met, parallelism=parallelism)
+            await topics.restart(crash=True, parallelism=3 - parallelism)
+            versions = [total for total in totals.values() if total % 2] or [None]
+            found = {
+                row["b_ts"]: row.get("out_kwh") for row in topics.latest("met") if row["k"] == "x"
+            }
+            assert found == {at(5)["ts"]: versions[0], at(20)["ts"]: versions[-1]}
+
+
+async def test_a_version_from_beyond_the_horizon_is_met_by_every_row_within_it():
+    job = job_of(sj.join(source(), sj.table("t", key="k", time="ts")), correct_for="1h")
+    async with sj.in_memory(job, now=NOW) as topics:
+        await topics.send("t", [at(0, 10)])
+        await topics.send("a", [at(20), at(170), *clock(200)])
+        await topics.send("t", [at(10, 20)])
+        await topics.send("a", [at(210)])
+        assert of(topics.latest("out"), "t_v") == [10, 20, 20]
+
+
+async def test_a_late_row_refreshes_the_early_results():
+    job = job_of(source().reduce("20m", slide="10m", early="1s", s=sj.sum("v")))
+    async with sj.in_memory(job, now=NOW) as topics:
+        await topics.send("a", [at(15), *clock(25)])
+        await topics.advance("2s")
+        await topics.send("a", [at(16, 5)])
+        await topics.advance("2s")
+        assert [r["s"] for r in topics.rows("out") if r["k"] == "x" and not r["final"]][-1] == 6
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"gap": "90s"},
+        {"window": "5rows", "slide": "1rows"},
+        {"window": "5rows", "slide": "3rows"},
+        {"window": "4rows", "forget": "90s"},
+        {"window": "2m", "slide": "1m", "fill": "previous"},
+        {"window": "1m", "fill": "linear"},
+    ],
+)
+async def test_a_correction_goes_back_only_as_far_as_it_must(window, monkeypatch):
+    rng, lengths, read = random.Random(1), [], StreamHistory.read
+
+    def counting(*arguments):
+        rows = read(*arguments)
+        lengths.append(0 if rows is None else len(rows))
+        return rows
+
+    monkeypatch.setattr(StreamHistory, "read", counting)
+    minutes = accumulate(rng.choice([0, 0.5, 0.5, 1, 3]) for _ in range(1_000))
+    rows = [at(minute, rng.choice([None, "bad", *range(6)])) for minute in minutes]
+    job = job_of(source().reduce(**window, s=sj.sum("v"), n=sj.count()))
+    async with sj.in_memory(job, now=NOW) as topics:
+        await topics.send("a", rows)
+        for back in rng.sample(range(5, 60), 8):
+            rows.append(rows[999 - back] | {"ts": rows[999 - back]["ts"] + back, "v": back})
+            await topics.send("a", rows[-1:])
+        assert 0 < max(lengths) < 400
+        await topics.restart(until_end=True)
+        await topics.finished()
+        names = "window_start", "window_end", "s", "n"
+        usable = [row for row in rows if row["v"] != "bad"]
+        assert Counter(of(topics.latest("out"), *names)) == Counter(
+            job.collect(a=usable)["out"][names].rows()
+        )
 
 
 async def test_a_job_that_cannot_take_retractions_says_so():

@@ -70,6 +70,9 @@ class Operator(ABC):
         """Early results, if they are due at this time of day."""
         yield from ()
 
+    def refresh(self, keys: pl.Series) -> None:  # noqa: B027
+        """A correction has replaced these keys' state, so their early results are due again."""
+
     def forget(self, port: int) -> None:  # noqa: B027
         """Empty the table on this input."""
 

@@ -130,7 +130,8 @@ class Binding:
         unseen = all(sink.discardable for sink in self.sinks)
         await self._discover(repeatable and unseen and not any(s.unbounded for s in sources))
         for name, each in list(self.inputs.items()):
-            if each.is_endless_stream and (other := await each.source.retractions()):
+            takes = each.is_endless_stream or (each.is_table and each.request.declared.time)
+            if takes and (other := await each.source.retractions()):
                 self.inputs[f"{name} retractions"] = replace(
                     each, source=other, history=None, retracts=name
                 )

@@ -89,7 +89,11 @@ class Context:
         ends = binding.until is Until.END and not binding.resumable
         run = corrections.Run(
             [name for name, each in binding.inputs.items() if each.source.unbounded],
-            [each.retracts for each in binding.inputs.values() if each.retracts],
+            [
+                each.retracts
+                for each in binding.inputs.values()
+                if each.retracts and not each.is_table
+            ],
             [name for name, sink in binding.outputs.items() if ends and not sink.topic],
             is_old,
             {name: sink.topic.name for name, sink in binding.outputs.items() if sink.topic},

@@ -62,6 +62,11 @@ async def lay_out(context: Context, store: Store) -> bool:
             for task in old:
                 await recover(task, histories[task.index], logs[task.index], edit)
             await _drain(old, Committer(old[0], writer, None, None))
+        for task in old:
+            for feed in (each for each in task.inputs if each.input.retracts):
+                # A version that was read twice would outlast its retraction.
+                if feed.input.retracts in edit.tables_to_read_again:
+                    task.graph.forget(feed.node)
         for task in old if (behind := edit.behind(plan)) else ():
             if not task.coordinator.summary.ended:
                 rewind(task.graph, Task(context, plan, task.index, before, store).graph, behind)
@@ -125,6 +130,9 @@ async def _drain(tasks: Sequence[Task], committer: Committer) -> None:
                 await settle()
         finally:
             await reader.close()
+        # Its retractions wait for that.
+        for number, (_, end) in unread.items():
+            feed.partitions[number].position = max(feed.partitions[number].position, end)
 
     for task in tasks:
         # The first task's tables are kept, so the others must correct what those have changed.

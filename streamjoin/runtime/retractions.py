@@ -165,7 +165,7 @@ class RetractionFeed(InputFeed):
     def deliver(self, arrival: Arrival, graph: Graph) -> Iterator[Emitted]:
         """A row that could not be read was rejected when it came."""
         for batch in arrival.batches:
-            if self.node in graph.plan.retracting:
+            if self.input.is_table or self.node in graph.plan.retracting:
                 yield from graph.push(self.node, replace(batch, retracts=True))
             else:
                 # Its position would be taken for one in the rows' topic.

@@ -4,8 +4,9 @@
 - A late row or a retraction changes the history and marks its key. Before the watermark next
   moves, a replica works the marked keys out again. Stored results that it does not make are
   retracted, and those that it makes anew are emitted. Its state becomes the operator's.
-- A replica starts empty, as far back as the step's reach. Where there is no such bound it starts
-  from the base: another replica, which takes each row as the horizon passes it.
+- A replica starts empty, as far back as the step's reach. Where there is no such bound it
+  starts at a point of `restarts.py`, or else from the base: another replica, which takes each row
+  as the horizon passes it.
 - No result before `settled` ever changes, and later steps keep their history back to there. So a
   correction is never taken in part.
 - After an edit, an earlier step may correct further back than this one, for another output. Here
@@ -27,6 +28,7 @@ from streamjoin.operators.corrections.base import PREFIX, Keeping, Remembering
 from streamjoin.operators.corrections.reach import lateness_grid, reach_of
 from streamjoin.operators.corrections.replay import Replay
 from streamjoin.operators.corrections.replicas import Factory, Instance, Replica, Section, replica
+from streamjoin.operators.corrections.restarts import restart_rule
 from streamjoin.operators.corrections.rows import StreamHistory, only
 from streamjoin.operators.join.operator import Join
 from streamjoin.plan import joins
@@ -92,6 +94,7 @@ class Corrected(Remembering):
             stream("out", inner.order_width),
             stream("final", inner.order_width),
             History(store, f"{PREFIX} rejects", keeping.chunk_bytes),
+            None if reach else restart_rule(node, setup),
         )
         self._inputs, self._base = self._replay.inputs, self._replay.base
 
@@ -193,6 +196,7 @@ class Corrected(Remembering):
             marked, self._marks = self._marked(), []
             for each in self._replay.correct(marked):
                 yield replace(each, corrects=True) if isinstance(each, Batch) else each
+            self.inner.refresh(marked.keys)
         yield from self._advance(watermark)
 
     def _advance(self, watermark: int) -> Output:

@@ -12,6 +12,7 @@ from streamjoin.data.batch import KEY, TIME, Batch, Rejects
 from streamjoin.operators.base import Output
 from streamjoin.operators.corrections.reach import Reach
 from streamjoin.operators.corrections.replicas import Factory, Replica, replica
+from streamjoin.operators.corrections.restarts import Rule, restarts
 from streamjoin.operators.corrections.rows import StreamHistory, only
 from streamjoin.operators.multiset import Multiset, identities
 from streamjoin.plan.joins import Join
@@ -39,6 +40,7 @@ class Replay:
     final: StreamHistory
     # The results that were rejected, by their text, so that none is rejected twice.
     rejects: History
+    restart: Rule | None = None
 
     @property
     def by_key(self) -> bool:
@@ -70,6 +72,14 @@ class Replay:
             first = marked.low if self._is_lookup else np.minimum(marked.low, watermark)
             since = self.reach.of(first, marked.high)[1][0]
             changed, needed = Ranges(marked.keys, low, high), Ranges(marked.keys, since, until)
+        elif self.restart and self.base:
+            # Where a history began anew, the base also has the rows that then waited.
+            base = self.base.last.operator
+            before = Ranges(marked.keys, np.minimum(marked.low, watermark))
+            whole_from = max(base.watermark, base.pending())
+            changed, needed = restarts(
+                self.restart, before, self.inputs[0], self.results, whole_from
+            )
         weights = sum(history.weigh(needed) for history in self.inputs)
         groups = np.cumsum(weights / _BYTES_AT_ONCE + np.full(len(marked), 1 / _KEYS_AT_ONCE)) // 1
         for group in np.split(np.arange(len(marked)), np.flatnonzero(np.diff(groups)) + 1):
@@ -98,7 +108,7 @@ class Replay:
             for stop in _stops(batches, fork):
                 made += (b for b in _feed(again, batches, stop) if isinstance(b, Batch))
                 made += (b for b in again.advance_all(stop) if isinstance(b, Batch))
-                changed = Ranges(needed.keys, again.last.operator.passed())
+                changed = Ranges(needed.keys, np.maximum(changed.low, again.last.operator.passed()))
                 made = list(filter(None, (self._within(changed, each) for each in made)))
         watermarks = [each.operator.watermark for each in self.live.chain]
         for output in (_feed(again, batches, END), again.advance(watermarks)):

@@ -1,8 +1,8 @@
 """A table that follows time: a row meets the version that was in force at its event time.
 
 Each message key has versions, whose times of force leave no gap: a version holds from its stamp
-until the next, and the first from the beginning. Of two with one stamp, the later replaces the
-other. A tombstone is a version that no row meets.
+until the next, and the first from the beginning. Of two with one stamp, the later is in force,
+and the other only once that is retracted. A tombstone is a version that no row meets.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,7 @@ from streamjoin.kernels.arrays import Flags, Ints, ranges
 from streamjoin.operators.base import State
 from streamjoin.operators.join.store import RESULTS_AT_ONCE
 from streamjoin.operators.join.tables import JOIN_KEY, MESSAGE_KEY, Table, TableRows
+from streamjoin.operators.multiset import Multiset, identities
 from streamjoin.state.history import History, Ranges
 from streamjoin.state.store import StateStore
 from streamjoin.windows.durations import END, START
@@ -49,9 +50,16 @@ class Versions:
         keys = batch.key_texts()
         owners = batch.rows.get_column(MESSAGE_KEY, default=keys).alias(MESSAGE_KEY)
         new = batch.rows.with_columns(owners, keys.alias(JOIN_KEY), pl.Series(_STAMP, batch.time))
-        old = self._take_affected(Ranges.around(owners, batch.time, np.full(len(batch), END)))
-        touched = _in_force(columns.concat([*old, new.with_columns(pl.lit(True).alias(_NEW))]))
-        self._store(touched.filter(pl.col(_FROM) < pl.col(_UNTIL)).drop(_NEW))
+        # The version before one that is retracted holds for longer.
+        since = batch.time - batch.retracts
+        old = self._take_affected(Ranges.around(owners, since, np.full(len(batch), END)))
+        if batch.retracts:
+            touched = self._without(columns.concat(old), new) if old else None
+        else:
+            touched = _in_force(columns.concat([*old, new.with_columns(pl.lit(True).alias(_NEW))]))
+            self._store(touched.drop(_NEW))
+        if touched is None:
+            return None
         is_new = pl.col(_NEW).is_not_null()
         changed = touched.select(
             JOIN_KEY,
@@ -60,10 +68,30 @@ class Versions:
         ).drop_nulls()
         return Ranges.around(changed[JOIN_KEY], *(changed[n].to_numpy() for n in (_FROM, _UNTIL)))
 
+    def _without(self, versions: pl.DataFrame, retracted: pl.DataFrame) -> pl.DataFrame:
+        """Store all but the retracted versions. Returns them all, with those marked as new."""
+
+        def named(rows: pl.DataFrame) -> pl.Series:
+            return identities(rows.rename({MESSAGE_KEY: KEY, _STAMP: TIME}))
+
+        gone = pl.Series(Multiset(named(retracted)).match(named(versions)))
+        # If the first goes, the next holds from the beginning.
+        left = versions.with_columns(pl.col(_FROM).min().over(MESSAGE_KEY)).filter(~gone)
+        nothing = np.zeros((len(versions), 1), np.int64)
+        no_key = columns.repeated(None, len(versions), pl.String)
+        self._latest.update(Batch(versions[[MESSAGE_KEY]], nothing[:, 0], nothing, no_key))
+        if len(left):
+            self._store(_in_force(left))
+        return versions.with_columns(pl.when(gone).then(True).alias(_NEW))
+
     def _take_affected(self, owners: Ranges) -> list[pl.DataFrame]:
         """Move out the versions that are in force at the new ones' stamps, or later."""
         taken = self._all.take(owners), self._deleted.take(Ranges(owners.keys))
-        old = [rows.sort(_UNTIL).drop(KEY, TIME) for rows in taken if rows is not None]
+        old = [
+            rows.sort(_UNTIL, maintain_order=True).drop(KEY, TIME)
+            for rows in taken
+            if rows is not None
+        ]
         for rows in old[:1]:
             if len(past := rows.filter(pl.col(JOIN_KEY).is_not_null(), pl.col(_UNTIL) < END)):
                 self._remove_past(past)
@@ -84,7 +112,11 @@ class Versions:
             return versions.filter(where).with_columns(pl.col(key).alias(KEY), time.alias(TIME))
 
         is_last, is_row = pl.col(_UNTIL) == END, pl.col(JOIN_KEY).is_not_null()
-        self._past.add(under(JOIN_KEY, pl.col(_UNTIL) - 1, is_row & ~is_last))
+        self._past.add(
+            under(
+                JOIN_KEY, pl.col(_UNTIL) - 1, is_row & ~is_last & (pl.col(_FROM) < pl.col(_UNTIL))
+            )
+        )
         self._all.add(under(MESSAGE_KEY, pl.col(_UNTIL) - 1, is_row | ~is_last))
         self._deleted.add(under(MESSAGE_KEY, pl.col(_STAMP), is_last & ~is_row))
         self._changed = max(self._changed, int(versions[_FROM].to_numpy().max()))
@@ -163,7 +195,8 @@ class JoinTables:
     def update(self, number: int, batch: Batch) -> Ranges | None:
         if number in self._versions:
             return self._versions[number].update(batch)
-        self.latest[number].update(batch)
+        if not batch.retracts:
+            self.latest[number].update(batch)
         return None
 
     def meeting(self, number: int, keys: pl.Series, times: Ints) -> tuple[TableRows, Pairs]:

@@ -27,6 +27,9 @@ class EarlyResults(Stateful):
         if (accepted := (yield from self.inner.accept(batch))) and self.inner.setup.ticks:
             self._changed.append(accepted.key_texts().unique())
 
+    def refresh(self, keys: pl.Series) -> None:
+        self._changed.append(keys)
+
     def advance(self, watermark: int) -> Output:
         self.watermark = watermark
         for each in self.inner.advance(watermark):
