@@ -11,8 +11,7 @@ from streamjoin.cli import command
 from tests.support import parse
 
 
-def run(*arguments, stdin=None):
-    """The command's results and its rejects. What it would report as an error is raised."""
+def _invoke(arguments, stdin=None):
     handlers = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
     try:
         done = CliRunner().invoke(command, list(map(str, arguments)), stdin, catch_exceptions=False)
@@ -20,6 +19,16 @@ def run(*arguments, stdin=None):
         for each, handler in handlers.items():
             signal.signal(each, handler)
     assert done.exit_code == 0, done.stderr
+    return done
+
+
+def peek(*arguments):
+    return _invoke(["peek", *arguments]).stdout.splitlines()
+
+
+def run(*arguments, stdin=None):
+    """The command's results and its rejects. What it would report as an error is raised."""
+    done = _invoke(arguments, stdin)
     rejects = [json.loads(line) for line in done.stderr.split("\n") if line.startswith("{")]
     return parse(done.stdout), rejects
 

@@ -48,6 +48,15 @@ FORMS = {
     "write.table": each_line(lambda i, line: f'"{i}",{line}' if i else line),
     "trailing separators": each_line(lambda _, line: line + ",,"),
     "trailing separators on rows": each_line(lambda i, line: line + "," * bool(i)),
+    "comments": '# log, "v2\n' + CLEAN.replace("-3\n", f"-3\n# restart\n#a,b,c\n#{T},lab,9\n"),
+    "commented header": "# " + CLEAN,
+    "units": CLEAN.replace("value\n", "value\nms,,°C\n,,Avg\n"),
+    "runs of spaces": "A log of ts room value\n# "
+    + CLEAN.replace(",\n", ",NA\n").replace(",", "  \t ").replace("\n", " \n  "),
+    "NAN": CLEAN.replace(",\n", ',"NAN"\n'),
+    "another header": CLEAN.replace(
+        f"{T + 1000},hall,-3", f"Value,TS,room\n-3,{T + 1000},hall\nts,room,value"
+    ),
     "header again": CLEAN.replace("-3\n", "-3\nts,room,value\n"),
 }
 
@@ -100,13 +109,13 @@ def test_a_point_among_decimal_commas_is_never_guessed(tmp_path):
     assert [row["value"] for row in read(path, tmp_path, time="ts")[0]] == ["0.5", "1.234"]
 
 
-def test_grouped_digits_need_the_decimal_mark_named(tmp_path, caplog):
-    path = write(tmp_path / "in.csv", f'ts,room,value\n{T},lab,"1,234,567.5"\n{T},lab,0.5\n')
+def test_one_comma_before_three_digits_needs_the_decimal_mark_named(tmp_path, caplog):
+    path = write(tmp_path / "in.csv", f'ts,room,value\n{T},lab,"1,234"\n{T},lab,0.5\n')
     assert [reject["reason"] for reject in run("reduce", path, *MEANS)[1]] == [
         "not a number: value"
     ]
-    assert "line 2: 1,234,567.5 in value is text: if it is a number, give --decimal" in caplog.text
-    assert reduced(path, "--decimal", "point")[0]["value_mean"] == 1234568 / 2
+    assert "line 2: 1,234 in value is text: if it is a number, give --decimal" in caplog.text
+    assert reduced(path, "--decimal", "point")[0]["value_mean"] == 1234.5 / 2
 
 
 def test_a_damaged_row_ends_with_its_line(tmp_path):
@@ -234,9 +243,3 @@ def test_a_date_that_lacks_a_digit_is_not_guessed():
     job = sj.Job("j", {"out": sj.source("days", time="t", time_format="%Y%m%d")})
     results = job.collect(days=[{"t": "20261101"}, {"t": "2026111"}])
     assert (len(results["out"]), len(results.rejects)) == (1, 1)
-
-
-def test_a_second_header_that_moves_the_columns_is_never_read_as_the_first(tmp_path):
-    path = write(tmp_path / "two.csv", "room,v,n\nlab,1,2\n\nv,room,n\n2,hall,3\n")
-    with pytest.raises(sj.JobError, match="line 4, is another header"):
-        sj.source("in", key="room").select("v").collect(path)

@@ -13,6 +13,7 @@ from streamjoin.connectors.base import NO_STOP
 from streamjoin.connectors.files.source import FileReader
 from streamjoin.errors import RestartError
 from streamjoin.formats import chunks
+from streamjoin.formats.source import Reading
 from streamjoin.runtime.task import Task
 from tests.support import T, parse, write_jsonl
 
@@ -102,7 +103,7 @@ def test_a_surprise_anywhere_leaves_no_trace_of_the_first_attempt(tmp_path, seed
 
 async def test_asking_again_for_the_end_of_a_file_does_not_read_it_again(tmp_path, passes):
     path = write_jsonl(tmp_path / "a.jsonl", readings(2))
-    reader = FileReader(lambda _: chunks.json_file(path, None))
+    reader = FileReader(lambda _: chunks.message_file(path, None, Reading()))
     marks = [(await reader.fetch({0: (at, NO_STOP)}, 0)).marks[0] for at in (0, 1, 2, 2, 2)]
     assert [mark.next for mark in marks] == [1, 2, 2, 2, 2] and passes == ["a.jsonl"]
 

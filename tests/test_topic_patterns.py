@@ -1,12 +1,14 @@
 """Several topics as one input, and outputs whose topic a column chooses."""
 
 import asyncio
+import json
 from datetime import UTC, datetime
 
 import pytest
 
 import streamjoin as sj
 from streamjoin.runtime import control
+from tests.reading import peek
 from tests.support import T, admin, consume, create_topic, produce, producer
 
 NOW = datetime.fromtimestamp(T / 1000 + 3600, UTC)
@@ -90,3 +92,23 @@ async def test_a_pattern_takes_its_topics_retractions():
         await topics.send("p.a.retractions", [row])
         await topics.advance("5m")
         assert topics.latest("out")[0]["v"] == 1
+
+
+def test_peek_shows_a_topics_latest_messages_and_leaves_nothing(broker, unique):
+    given, sender = create_topic(broker, unique, 2), producer(broker)
+    for i in range(3_000):
+        value, key = json.dumps({"ts": T + i, "at": {"v": [i]}}), json.dumps({"id": f"d{i % 2}"})
+        sender.produce(unique, value, key, i % 2, timestamp=T + i, headers={"site": "north"})
+    sender.produce(unique, b"{", partition=0)
+    sender.flush()
+    before = set(admin(broker).list_topics(timeout=30).topics)
+    shown = peek(given, "-n", 3)
+    assert shown[0] == "1 could not be read: not JSON"
+    assert [line.split()[0] for line in shown[4:7]] == [str(T + i) for i in (2997, 2998, 2999)]
+    described = [line.split()[:2] for line in shown]
+    assert all(
+        each in described
+        for each in (["at.v.0", "number"], ["_key.id", "text"], ["_headers.site", "text"])
+    )
+    assert f'sj.source("{unique}", key="_key.id", time="ts")' in shown[-2]
+    assert set(admin(broker).list_topics(timeout=30).topics) == before

@@ -7,6 +7,7 @@ from typing import Any
 
 import streamjoin as sj
 from streamjoin.errors import JobError, checking
+from streamjoin.formats.names import split, unquoted
 
 _PLAIN = "count sum mean min max first last var std median distinct twmean"
 # Each with an example of how it is written.
@@ -64,7 +65,7 @@ def maker(name: str, names: str = _PLAIN) -> Any:
 def parse(given: Sequence[str]) -> dict[str, "sj.Aggregate"]:
     results = {}
     texts: dict[str, str] = {}
-    for text in (each.strip() for listed in given for each in listed.split(",")):
+    for text in (each.strip() for listed in given for each in split(listed, ",")):
         name, _, rest = text.partition(":")
         with checking():
             columns, aggregate = (_analytic if name in _ANALYTIC else _plain)(name, rest)
@@ -76,16 +77,20 @@ def parse(given: Sequence[str]) -> dict[str, "sj.Aggregate"]:
 
 
 def _plain(name: str, column: str) -> tuple[list[str], "sj.Aggregate"]:
-    make = maker(name, NAMES)
+    make, column = maker(name, NAMES), unquoted(column)
     if not column and name != "count":
         raise JobError(f"--agg {name} needs a column, as in {name}:value")
     return [column] if column else [], make(column or None)
 
 
 def _analytic(name: str, rest: str) -> tuple[list[str], "sj.Aggregate"]:
-    make, pieces = getattr(sj, name), rest.split(":")
-    columns = [piece for piece in pieces if "=" not in piece]
-    settings = dict(piece.rsplit("=", 1) for piece in pieces if "=" in piece)
+    make, pieces = getattr(sj, name), split(rest, ":")
+    columns = [unquoted(piece) for piece in pieces if not split(piece, "=")[1:]]
+    settings = {
+        unquoted("=".join(parts[:-1])): unquoted(parts[-1])
+        for parts in (split(piece, "=") for piece in pieces)
+        if parts[1:]
+    }
     signature = inspect.signature(make)
     arguments: list[object] = list(columns)
     if name == "regression" and len(columns) > 2:

@@ -16,6 +16,7 @@ from streamjoin.cli.execute import execute
 from streamjoin.cli.options import duration
 from streamjoin.connectors.locations import topic_at
 from streamjoin.errors import JobError, checking
+from streamjoin.formats.names import listed, unquoted
 
 
 def _execute(
@@ -199,11 +200,12 @@ def fuse(
           --normalize temperature=15:30 --normalize humidity=20:80
     """
     declared, places = reading.declare(inputs, settings)
+    settings["sensor"] = settings["sensor"] and unquoted(settings["sensor"])
     weights = options.pairs("--weight", weight, "SENSOR=W")
     rules = options.pairs("--normalize", normalize, "SENSOR=RULE")
     fused = sj.fuse(
         *declared,
-        value=value.split(","),
+        value=listed(value),
         reduce=aggregates.maker(reducer),
         weights={sensor: options.number("--weight", w) for sensor, w in weights.items()} or None,
         normalize={sensor: _scale(rule) for sensor, rule in rules.items()},

@@ -16,6 +16,7 @@ from streamjoin.cli.execute import run_until_stopped, serve
 from streamjoin.cli.options import duration
 from streamjoin.connectors.locations import Topic, topic_at
 from streamjoin.errors import JobError, checking
+from streamjoin.formats.names import listed
 
 log = logging.getLogger("streamjoin")
 
@@ -175,7 +176,7 @@ def replay(
         raise JobError("replay plays a file, not a topic")
     paced = feeding.Paced(pace)
     job = feeding.in_time_order(
-        sj.source(name, key=key and reading.listed(key), time=reading.listed(time)),
+        sj.source(name, key=key and listed(key), time=listed(time)),
         timezone or "UTC",
     )
     worker = job.worker(inputs={name: source}, outputs={job.name: paced}, **settings)

@@ -10,6 +10,7 @@ import click
 
 from streamjoin.cli import logs
 from streamjoin.errors import JobError
+from streamjoin.formats.names import split, unquoted
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -119,10 +120,10 @@ running = together(
 
 
 def pairs(option: str, values: Iterable[str], form: str) -> dict[str, str]:
-    split = [value.partition("=") for value in values]
-    if wrong := [name + equals + rest for name, equals, rest in split if not (name and rest)]:
+    given = [split(value, "=", 1) for value in values]
+    if wrong := ["=".join(each) for each in given if len(each) < 2 or not all(each)]:
         raise JobError(f"{option} takes {form}, not {wrong[0]!r}")
-    return {name: rest for name, _, rest in split}
+    return {unquoted(name): rest for name, rest in given}
 
 
 def number(option: str, text: str) -> float:

@@ -1,6 +1,5 @@
 """The options that say where inputs are and how to read them."""
 
-import csv
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ import streamjoin as sj
 from streamjoin.cli.options import together
 from streamjoin.connectors.locations import default_name
 from streamjoin.errors import JobError
+from streamjoin.formats.names import listed, split, unquoted
 
 columns = together(
     click.option("--key", metavar="[NAME=]COLS", multiple=True, help="The key's columns."),
@@ -27,10 +27,18 @@ def _by_name(_: click.Context, __: click.Parameter, given: Sequence[str]) -> Any
     return {each[1] or "": each[2] for each in named if each} or None
 
 
-def _per_input(name: str, metavar: str, text: str) -> Callable[[Any], Any]:
-    return click.option(
-        name, metavar=f"[NAME=]{metavar}", multiple=True, callback=_by_name, help=text
-    )
+def _joined_by_name(context: click.Context, option: click.Parameter, given: Sequence[str]) -> Any:
+    """The same for lists, which add up if the option is repeated."""
+    lists: dict[str, list[str]] = {}
+    for name, text in (
+        pair for each in given for pair in _by_name(context, option, [each]).items()
+    ):
+        lists.setdefault(name, []).extend(listed(text))
+    return lists or None
+
+
+def _per_input(name: str, metavar: str, text: str, read: Any = _by_name) -> Callable[[Any], Any]:
+    return click.option(name, metavar=f"[NAME=]{metavar}", multiple=True, callback=read, help=text)
 
 
 def _types(_: click.Context, __: click.Parameter, given: Sequence[str]) -> Any:
@@ -39,12 +47,12 @@ def _types(_: click.Context, __: click.Parameter, given: Sequence[str]) -> Any:
     types: dict[str, dict[str, type]] = {}
     for text in given:
         ((name, declared),) = _by_name(_, __, [text]).items()
-        for column, _colon, kind in (each.rpartition(":") for each in listed(declared)):
+        for column, _colon, kind in (each.strip().rpartition(":") for each in split(declared, ",")):
             if not column or kind not in kinds:
                 raise JobError(
                     f"--columns takes NAME:TYPE,... with {', '.join(kinds)}, not {text!r}"
                 )
-            types.setdefault(name, {})[column] = kinds[kind]
+            types.setdefault(name, {})[unquoted(column)] = kinds[kind]
     return types
 
 
@@ -71,6 +79,10 @@ file_forms = together(
         help="Declare columns float, int, str or bool. Default: by their use.",
     ),
     _per_input("--encoding", "CODEC", "Of text files, such as cp1252. Default: UTF-8."),
+    _per_input("--header", "COLS", "The columns of CSV that has no header.", _joined_by_name),
+    _per_input(
+        "--missing", "WORDS", "More that stand for no value: --missing=-7999,n/a.", _joined_by_name
+    ),
     _per_input("--decimal", "MARK", "In CSV: point or comma (the other groups digits), or either."),
 )
 input_forms = together(
@@ -87,7 +99,7 @@ forms = together(
 )
 
 
-def _split(text: str) -> tuple[str | None, str]:
+def _named(text: str) -> tuple[str | None, str]:
     named = re.fullmatch(r"([\w.-]+)=(.+)", text)
     return (named[1], named[2]) if named and not Path(text).exists() else (None, text)
 
@@ -96,7 +108,7 @@ def named_inputs(given: Iterable[str]) -> list[tuple[str, list[str]]]:
     """Each `IN` or `NAME=IN`, with its name. Files that are given one NAME are one input."""
     inputs: dict[str, list[str]] = {}
     unnamed = set()
-    for name, text in map(_split, given):
+    for name, text in map(_named, given):
         called = name or default_name(text)
         if called in unnamed or (called in inputs and not name):
             raise JobError(f"two inputs are named {called}: give one another name, as NAME=IN")
@@ -109,23 +121,18 @@ def as_one(given: Sequence[str]) -> list[str]:
     """For a command of one input: its files, which a shell may have listed, under one name."""
     if len(given) == 1:
         return list(given)
-    name = _split(given[0])[0] or "input"
-    return [f"{name}={_split(text)[1]}" for text in given]
-
-
-def listed(text: str) -> list[str]:
-    """Names separated by commas. One that has a comma in it is put in double quotes."""
-    return [name.strip() for name in next(csv.reader([text], skipinitialspace=True))]
+    name = _named(given[0])[0] or "input"
+    return [f"{name}={_named(text)[1]}" for text in given]
 
 
 def by_input(option: str, values: Sequence[str], names: Collection[str]) -> dict[str, list[str]]:
     """For each input, its columns, from values that are `COLS` or `NAME=COLS`."""
     columns: dict[str | None, list[str]] = {}
     for value in values:
-        name, named, rest = value.partition("=")
+        name, *named = split(value, "=", 1)
         if named and name not in names:
             raise JobError(f"{option} {value}: no input is named {name}, only {', '.join(names)}")
-        columns.setdefault(name if named else None, []).extend(listed(rest if named else value))
+        columns.setdefault(name if named else None, []).extend(listed(named[0] if named else value))
     return {name: columns.get(name, columns.get(None, [])) for name in names}
 
 

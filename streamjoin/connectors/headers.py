@@ -1,5 +1,6 @@
 """A message's headers, in Kafka's form: their number, then each name and value after its length."""
 
+import io
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from streamjoin.data import columns, slices
 from streamjoin.kernels import bytewise
 from streamjoin.kernels.arrays import Bytes, Ints
 from streamjoin.kernels.compiling import kernel
+
+_MESSAGES_NAMED = 100
 
 
 def header_bytes(*headers: tuple[str, bytes | None] | None) -> bytes:
@@ -23,6 +26,25 @@ def _varint(number: int) -> bytes:
         written.append(number & 0x7F | 0x80)
         number >>= 7
     return bytes([*written, number])
+
+
+def header_names(headers: Any) -> list[str]:
+    """Those of the last few messages, but for a registry's."""
+    names: dict[str, None] = {}
+    for raw in () if headers is None else headers[-_MESSAGES_NAMED:].to_pylist():
+        stream = io.BytesIO(raw or b"\0")
+        for _ in range(_read_varint(stream)):
+            names[stream.read(_read_varint(stream)).decode(errors="replace")] = None
+            stream.read(max(_read_varint(stream), 0))
+    return [name for name in names if not name.startswith("__")]
+
+
+def _read_varint(stream: io.BytesIO) -> int:
+    number = shift = 0
+    while (byte := stream.read(1)) >= b"\x80":
+        number, shift = number | (byte[0] & 0x7F) << shift, shift + 7
+    number |= int.from_bytes(byte) << shift
+    return number >> 1 ^ -(number & 1)
 
 
 def header_values(headers: Any, name: str) -> Any:

@@ -17,7 +17,7 @@ from streamjoin.connectors.locations import Topic
 from streamjoin.connectors.retractions import Rows
 from streamjoin.data.batch import Origin
 from streamjoin.data.keys import KeyText
-from streamjoin.formats import times
+from streamjoin.formats import missing, times
 from streamjoin.formats.chunks import Chunk
 from streamjoin.formats.decoded import Decoded
 from streamjoin.formats.json import json_rows
@@ -49,9 +49,10 @@ class Request:
         return bool(self.declared.time) and not self.declared.key
 
     def decoded(self, chunk: Chunk) -> Decoded:
-        if readings := self.declared.readings:
-            return json_rows.spread(chunk.decode(None), readings)
-        return chunk.decode(self.reading.only)
+        readings, words = self.declared.readings, self.reading.missing
+        decoded = chunk.decode(None if readings else self.reading.only)
+        decoded = json_rows.spread(decoded, readings) if readings else decoded
+        return missing.nulled(decoded, words, self.reading.texts) if words else decoded
 
     def times(self, rows: pl.DataFrame) -> times.Times:
         declared = self.declared

@@ -1,5 +1,6 @@
 """What flows between operators: rows with their times and keys, and rows that were rejected."""
 
+import re
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,6 +20,7 @@ KEY, TIME, ORDER, FORM = (OURS + name for name in ("key", "time", "order", "form
 # A source row's order is (partition << OFFSET_BITS | offset or line, place in its message).
 SOURCE_ORDER_WIDTH = 2
 OFFSET_BITS = 47
+_NO_NUMBER = re.compile(r"^not (?:a number|float|int): (.+)|.*: (.+) is not a number$")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Rejects:
     late_by: int = 0
     # Particulars that differ from row to row, such as the name of a sensor.
     details: pl.Series | None = None
+    # For rows that have text where a number is needed: that text.
+    words: pl.Series | None = None
 
     def __len__(self) -> int:
         return len(self.raw)
@@ -165,7 +169,10 @@ class Batch:
                 if isinstance(raw, Unwritten):
                     raw = json_objects.encode(raw.rows[raw.numbers])
                 positions = self.order[rows, 0] if self.origin else None
-                yield Rejects(reason, self.origin, positions, raw, late_by)
+                unfit = _NO_NUMBER.search(reason)
+                words = self.rows.get_column(unfit[1] or unfit[2], default=None) if unfit else None
+                words = None if words is None else columns.text(words[rows])
+                yield Rejects(reason, self.origin, positions, raw, late_by, words=words)
                 dropped |= flagged
         return dropped
 

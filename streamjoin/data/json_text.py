@@ -3,6 +3,8 @@
 A column comes as its offsets, its bytes, and which of its values are present.
 """
 
+from itertools import product
+
 import numpy as np
 
 from streamjoin.kernels import bytewise
@@ -13,7 +15,12 @@ _QUOTE, _BACKSLASH, _SPACE, _U, _NINE = b'"\\ u9'
 _LETTERS, _CONTROLS = tuple(b"bfnrt"), tuple(b"\b\f\n\r\t")
 _HEX, _NULL = tuple(b"0123456789abcdef"), tuple(b"null")
 
-MISSING = ["", "NA", "NaN", "nan"]
+# In any letter case.
+MISSING = [
+    "".join(letters)
+    for word in ("", "na", "nan")
+    for letters in product(*zip(word.upper(), word, strict=True))
+]
 # Each as a number, its first letter lowest. None is longer than three.
 MISSING_WORDS = tuple(int.from_bytes(text.encode(), "little") for text in MISSING)
 

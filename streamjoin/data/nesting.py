@@ -1,5 +1,6 @@
 """Lists and JSON containers, from their members and the offsets between them."""
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
@@ -11,6 +12,13 @@ def lists(values: pl.Series, offsets: Ints) -> pl.Series:
     return pl.Series(
         pa.LargeListArray.from_arrays(pl.Series(offsets).to_arrow(), values.to_arrow())
     )
+
+
+def members(column: pl.Series) -> tuple[pl.Series, Ints]:
+    """The reverse. A null is as an empty list."""
+    lengths = column.list.len().fill_null(0).to_numpy()
+    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    return column.explode(empty_as_null=False, keep_nulls=False), offsets
 
 
 def joined(members: pl.Series, offsets: Ints, brackets: str) -> pl.Series:

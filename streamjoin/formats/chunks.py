@@ -55,9 +55,10 @@ def text_chunks(
     """Starts `skip` bytes into the text, which is on that line."""
     with open_text(path, encoding) as stream:
         rest = stream.read(skip + len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)[skip:]
+        used = 0
         while True:
             # Room that doubles keeps the cost of a very long line in proportion to it.
-            room = max(CHUNK_BYTES, min(2 * len(rest), LONGEST_MESSAGE + 1))
+            room = max(CHUNK_BYTES, len(rest) if used else min(2 * len(rest), LONGEST_MESSAGE + 1))
             buffer, data = columns.allocate(room, np.uint8)
             data[: len(rest)] = np.frombuffer(rest, np.uint8)
             read = stream.readinto(data[len(rest) :]) if len(rest) < room else 0
@@ -72,7 +73,8 @@ def text_chunks(
                 rest = rest[end.end() :] if end else b""
             yield chunk
             line = after
-            if last:
+            # A cut may stop early, as at the end of one table of several.
+            if last and not rest:
                 return
 
 

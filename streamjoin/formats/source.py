@@ -56,3 +56,9 @@ class Reading:
     proto_descriptor: str | None = None
     proto_message: str | None = None
     registry: str | None = field(default=None, repr=False)
+    # The columns of the time, and those that are used only as numbers.
+    time: tuple[str, ...] = ()
+    numbers: frozenset[str] = frozenset()
+    # The columns of CSV that has no header, and more words that stand for no value.
+    header: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()

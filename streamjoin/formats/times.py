@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from string import digits
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -101,7 +102,23 @@ def _parsed(texts: pl.Series, layout: str) -> pl.Series:
         texts = _at_full_width(texts, layout[: run.start()], run[0])
     if re.search("%-?[HIkl]", layout) and not re.search("%-?M", layout):
         texts, layout = texts + " 00", layout + " %M"
-    return texts.str.to_datetime(layout, time_unit="us", strict=False, cache=False)
+    parsed = texts.str.to_datetime(layout, time_unit="us", strict=False, cache=False)
+    if parsed.null_count() > texts.null_count() and (hour := re.search("%-?[HkTR]", layout)):
+        odd = (parsed.is_null() & texts.is_not_null()).arg_true()
+        early = _hour_24_as_0(texts[odd], layout[: hour.start()])
+        day_before = early.str.to_datetime(layout, time_unit="us", strict=False, cache=False)
+        parsed.scatter(odd, day_before.dt.offset_by("1d"))
+    return parsed
+
+
+def _hour_24_as_0(texts: pl.Series, before: str) -> pl.Series:
+    """24:00 is the next day's 00:00. Null for any other text."""
+    lead = _SAMPLE.dt.to_string(before).item() if before else ""
+    # The numbers before the hour may be shorter than the sample's, but for one that runs into it.
+    apart, joined = len(re.findall(r"\d+(?=\D)", lead)), len(lead) - len(lead.rstrip(digits))
+    rest = r"\D?00(?:\D?00(?:[.,]0+)?)?(?:$|[^\d:.,].*)"
+    parts = texts.str.extract_groups(rf"^((?:\D*\d+\D){{{apart}}}\D*\d{{{joined}}})24({rest})$")
+    return parts.struct[0] + "00" + parts.struct[1]
 
 
 def _at_full_width(texts: pl.Series, before: str, run: str) -> pl.Series:
@@ -113,10 +130,10 @@ def _at_full_width(texts: pl.Series, before: str, run: str) -> pl.Series:
     earlier = len(re.findall(r"\d+", _SAMPLE.dt.to_string(before).item())) if before else 0
     width = len(_SAMPLE.dt.to_string(run).item())
     parts = texts.str.extract_groups(rf"^((?:\D*\d+\D){{{earlier}}}\D*)(\d+)(.*)$").struct.unnest()
-    head, digits, tail = parts.get_columns()
-    digits = digits.str.zfill(width) if run.startswith(("%H", "%I")) else digits
-    short = (digits.str.len_bytes() < width).fill_null(False)
-    return (head + digits.set(short, None) + tail).alias(texts.name)
+    head, own, tail = parts.get_columns()
+    own = own.str.zfill(width) if run.startswith(("%H", "%I")) else own
+    short = (own.str.len_bytes() < width).fill_null(False)
+    return (head + own.set(short, None) + tail).alias(texts.name)
 
 
 def check(unit: str | None, layout: str | None) -> None:

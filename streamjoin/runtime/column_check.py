@@ -1,6 +1,7 @@
 """Telling a misspelt column from one that some rows lack."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
+from itertools import islice
 
 import polars as pl
 
@@ -45,3 +46,30 @@ class ColumnCheck:
     def conclude(self, *, readable: bool = True) -> None:
         if doubt := self.doubt(readable=readable):
             raise JobError(doubt)
+
+
+class DeclaredCheck:
+    """A column whose type the run declares must be in its input, or if that is not said, in one."""
+
+    def __init__(self, declared: Mapping[str, Iterable[str]]) -> None:
+        """`declared` is by an input's name, with "" for all."""
+        self._absent = {(name, column) for name, columns in declared.items() for column in columns}
+        self._seen: dict[str, None] = {}
+        self.rows = 0
+
+    def see(self, name: str, columns: Collection[str], rows: int) -> None:
+        if self._absent:
+            self._seen |= dict.fromkeys(islice(columns, max(_NAMES_SHOWN - len(self._seen), 0)))
+            self.rows += rows
+            self._absent = {
+                (of, column)
+                for of, column in self._absent
+                if of not in ("", name) or not json_rows.roots(columns, [column])
+            }
+
+    def doubt(self) -> str | None:
+        if not (self._absent and self._seen):
+            return None
+        absent = " and ".join(repr(column) for _, column in sorted(self._absent))
+        found = ", ".join(map(repr, self._seen))
+        return f"--columns names {absent}, which no row has; the columns are {found}"

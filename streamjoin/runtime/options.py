@@ -1,7 +1,7 @@
 """How a job is run, apart from what it computes."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 
 from streamjoin.errors import JobError
 from streamjoin.formats import declared, times
+from streamjoin.formats.names import listed
 from streamjoin.formats.source import Decode, Format
 from streamjoin.runtime.exchange import KEY_GROUPS
 from streamjoin.windows.durations import Duration
@@ -17,11 +18,18 @@ DECIMALS = ("point", "comma", "either")
 
 # One value for all inputs, or values by an input's name, with "" for the rest.
 ByInput = str | Path | Mapping[str, str | Path] | None
+# The same for a list, which may also be one text with commas.
+ListByInput = str | Sequence[str | float] | Mapping[str, str | Sequence[str | float]] | None
 
 
 def for_input(option: ByInput, name: str) -> str | None:
     value = option.get(name, option.get("")) if isinstance(option, Mapping) else option
     return None if value is None else str(value)
+
+
+def listed_for(option: ListByInput, name: str) -> tuple[str, ...]:
+    value = option.get(name, option.get("")) if isinstance(option, Mapping) else option
+    return tuple(listed(value) if isinstance(value, str) else map(str, value or ()))
 
 
 def _all(option: ByInput) -> list[str]:
@@ -50,6 +58,9 @@ class Options:
     # Of text files, and of the numbers in CSV.
     encoding: ByInput = None
     decimal: ByInput = None
+    # The columns of CSV that has no header; and words and numbers that stand for no value.
+    header: ListByInput = None
+    missing: ListByInput = None
     # For sources that do not say: the format of their messages, or a function that reads them.
     format: ByInput = None
     decode: Decode | Mapping[str, Decode] | None = None
@@ -120,6 +131,8 @@ class Options:
             self.readings,
             self.encoding,
             self.decimal,
+            self.header,
+            self.missing,
             self.format,
             self.decode,
             self.avro_schema,

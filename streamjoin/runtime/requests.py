@@ -10,7 +10,8 @@ from streamjoin.formats.source import Reading
 from streamjoin.plan.nodes import Node, Scan
 from streamjoin.plan.optimiser import rebuilt
 from streamjoin.plan.plan import Plan
-from streamjoin.runtime.options import Options, for_input
+from streamjoin.plan.schema import NUMBERS
+from streamjoin.runtime.options import Options, for_input, listed_for
 
 
 def configured(plan: Plan, options: Options) -> Plan:
@@ -56,6 +57,8 @@ def requests(plan: Plan, options: Options) -> dict[str, Request]:
         needed = dict.fromkeys([*source.key, *source.time, *plan.required.get(node, ())])
         named = {*needed, *source.columns, *(column for column, _ in uses)}
         texts = {column for column, kind in source.columns.items() if kind is str}
+        numbers = {column for column, use in uses if use in NUMBERS}
+        numbers -= {column for column, use in uses if use not in (*NUMBERS, "presence")}
         reading = Reading(
             tuple(needed),
             frozenset(named),
@@ -70,6 +73,10 @@ def requests(plan: Plan, options: Options) -> dict[str, Request]:
             for_input(options.proto_descriptor, source.name),
             for_input(options.proto_message, source.name),
             options.registry_url,
+            source.time,
+            frozenset(numbers | {c for c, kind in source.columns.items() if kind in (int, float)}),
+            listed_for(options.header, source.name),
+            listed_for(options.missing, source.name),
         )
         made[name] = Request(source, reading, demand, plan.timezone, plan.key_text)
     return made

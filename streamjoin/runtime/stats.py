@@ -1,6 +1,7 @@
 """What a run has done so far, for its log, its progress display and its summary."""
 
 import logging
+import shlex
 import time
 from bisect import bisect_left
 from collections import Counter, deque
@@ -20,6 +21,7 @@ log = logging.getLogger("streamjoin")
 _SECONDS_BETWEEN_WARNINGS, _SECONDS_BETWEEN_REMINDERS = 30, 3_600
 _LONGEST_ATTEMPT_SECONDS = 300
 _REASONS_KEPT, REJECTS_A_REASON, _CHARACTERS_KEPT = 50, 3, 300
+_MANY_OF_A_WORD, _LONGEST_WORD = 3, 30
 COMMIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, inf)
 
 
@@ -93,6 +95,8 @@ class Stats:
         self.latest_rejects: dict[str, deque[dict[str, Any]]] = {}
         self.rejects_place = rejects_place
         self._lateness, self._late_by = lateness, 0
+        # The commonest words that stood where a number was needed.
+        self._words: Counter[str] = Counter()
         self._warned: dict[str, float] = {}
         self._corrected: set[str] = set()
         # The horizon that the job asks for.
@@ -145,12 +149,24 @@ class Stats:
             latest.append(row | {"raw": raw, "at": time.time()})
         shown = printable(reason)
         advice = f"; {self._advice()}" if reason == "late" else ""
+        if rejects.words is not None:
+            short = rejects.words.filter(rejects.words.str.len_chars() <= _LONGEST_WORD)
+            self._words.update(dict(short.alias("word").value_counts(sort=True).head(5).rows()))
+            self._words = Counter(dict(self._words.most_common(_REASONS_KEPT)))
+            advice = self._missing_advice()
         if reason == "future":
             advice = "; their time is over --max-ahead beyond the clock"
         self.warn(
             reason.partition(":")[0],
             f"Rejecting rows of {source or operator} to {self.rejects_place}: {shown}{advice}",
         )
+
+    def _missing_advice(self) -> str:
+        words = [word for word, count in self._words.most_common(3) if count >= _MANY_OF_A_WORD]
+        if not words or 2 * sum(self._words[word] for word in words) < self._words.total():
+            return ""
+        listed = ",".join(f'"{word}"' if "," in word else word for word in words)
+        return f"; where a word means no value, give --missing={printable(shlex.quote(listed))}"
 
     def _advice(self) -> str:
         behind = f"the late rows were up to {lasting(self._late_by)} behind the watermark"
@@ -180,4 +196,5 @@ class Stats:
             )
             rejected += f" ({reasons}) to {self.rejects_place}"
         advice = f"; {self._advice()}" if counts.rejects["late"] else ""
+        advice += self._missing_advice()
         return f"{', '.join(parts)}, {rejected}, in {seconds:.1f} s{advice}"

@@ -5,14 +5,16 @@ same state and makes the same rows, which is all that recovery needs.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from streamjoin.connectors.base import Fetch
-from streamjoin.errors import RunError
+from streamjoin.errors import JobError, RunError
+from streamjoin.operators.base import TRIAL_ROWS
 from streamjoin.plan.plan import Plan
 from streamjoin.runtime.backfill import history_feed
 from streamjoin.runtime.binding import Until
+from streamjoin.runtime.column_check import DeclaredCheck
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.coordination import Coordinator
 from streamjoin.runtime.decoder import Arrival, Decoder
@@ -93,6 +95,8 @@ class Task:
         self.totals = Counts()
         # Until it has committed a row, a column that does not come is a mistake in the job.
         self.is_new = True
+        given = context.options.columns.items()
+        self._declared = DeclaredCheck({n: own for n, own in given if isinstance(own, Mapping)})
         # About how many bytes each operator holds.
         self.sizes: dict[str, int] = {}
 
@@ -145,6 +149,7 @@ class Task:
             check = feed.input.check
             if check.missing:
                 check.see(arrival.columns, arrival.found, arrival.rows)
+            self._check_declared(feed, arrival)
         yield from feed.deliver(arrival, self.graph)
 
     def advance(self, step: Step, own: Summary, now: int) -> Iterator[Emitted]:
@@ -183,6 +188,15 @@ class Task:
         """Raise if a column that the job needs never came."""
         for feed in self.inputs if self.is_new else ():
             feed.input.check.conclude()
+        if self.is_new and self.count == 1 and (doubt := self._declared.doubt()):
+            raise JobError(doubt)
+
+    def _check_declared(self, feed: InputFeed, arrival: Arrival) -> None:
+        """On a topic the column may yet come, so the job goes on."""
+        source, check = feed.source, self._declared
+        check.see(source.origin.source, [*source.columns, *arrival.columns], arrival.rows)
+        if feed.unbounded and check.rows >= TRIAL_ROWS and (doubt := check.doubt()):
+            self.context.stats.warn("--columns", doubt, every=3_600)
 
     def _check_size(self) -> None:
         """Stop if the state that cannot be evicted has passed the budget."""

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -20,7 +21,8 @@ from streamjoin.errors import JobError, RunError
 from streamjoin.formats import chunks
 from streamjoin.formats.chunks import Chunk
 from streamjoin.formats.csv import csv_header
-from streamjoin.formats.csv.csv_rows import Census, CsvFile, not_utf8
+from streamjoin.formats.csv.csv_census import Census
+from streamjoin.formats.csv.csv_rows import Table, csv_chunks, not_utf8
 from streamjoin.formats.source import Reading
 from streamjoin.formats.suffixes import input_format
 
@@ -122,15 +124,17 @@ def _open(path: Path, label: str, census: Census) -> Files:
         raise not_utf8(label)
     length = path.stat().st_size // chunks.CHUNK_BYTES + 2
     opens_as_json = head.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"["))
-    if kind == "csv" or (kind is None and not opens_as_json):
-        header = csv_header.find(head, reading.needed)
+    if kind == "csv" or (kind is None and (reading.header or not opens_as_json)):
+        header = csv_header.find(head, reading)
         if header is None:
             return Files(lambda _: iter(()))
         # Without a header, text that has objects in it is JSON whose first line is damaged.
         if kind == "csv" or not (header.missing and b"\n{" in head):
             _check(header, label, reading)
-            file = CsvFile(path, label, header, census)
-            return Files(lambda only: file.chunks(surveying=only is not None), length)
+            # Made now, so that the first file's header spells the columns, and is checked.
+            Table(label, header, census)
+            read = partial(csv_chunks, path, label, header, census)
+            return Files(lambda only: read(surveying=only is not None), length)
     form = Reading(format=kind, decode=reading.decode)
     return Files(lambda _: chunks.message_file(path, reading.encoding, form), length)
 
@@ -138,9 +142,17 @@ def _open(path: Path, label: str, census: Census) -> Files:
 def _check(header: csv_header.Header, label: str, reading: Reading) -> None:
     if not reading.encoding and header.text != header.text.decode(errors="ignore").encode():
         raise not_utf8(label)
+    if reading.header and not (header.sample and header.fits):
+        raise JobError(
+            f"--header names {len(reading.header)} columns, and most rows of {label} have another "
+            "number"
+        )
     if header.missing:
         found = [repr(cell[:80]) for cell in header.cells if cell]
+        has_no_header = sum(cell[:1].isdigit() for cell in header.cells) * 2 >= len(header.cells)
         raise JobError(
             f"{label} has no column {' or '.join(map(repr, header.missing))}; its columns are "
             f"{', '.join(found[:_NAMES_SHOWN])}{', …' if len(found) > _NAMES_SHOWN else ''}"
+            + ". If it has no header, give --header"
+            * has_no_header
         )

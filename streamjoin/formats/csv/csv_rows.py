@@ -1,10 +1,7 @@
-"""Reading CSV. A column is numbers if all its cells are, so the first pass counts them."""
+"""Reading CSV: the tables of a file, one after another, and their rows."""
 
-import codecs
-import logging
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,24 +11,14 @@ import polars as pl
 
 from streamjoin.data import columns
 from streamjoin.errors import JobError, RestartError
-from streamjoin.formats import chunks
+from streamjoin.formats import chunks, missing
 from streamjoin.formats.chunks import Chunk
-from streamjoin.formats.csv import csv_header, csv_scan
+from streamjoin.formats.csv import csv_header, csv_lines, csv_scan
+from streamjoin.formats.csv.csv_census import Census
 from streamjoin.formats.csv.csv_header import Header
-from streamjoin.formats.csv.csv_scan import (
-    COMMA,
-    COMMA_NUMBER,
-    GROUPED,
-    GROUPING,
-    NUMBER,
-    POINT,
-    TEXT,
-)
+from streamjoin.formats.csv.csv_scan import COMMA, GROUPED, GROUPING, NEEDS_NUMBER, POINT, TEXT
 from streamjoin.formats.decoded import Decoded
-from streamjoin.formats.source import Reading
 from streamjoin.kernels.arrays import Bytes, Ints
-
-log = logging.getLogger("streamjoin")
 
 _NOT_UTF8 = -9
 _REASONS = {
@@ -40,92 +27,75 @@ _REASONS = {
     _NOT_UTF8: "not UTF-8",
 }
 _MARKS = {"point": POINT | GROUPING, "comma": COMMA | GROUPING}
+# How much is looked at first of a table that follows another, since it may be as short.
+_FIRST_REACH = 1 << 16
 
 
-@dataclass
-class Census:
-    """What the cells of an input's columns are, over all its files."""
+def csv_chunks(
+    path: Path, label: str, header: Header, census: Census, *, surveying: bool
+) -> Iterator[Chunk]:
+    table, reach, reading = Table(label, header, census), chunks.LONGEST_MESSAGE + 1, census.reading
 
-    reading: Reading
-    # For each column, how many cells of each kind.
-    counts: dict[str, Ints] = field(default_factory=dict)
-    # For each column, where it has a number such as 1.234 that could be read in two ways;
-    # and one such as 1,234.5 that is not read until the decimal mark is known.
-    doubts: dict[str, str] = field(default_factory=dict)
-    unread: dict[str, str] = field(default_factory=dict)
-    # Until then it has seen only the start of the input.
-    settled: bool = False
+    def cut(buffer: Any, data: Bytes, last: bool, line: int) -> tuple[Chunk, int, int]:
+        nonlocal table, reach
+        if header.separator == csv_header.SPACES:
+            csv_scan.delimit(data)
+        whole = reach >= len(data)
+        chunk, used, after, ends = table.cut(buffer, data[:reach], last and whole, line, surveying)
+        reach *= 1 if whole else 4
+        # The next table's first rows tell what is no row of it, so it waits for more text.
+        if ends and (last or not used or len(data) - used >= _FIRST_REACH):
+            following = csv_header.at_start(data[used:][:_FIRST_REACH].tobytes(), header, reading)
+            table, reach = Table(label, following, census), _FIRST_REACH
+            used, after = used + following.end, after + following.next_line - 1
+        return chunk, used, after
 
-    def clear(self) -> None:
-        for counts in self.counts.values():
-            counts[:] = 0
-        self.doubts, self.unread = {}, {}
-
-    def foresees(self, name: str, counts: Ints) -> bool:
-        """Whether a column with these cells is read as its start was, whatever else follows."""
-        known = self.counts[name] > 0
-        commas = self.doubts and known[COMMA_NUMBER]
-        unclear = commas or name in self.unread or (known[TEXT] and known[NUMBER:].any())
-        return not ((counts > 0) & ~known)[TEXT:].any() and (
-            name in self.reading.texts or not unclear
-        )
-
-    def is_numbers(self, name: str) -> bool:
-        return self.mode(name) == csv_scan.AS_NUMBERS and not self.counts[name][TEXT]
-
-    def mode(self, name: str) -> int:
-        """A few words among numbers make a column text, but its numbers must still be usable."""
-        if name in self.reading.texts:
-            return csv_scan.AS_KEY
-        mostly = self.counts[name][NUMBER:].sum() >= self.counts[name][TEXT]
-        return csv_scan.AS_NUMBERS if mostly else csv_scan.AS_TEXT
-
-    def settle(self) -> None:
-        self.settled = True
-        for where in self.unread.values():
-            log.warning("%s is text: if it is a number, give --decimal point or comma", where)
-        numeric = [name for name in self.counts if self.mode(name) == csv_scan.AS_NUMBERS]
-        if any(self.counts[name][COMMA_NUMBER] for name in numeric):
-            for name in numeric:
-                if name in self.doubts and name in self.reading.named:
-                    raise JobError(
-                        f"{self.doubts[name]} may group thousands, since other numbers have "
-                        "decimal commas: if so give --decimal comma, or else --decimal either"
-                    )
-                self.counts[name][TEXT] += name in self.doubts
+    return chunks.text_chunks(path, reading.encoding, cut, header.end, header.next_line)
 
 
-class CsvFile:
-    def __init__(self, path: Path, label: str, header: Header, census: Census) -> None:
-        self._path, self._label, self._header, self._census = path, label, header, census
-        known = {name.casefold(): name for name in census.counts}
-        self._names = csv_header.names(header, label, census.reading, known)
+class Table:
+    def __init__(self, label: str, header: Header, census: Census) -> None:
+        self._label, self._header, self._census = label, header, census
+        reading, known = census.reading, {name.casefold(): name for name in census.counts}
+        self._names = csv_header.names(header, label, reading, known)
         for name in self._names:
             census.counts.setdefault(name, np.zeros(len(csv_scan.KINDS), np.int64))
-        decimal = census.reading.decimal
-        either = decimal == "either" or header.separator == ";"
-        self._marks = _MARKS.get(decimal or "", POINT | COMMA * either)
+        either = reading.decimal == "either" or header.separator == ";"
+        marks = _MARKS.get(reading.decimal or "", POINT | COMMA * either)
+        self._marks = np.array([marks | NEEDS_NUMBER * (n in reading.numbers) for n in self._names])
+        self._anchor = csv_lines.anchor(header.sample)
+        # A line that has one of these as a cell is looked at more closely.
+        names = {
+            cell for cell in (*header.cells, *reading.needed, *csv_lines.LOGGER_FORMATS) if cell
+        }
+        self._names_as_cells = [
+            f"{before}{name}{after}"
+            for name in names
+            for before in (header.delimiter, '"', " ", "\n", "#", "\ufeff")
+            for after in (header.delimiter, '"', " ", "\n", "\r")
+        ]
 
-    def chunks(self, *, surveying: bool) -> Iterator[Chunk]:
-        header, cut = self._header, partial(self._cut, surveying)
-        encoding = self._census.reading.encoding
-        return chunks.text_chunks(self._path, encoding, cut, header.end, header.next_line)
-
-    def _cut(
-        self, surveying: bool, buffer: Any, data: Bytes, last: bool, line: int
-    ) -> tuple[Chunk, int, int]:
+    def cut(
+        self, buffer: Any, data: Bytes, last: bool, line: int, surveying: bool
+    ) -> tuple[Chunk, int, int, bool]:
+        """As a `Cut`, and whether another table's header comes next."""
         # A record ends in a control character, and a row takes a byte for each cell at least.
         width, most = len(self._names), int(np.count_nonzero(data <= ord("\r"))) + 2
         spans = np.empty((min(most, len(data) // width + 2), width, 2), np.int64)
         offsets, lines, faults = np.empty((3, most), np.int64)
-        separator = ord(self._header.separator)
+        separator = ord(self._header.delimiter)
         count, rows = csv_scan.split(data, last, separator, spans, offsets, lines, faults)
         raw, faults = chunks.messages(buffer, offsets[: count + 1]), faults[:count]
-        lines, message = lines[: count + 1] + line, np.flatnonzero(faults == 0)
-        self._flag_strays(raw, lines, faults)
-        spans = spans[:rows]
+        spans, lines, message = spans[:rows], lines[: count + 1] + line, np.flatnonzero(faults == 0)
+        suspects, anchor = np.empty(count, np.bool_), -1 if self._anchor is None else self._anchor
+        csv_scan.suspects(data, offsets, faults, spans, anchor, suspects)
+        stop = self._skip_others(raw, np.flatnonzero(suspects), faults) if suspects.any() else count
+        faults[stop:] = csv_scan.BLANK
+        if data[: offsets[count]].max(initial=0) >= 0x80:
+            self._check_encoding(raw, lines, faults)
         if not (kept := faults[message] == 0).all():
             spans, message = spans[kept], message[kept]
+        self._empty_missing(data, spans)
         if surveying:
             self._count(data, spans, lines[message])
         elif not self._census.settled:
@@ -138,21 +108,61 @@ class CsvFile:
         }
         make = partial(self._columns, surveying, data, spans)
         decoded = Decoded(self._kept(), message, make, unreadable)
-        return Chunk(lines[:-1], raw, lambda _: decoded), int(offsets[count]), int(lines[-1])
+        chunk = Chunk(lines[:stop], raw[:stop], lambda _: decoded)
+        return chunk, int(offsets[stop]), int(lines[stop]), stop < count
 
-    def _flag_strays(self, raw: Any, lines: Ints, faults: Ints) -> None:
-        """Rows in another encoding, and the header again where files were put end to end."""
-        records, header = pl.Series(raw), self._header.text
-        for spelling in (header, codecs.BOM_UTF8 + header, header.rstrip(b"\r\n")):
-            if (again := records == pl.Series([spelling])).any():
-                faults[again.to_numpy()] = csv_scan.BLANK
-        longest = max(self._census.reading.needed or self._header.cells, key=len).encode()
-        for row in np.flatnonzero(columns.flags(records.bin.contains(longest)) & (faults <= 0)):
-            if csv_header.is_another(self._header, records[int(row)]):
-                raise JobError(
-                    f"{self._label}, line {lines[row]}, is another header, with its columns in "
-                    "other places: cut the file in two there, and give both with a pattern"
-                )
+    def _skip_others(self, raw: Any, suspects: Ints, faults: Ints) -> int:
+        """Blank out comments and repeats of the header. Returns the record at which the table ends.
+
+        A repeat that has units under it begins a table, so that they are skipped with it.
+        """
+        header, records = self._header, pl.Series(raw).gather(suspects)
+        try:
+            texts = records.cast(pl.String)
+        except pl.exceptions.ComputeError:
+            texts = pl.Series([each.decode(errors="replace") for each in records])
+        hashed = texts.str.contains("^\ufeff?#")
+        named = ("\n" + texts + "\n").str.contains_any(
+            self._names_as_cells, ascii_case_insensitive=True
+        )
+        if 2 * sum(row[0].startswith("#") for row in header.sample) > len(header.sample):
+            # Its rows begin so, and are too many to look at one by one.
+            hashed &= pl.Series(faults[suspects] < 0)
+        closer = columns.flags(hashed | named)
+        verdicts: dict[bytes, str] = {}
+        for number, record in zip(suspects[closer].tolist(), records.filter(closer), strict=True):
+            if record not in verdicts:
+                verdicts[record] = self._judge(record)
+            if verdicts[record] == "header":
+                return int(number)
+            if verdicts[record] == "skipped":
+                faults[number] = csv_scan.BLANK
+        return len(faults)
+
+    def _judge(self, record: bytes) -> str:
+        header, cells = self._header, csv_header.cells_of(record, self._header)
+        if not any(cells):
+            return "row"
+        is_repeat = record.rstrip().endswith(header.text.rstrip()) and len(cells) <= len(
+            header.cells
+        )
+        if header.text and is_repeat and cells[0] in header.cells[:2]:
+            return "header" if header.units else "skipped"
+        is_comment = cells[0][:1] == "#" and csv_lines.is_comment(
+            cells, header.cells, header.sample
+        )
+        # Where the first header is written as a comment, so are the others.
+        is_comment = is_comment and not (header.text.startswith(b"#") and self._heads(cells))
+        if is_comment or (cells[0] in csv_lines.LOGGER_FORMATS and header.units):
+            return "skipped"
+        return "header" if self._heads(cells) else "row"
+
+    def _heads(self, cells: Sequence[str]) -> bool:
+        header = self._header
+        return csv_lines.is_header(cells, header.cells, header.sample, self._census.reading.needed)
+
+    def _check_encoding(self, raw: Any, lines: Ints, faults: Ints) -> None:
+        records = pl.Series(raw)
         try:
             records.cast(pl.String)
         except pl.exceptions.ComputeError:
@@ -161,6 +171,14 @@ class CsvFile:
             if strays.any() and not self._census.reading.encoding:
                 raise not_utf8(f"{self._label}, line {lines[strays.argmax()]},") from None
             faults[strays] = _NOT_UTF8
+
+    def _empty_missing(self, data: Bytes, spans: Ints) -> None:
+        """Before the cells are counted, so that `n/a` does not make a column text."""
+        reading = self._census.reading
+        for column, name in enumerate(self._names if reading.missing else ()):
+            if name not in reading.texts:
+                cells = self._columns(True, data, spans, [name], 0, len(spans))[0]
+                spans[missing.among(cells, reading.missing), column] = 0
 
     def _tally(self, data: Bytes, spans: Ints) -> tuple[Ints, Ints]:
         counts, examples = np.zeros((2, len(self._names), len(csv_scan.KINDS)), np.int64)
@@ -205,8 +223,8 @@ class CsvFile:
         for name in names:
             column = self._names.index(name)
             mode = csv_scan.AS_NUMBERS if surveying else census.mode(name)
-            room = int(np.abs(spans[:, column, 1]).sum() - spans[:, column, 0].sum()) + len(spans)
-            fill = partial(csv_scan.copy, data, spans, column, mode, self._marks)
+            room = csv_scan.room(spans, column)
+            fill = partial(csv_scan.copy, data, spans, column, mode, int(self._marks[column]))
             as_text = surveying or not census.is_numbers(name)
             cells = columns.filled(len(spans), room, fill, as_text=as_text).alias(name)
             undeclared = name in census.reading.undeclared and not surveying

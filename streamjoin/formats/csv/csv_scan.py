@@ -8,21 +8,26 @@ import numpy as np
 
 from streamjoin.data.json_text import MISSING_WORDS
 from streamjoin.kernels.arrays import Bytes, Flags, Ints
-from streamjoin.kernels.bytewise import byte_at, digits_end
+from streamjoin.kernels.bytewise import byte_at, digits_end, word
 from streamjoin.kernels.compiling import inlined, kernel
 
 BLANK, RAGGED, UNCLOSED = 1, -1, -2
 _CUT_SHORT = -3
 
 # Bits for the decimal marks that a number may have, and for whether the other groups thousands.
-POINT, COMMA, GROUPING = 1, 2, 4
+# Where the job NEEDS_NUMBER, 1 023 and 1,234,567 are numbers too, which elsewhere may be codes.
+POINT, COMMA, GROUPING, NEEDS_NUMBER = 1, 2, 4, 8
 # What a cell is. A GROUPED one, such as 1.234, is a number that could be read in two ways.
 MISSING, TEXT, NUMBER, COMMA_NUMBER, GROUPED = KINDS = range(5)
 # How a column is copied: as it is; with missing values null; with its numbers respelt too.
 AS_KEY, AS_TEXT, AS_NUMBERS = range(3)
 
 _QUOTE, _SPACE, _NEWLINE, _RETURN, _MINUS, _PLUS, _DOT, _COMMA, _ZERO, _NINE = b'" \n\r-+.,09'
-_E = ord("e")
+_E, _TAB, _APOSTROPHE, _HASH = b"e\t'#"
+# The spaces that do not break a line, in UTF-8, which French and other locales group digits with.
+_NO_BREAK, _NARROW = (int.from_bytes(each.encode(), "little") for each in "\u00a0\u202f")
+# Among text, other spellings are more likely names, such as Na and Nan.
+_MISSING_TEXTS = tuple(int.from_bytes(each, "little") for each in (b"NA", b"NaN", b"nan"))
 
 
 @inlined
@@ -111,42 +116,112 @@ def split(
         records, rows, line = records + 1, rows + (fault == 0), line + breaks + 1
 
 
+@kernel
+def delimit(data: Bytes) -> None:
+    """Of each run of spaces and tabs between two cells, the last becomes a tab, and no other."""
+    quoted = in_line = False
+    before = _NEWLINE
+    for at in range(len(data)):
+        byte = byte_at(data, at)
+        if byte in (_NEWLINE, _RETURN):
+            quoted = in_line = False
+        elif quoted:
+            quoted = byte != _QUOTE
+        elif byte in (_SPACE, _TAB):
+            data[at] = byte = _SPACE
+        else:
+            if before == _SPACE and in_line:
+                data[at - 1] = _TAB
+            quoted = byte == _QUOTE and before in (_SPACE, _NEWLINE, _RETURN, _QUOTE)
+            in_line = True
+        before = byte
+
+
+@kernel
+def suspects(
+    data: Bytes, offsets: Ints, faults: Ints, spans: Ints, anchor: int, found: Flags
+) -> None:
+    """Records that may be no rows: they are damaged, begin with #, or have a word as `anchor`."""
+    row = 0
+    for record in range(len(found)):
+        found[record] = faults[record] < 0
+        if not faults[record]:
+            start, end = _inside(data, spans[row, max(anchor, 0), 0], spans[row, max(anchor, 0), 1])
+            is_word = anchor < 0 or start == end or not _MINUS <= byte_at(data, start) <= _NINE
+            found[record], row = is_word or byte_at(data, offsets[record]) == _HASH, row + 1
+
+
 @inlined
 def _is_decimal_mark(byte: int, marks: int) -> bool:
     return bool(marks & (POINT if byte == _DOT else COMMA if byte == _COMMA else 0))
 
 
 @inlined
-def _kind(data: Bytes, at: int, end: int, marks: int) -> int:
-    """Leading zeros and plus signs make text, since a number would not give them back."""
+def _groups_end(data: Bytes, at: int, end: int) -> tuple[int, int]:
+    """The end of groups of three digits, each after the same mark; and how many there are."""
+    byte = byte_at(data, at)
+    size = 1 if byte < 0x80 else 2 if byte < 0xE0 else 3
+    mark, count = word(data, at, size), 0
+    if np.int64(mark) in (_DOT, _COMMA, _SPACE, _APOSTROPHE, _NO_BREAK, _NARROW):
+        while (
+            at + size < end
+            and word(data, at, size) == mark
+            and digits_end(data, at + size, end) == at + size + 3
+        ):
+            at, count = at + size + 3, count + 1
+    return at, count
+
+
+@inlined
+def _grouped(data: Bytes, at: int, end: int, marks: int) -> tuple[int, int, int]:
+    """After a number's first digits: the end of its whole part, its decimal marks, and its kind.
+
+    Unless the user has named the marks, 1,023 and 1.023 alone are never taken to be grouped.
+    """
+    stop, count = _groups_end(data, at, end)
+    mark, following = byte_at(data, at), byte_at(data, stop) if stop < end else 0
+    has_decimals = following in (_DOT, _COMMA) and following != mark
+    if not count or (marks & GROUPING and _is_decimal_mark(mark, marks)):
+        return at, marks, NUMBER
+    if marks & GROUPING:
+        return stop, marks, NUMBER
+    if not (has_decimals or (marks & NEEDS_NUMBER and (count > 1 or mark not in (_DOT, _COMMA)))):
+        return at, marks, NUMBER
+    if mark == _DOT or following == _COMMA:
+        return stop, COMMA, COMMA_NUMBER
+    # Where commas may be decimal, this one makes those doubtful.
+    return stop, POINT, GROUPED if mark == _COMMA and marks & COMMA else NUMBER
+
+
+@inlined
+def _kind(data: Bytes, at: int, end: int, marks: int) -> tuple[int, int]:
+    """And where a number's whole part ends.
+
+    Leading zeros and plus signs make text, since a number would not give them back.
+    """
     if at == end:
-        return MISSING
+        return MISSING, at
     if byte_at(data, at) > _NINE:
-        word = 0
-        for i in range(min(end - at, 4)):
-            word |= byte_at(data, at + i) << 8 * i
-        return MISSING if word in MISSING_WORDS and end - at < 4 else TEXT
+        is_missing = end - at < 4 and np.int64(word(data, at, end - at)) in MISSING_WORDS
+        return MISSING if is_missing else TEXT, at
     start = at + (byte_at(data, at) == _MINUS)
     at, kind = digits_end(data, start, end), NUMBER
     whole, zero = at - start, at > start and byte_at(data, start) == _ZERO
     may_group = 0 < whole <= 3 and not zero
-    if marks & GROUPING and may_group:
-        grouping = _DOT if marks & COMMA else _COMMA
-        while (
-            at < end and byte_at(data, at) == grouping and digits_end(data, at + 1, end) == at + 4
-        ):
-            at += 4
-    places = 0
+    if may_group and at + 4 <= end:
+        at, marks, kind = _grouped(data, at, end, marks)
+    point, places = at, 0
     if at < end and _is_decimal_mark(byte_at(data, at), marks):
         places = digits_end(data, at + 1, end) - at - 1
-        kind = COMMA_NUMBER if byte_at(data, at) == _COMMA else NUMBER
-        if kind == NUMBER and may_group and places == 3 and at + 4 == end:
+        if byte_at(data, at) == _COMMA:
+            kind = COMMA_NUMBER
+        elif may_group and places == 3 and start + whole + 4 == end:
             kind = GROUPED
         at += 1 + places
     if at < end and byte_at(data, at) | 0x20 == _E:
         start = at + 1 + (at + 1 < end and byte_at(data, at + 1) in (_PLUS, _MINUS))
         at = digits_end(data, start, end) if digits_end(data, start, end) > start else at
-    return kind if at == end and whole + places and not (zero and whole > 1) else TEXT
+    return kind if at == end and whole + places and not (zero and whole > 1) else TEXT, point
 
 
 @inlined
@@ -162,34 +237,44 @@ def _inside(data: Bytes, start: int, end: int) -> tuple[int, int]:
 
 
 @kernel
-def tally(data: Bytes, spans: Ints, marks: int, counts: Ints, examples: Ints) -> None:
+def tally(data: Bytes, spans: Ints, marks: Ints, counts: Ints, examples: Ints) -> None:
     """For each column and kind: how many cells there are, and the row of the last."""
     for row in range(len(spans)):
         for column in range(spans.shape[1]):
             start, end = _inside(data, spans[row, column, 0], spans[row, column, 1])
-            kind = _kind(data, start, end, marks)
+            kind = _kind(data, start, end, marks[column])[0]
             counts[column, kind] += 1
             examples[column, kind] = row
 
 
 @inlined
-def _copy_number(data: Bytes, start: int, end: int, marks: int, out: Bytes, n: int) -> int:
+def _copy_number(data: Bytes, start: int, point: int, end: int, out: Bytes, n: int) -> int:
     """As JSON spells it: a point, with a digit on each side, and no grouping."""
     first = n + (byte_at(data, start) == _MINUS)
-    for at in range(start, end):
+    for at in range(start, point):
         byte = byte_at(data, at)
-        if byte in (_DOT, _COMMA):
-            if not _is_decimal_mark(byte, marks):
-                continue
-            if at + 1 == end or not _ZERO <= byte_at(data, at + 1) <= _NINE:
-                continue
-            if n == first:
-                out[n] = _ZERO
-                n += 1
-            byte = _DOT
         out[np.uint64(n)] = byte
+        n += _ZERO <= byte <= _NINE or byte == _MINUS
+    if n == first:
+        out[n] = _ZERO
+        n += 1
+    if point < end and byte_at(data, point) in (_DOT, _COMMA):
+        point += 1
+        out[np.uint64(n)] = _DOT
+        n += point < end and _ZERO <= byte_at(data, point) <= _NINE
+    for at in range(point, end):
+        out[np.uint64(n)] = byte_at(data, at)
         n += 1
     return n
+
+
+@kernel
+def room(spans: Ints, column: int) -> int:
+    """What `copy` needs: a byte more than each cell takes."""
+    total = len(spans)
+    for row in range(len(spans)):
+        total += abs(spans[row, column, 1]) - spans[row, column, 0]
+    return total
 
 
 @kernel
@@ -203,13 +288,15 @@ def copy(
     offsets: Ints,
     valid: Flags,
 ) -> None:
-    """`out` needs a byte more than each cell takes."""
     n = offsets[0] = 0
     for row in range(len(spans)):
         start, end = _inside(data, spans[row, column, 0], spans[row, column, 1])
-        kind = TEXT if mode == AS_KEY else _kind(data, start, end, marks)
-        if kind >= NUMBER and mode == AS_NUMBERS:
-            n = _copy_number(data, start, end, marks, out, n)
+        kind, point = _kind(data, start, end, marks) if mode == AS_NUMBERS else (TEXT, start)
+        if mode == AS_TEXT and end - start < 4:
+            is_missing = start == end or np.int64(word(data, start, end - start)) in _MISSING_TEXTS
+            kind = MISSING if is_missing else TEXT
+        if kind >= NUMBER:
+            n = _copy_number(data, start, point, end, out, n)
         elif kind != MISSING:
             quoted = spans[row, column, 1] < 0
             at, end = spans[row, column, 0] + quoted, abs(spans[row, column, 1])

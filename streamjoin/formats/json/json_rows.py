@@ -1,6 +1,7 @@
 """JSON messages to rows, and the fields within a column of objects."""
 
 import json
+import re
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from streamjoin.data import columns
+from streamjoin.data import columns, slices
 from streamjoin.formats.decoded import Decoded
 from streamjoin.formats.json import json_scan
 from streamjoin.kernels.arrays import Bytes, Ints
@@ -151,7 +152,7 @@ def either(first: pl.Series, second: pl.Series) -> pl.Series:
 
 
 def column(rows: pl.DataFrame, name: str) -> pl.Series:
-    """The column of that name, which may be a path such as `device.id`. Null where absent."""
+    """The column of that name, which may be a path such as `meters.0.id`. Null where absent."""
     found = find(rows, name)
     return columns.repeated(None, len(rows)).alias(name) if found is None else found
 
@@ -160,10 +161,27 @@ def find(rows: pl.DataFrame, name: str) -> pl.Series | None:
     found: pl.Series | None = rows.get_column(name, default=None)
     for dot in (i for i, letter in enumerate(name) if letter == "."):
         parent, path = rows.get_column(name[:dot], default=None), name[dot + 1 :]
-        inner = None if parent is None else find(_fields(parent, path), path)
-        if inner is not None:
-            found = (inner if found is None else either(found, inner)).alias(name)
+        for inside in () if parent is None else (_fields(parent, path), _element(parent, path)):
+            if (inner := find(inside, path)) is not None:
+                found = (inner if found is None else either(found, inner)).alias(name)
     return found
+
+
+def _element(parent: pl.Series, path: str) -> pl.DataFrame:
+    """The element of a column of arrays that a path such as `0.power` leads through."""
+    index = path.partition(".")[0]
+    if not re.fullmatch(r"[0-9]{1,9}", index):
+        return pl.DataFrame()
+    if isinstance(parent.dtype, pl.List | pl.Array):
+        lists = parent.arr.to_list() if parent.dtype == pl.Array else parent
+        return lists.list.get(int(index), null_on_oob=True).to_frame(index)
+    if parent.dtype != columns.JSON:
+        return pl.DataFrame()
+    offsets, data = columns.buffers(parent)
+    starts, lengths = np.empty((2, len(parent)), np.int64)
+    if not json_scan.elements(data, offsets, int(index), starts, lengths):
+        return pl.DataFrame()
+    return pl.Series(slices.gathered(data, starts, lengths)).to_frame(index)
 
 
 def _fields(parent: pl.Series, path: str) -> pl.DataFrame:

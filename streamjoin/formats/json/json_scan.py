@@ -320,6 +320,25 @@ def place(
     return n
 
 
+@kernel
+def elements(data: Bytes, offsets: Ints, index: int, starts: Ints, lengths: Ints) -> int:
+    """Locate that element of each value that is an array. Returns how many have one."""
+    count = 0
+    for row in range(len(starts)):
+        at, end, starts[row], lengths[row] = offsets[row], offsets[row + 1], 0, -1
+        for place in range(index + 1 if at < end and byte_at(data, at) == _OPEN_ARRAY else 0):
+            start = space_end(data, at + 1, end)
+            nested = start < end and byte_at(data, start) | 0x20 == _OPEN_OBJECT
+            stop = _nested(data, start, end) if nested else _scalar(data, start, end)
+            if stop >= 0 and place == index:
+                starts[row], count = start, count + 1
+                lengths[row] = -1 if _is_missing(data, start) else stop - start
+            at = space_end(data, stop, end) if stop >= 0 else end
+            if at == end or byte_at(data, at) != _COMMA:
+                break
+    return count
+
+
 @inlined
 def _is_missing(data: Bytes, at: int) -> bool:
     return byte_at(data, at + (byte_at(data, at) == _MINUS)) | 0x20 in (
