@@ -1,4 +1,4 @@
-"""What the form of the input costs: bad rows, ISO times, CSV, Parquet, and Avro beside JSON.
+"""What the form of the input costs: bad rows, ISO times, CSV, Parquet, Avro and Protobuf.
 
 One windowed reduce runs on the same readings in each form, and every result is checked against
 Polars. Start-up, measured on a few rows, is taken off, since it would flatter every ratio.
@@ -9,7 +9,7 @@ import json
 import math
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import confluent_kafka
@@ -17,13 +17,14 @@ import fastavro
 import numpy as np
 import polars as pl
 from confluent_kafka.admin import AdminClient, NewTopic
+from google.protobuf import descriptor_pb2, message_factory
 from polars.testing import assert_frame_equal
 
 from benchmarks.inputs import readings
 from benchmarks.timing import RunError, measure
 from tools.broker import Broker
 
-FILE_ROWS, TOPIC_ROWS, STARTUP_ROWS = 8_000_000, 1_500_000, 1_000
+FILE_ROWS, TOPIC_ROWS, STARTUP_ROWS = 8_000_000, 5_000_000, 1_000
 REPEATS = 3
 REDUCE = ["--key", "sensor", "--time", "ts", "--window", "5m", "--agg", "count,sum:value"]
 FIELDS = {"sensor": "string", "ts": "long", "value": "double"}
@@ -70,23 +71,49 @@ def _damaged(rows: pl.DataFrame, folder: Path) -> tuple[list[str | Path], pl.Dat
     return [folder / "in.jsonl"], rows.filter(fault >= len(damages))
 
 
-def _topic(broker: Broker, *, avro: bool) -> Form:
+# Given readings and a folder: their messages, and the options that read them.
+Encoder = Callable[[pl.DataFrame, Path], tuple[Iterable[str | bytes], list[str | Path]]]
+
+
+def _json(rows: pl.DataFrame, _: Path) -> tuple[Iterable[str | bytes], list[str | Path]]:
+    return _lines(rows), []
+
+
+def _avro(rows: pl.DataFrame, folder: Path) -> tuple[Iterable[str | bytes], list[str | Path]]:
+    schema = fastavro.parse_schema(SCHEMA)
+
+    def encoded(row: dict[str, object]) -> bytes:
+        fastavro.schemaless_writer(out := io.BytesIO(), schema, row)
+        return out.getvalue()
+
+    (path := folder / "reading.avsc").write_text(json.dumps(SCHEMA))
+    return map(encoded, rows.iter_rows(named=True)), ["--avro-schema", path]
+
+
+def _protobuf(rows: pl.DataFrame, folder: Path) -> tuple[Iterable[str | bytes], list[str | Path]]:
+    fields = [
+        {"name": name, "number": number, "type": f"TYPE_{kind.replace('long', 'int64').upper()}"}
+        for number, (name, kind) in enumerate(FIELDS.items(), 1)
+    ]
+    file = {"name": "r", "syntax": "proto3", "message_type": [{"name": "Reading", "field": fields}]}
+    files = descriptor_pb2.FileDescriptorSet(file=[file])
+    (path := folder / "reading.desc").write_bytes(files.SerializeToString())
+    reading = message_factory.GetMessages(files.file)["Reading"]
+    messages = (reading(**row).SerializeToString() for row in rows.iter_rows(named=True))
+    return messages, ["--proto-descriptor", path]
+
+
+def _topic(broker: Broker, encode: Encoder) -> Form:
     def form(rows: pl.DataFrame, folder: Path) -> tuple[list[str | Path], pl.DataFrame]:
-        topic, schema = f"{'avro' if avro else 'json'}-{len(rows)}", fastavro.parse_schema(SCHEMA)
-
-        def as_avro(row: dict[str, object]) -> bytes:
-            fastavro.schemaless_writer(out := io.BytesIO(), schema, row)
-            return out.getvalue()
-
+        topic = f"readings{encode.__name__}-{len(rows)}"
         settings = {"bootstrap.servers": broker.address, "enable.idempotence": True, "log_level": 0}
         producer = confluent_kafka.Producer(settings | {"queue.buffering.max.messages": 0})
         _create(settings, topic)
-        for message in map(as_avro, rows.iter_rows(named=True)) if avro else _lines(rows):
+        messages, options = encode(rows, folder)
+        for message in messages:
             producer.produce(topic, message)
         if producer.flush(120):
             raise RunError(f"could not fill {topic}")
-        (folder / "reading.avsc").write_text(json.dumps(SCHEMA))
-        options = ["--avro-schema", folder / "reading.avsc"] if avro else []
         return [f"kafka://{broker.address}/{topic}", "--until-end", *options], rows
 
     return form
@@ -143,9 +170,10 @@ def run(scale: float = 1.0) -> list[tuple[str, str, str]]:
         results.append((f"The same {what}", figure, f"at least {target}%"))
     rows = rows.head(max(int(TOPIC_ROWS * scale), 2 * STARTUP_ROWS))
     with Broker() as broker:
-        plain, avro = (_rate(_topic(broker, avro=avro), rows) for avro in (False, True))
-    return [
-        *results,
-        ("Reduce from a topic of JSON", f"{plain:,.0f} rows/s", ""),
-        ("The same from Avro", f"{avro / plain:.0%} ({avro:,.0f} rows/s)", ""),
-    ]
+        plain = _rate(_topic(broker, _json), rows)
+        results.append(("Reduce from a topic of JSON", f"{plain:,.0f} rows/s", ""))
+        for what, encode in (("Avro", _avro), ("Protobuf", _protobuf)):
+            rate = _rate(_topic(broker, encode), rows)
+            figure = f"{rate / plain:.0%} ({rate:,.0f} rows/s)"
+            results.append((f"The same from {what}", figure, "at least 100%"))
+    return results

@@ -10,7 +10,6 @@ from streamjoin.formats.decoded import Decoded, merged
 from streamjoin.kernels.arrays import Ints
 
 _BASES = ("bn", "bt", "bu", "bv", "bs", "bver")
-_VALUES = ("v", "vs", "vb", "vd", "s")
 # A time below this many seconds counts from when the pack was sent.
 _RELATIVE = 2**28
 _VERSION = 10
@@ -18,9 +17,11 @@ _VERSION = 10
 
 def resolved(packs: Decoded, stamps: Ints | None) -> Decoded:
     """`stamps` are the messages' times in milliseconds, if they have any."""
-    names = list(dict.fromkeys(["n", "t", "u", "v", *packs.names, *_BASES, *_VALUES]))
+    names = list(dict.fromkeys(["n", "t", "u", "v", *packs.names, *_BASES, "s"]))
     rows, message = packs.take(names, 0, len(packs)), packs.message
     firsts = np.searchsorted(message, message)
+    # A record of only base fields is none.
+    is_row = np.any([c.is_not_null().to_numpy() for c in rows if c.name not in _BASES], axis=0)
     faulty = np.zeros(len(rows), np.bool_)
 
     def in_force(name: str) -> pl.Series:
@@ -48,10 +49,9 @@ def resolved(packs: Decoded, stamps: Ints | None) -> Decoded:
     for each in (name for name in packs.names if name.endswith("_")):
         faulty |= rows[each].is_not_null().to_numpy()
     refused = np.unique(message[faulty])
-    has_value = np.any([rows[each].is_not_null().to_numpy() for each in _VALUES], axis=0)
     kept = [n for n in names if n not in _BASES and (n in packs.names or n in names[:4])]
     made = replace(Decoded.of(rows[kept]), message=message)
-    made = made.only(np.flatnonzero(has_value & ~np.isin(message, refused)))
+    made = made.only(np.flatnonzero(is_row & ~np.isin(message, refused)))
     reason = "not SenML: a time or value is no number, or it is of a later version"
     unread = Decoded.failed({**packs.unreadable, reason: refused})
     return merged([made, replace(unread, blank=packs.blank)])

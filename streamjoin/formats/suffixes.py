@@ -34,14 +34,16 @@ def file_format(path: Path) -> str:
 
 
 def input_format(path: Path, reading: Reading) -> str | None:
-    """None if neither the name nor the job tells."""
-    if suffix(path) in _ONLY_READ or suffix(path) == ".parquet":
-        named = _ONLY_READ.get(suffix(path), "parquet")
-        if named != "influx-line" and (reading.decode or reading.format not in (None, named)):
-            raise JobError(f"{path} is {named}, so it has no other format")
-        return reading.format or named
-    if reading.format == "protobuf":
+    """None if neither the name nor the job tells.
+
+    A format of messages leaves a file of columns alone, which may be a table or a topic's history.
+    """
+    named, asked = (_FORMATS | _ONLY_READ).get(suffix(path)), reading.format
+    asked = "decode" if reading.decode else asked
+    if named in ("parquet", "avro") or (named == "csv" and asked != "json"):
+        return named
+    if asked in ("avro", "protobuf") and named and suffix(path):
+        return named
+    if asked == "protobuf":
         raise JobError(f"Protobuf is read from messages, and {path} is a file")
-    if reading.format or reading.decode:
-        return reading.format or "decode"
-    return None if suffix(path) in _UNTELLING else file_format(path)
+    return asked or (None if suffix(path) in _UNTELLING else named or file_format(path))

@@ -123,7 +123,7 @@ class Diagnosis:
             heard = (task.coordinator.heard(feed.name) for feed in feeds)
             self._silences[output].hear(max(heard, default=START))
         # Bounded input has no clock, and is judged at its end.
-        if task.done or (now and now >= self._due):
+        if task.done or (now and now >= self._due and not self._is_cut_off()):
             self._due = now + _BETWEEN_LOOKS
             self._why = {}
             for output in self._marks:
@@ -131,6 +131,10 @@ class Diagnosis:
                     self._tell(output, reason, now)
                     self._why[output] = reason._asdict()
         return self._why
+
+    def _is_cut_off(self) -> bool:
+        """While Kafka does not answer, a lack of rows says nothing of the job or its producers."""
+        return any(cluster.outage() for cluster in self._task.context.clusters.values())
 
     def _reason(self, output: str, now: int) -> Reason | None:
         reason = self._look(output, now)
@@ -143,9 +147,7 @@ class Diagnosis:
         feeds, silence = self._feeds[output], self._silences[output]
         if not (feeds and silence.is_unusual(now)):
             return None
-        # Rows that cannot be read, or are still to be, are no fault of their producers.
-        unread = any(p.end > p.position for feed in feeds for p in feed.partitions.values())
-        if unread or any(cluster.outage() for cluster in self._task.context.clusters.values()):
+        if any(p.end > p.position for feed in feeds for p in feed.partitions.values()):
             return None
         names = ", ".join(dict.fromkeys(feed.source.origin.source for feed in feeds))
         start = f"the start at {moment(silence.began)}"

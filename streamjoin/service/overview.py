@@ -116,8 +116,11 @@ class Overview:
 def _reasons(reports: Sequence[Json]) -> list[Json]:
     """Why there is no output. Tasks and outputs that have the same to say, say it once."""
     merged: dict[str, Json] = {}
+    silences: dict[str, Json] = {}
     for report in reports:
         for output, why in report["why"].items():
+            # It is the whole job's, though each task dates it by its own start.
+            why = silences.setdefault(output, why) if why["cause"] == "silence" else why
             reason = merged.setdefault(why["text"], why | {"outputs": set(), "tasks": set()})
             reason["outputs"].add(output)
             reason["tasks"].add(report["task"])

@@ -23,6 +23,7 @@ from streamjoin.data.batch import Origin
 from streamjoin.errors import JobError, RestartError
 from streamjoin.formats import chunks
 from streamjoin.formats.chunks import Chunk
+from streamjoin.formats.suffixes import input_format
 from streamjoin.kernels.arrays import Ints
 from streamjoin.windows.durations import END, START
 
@@ -113,7 +114,8 @@ class FileSource(_Chunked):
     def __init__(self, paths: Sequence[Path], request: Request) -> None:
         super().__init__(request, tuple(map(str, paths)) if len(paths) > 1 else ())
         self._paths = paths
-        if request.declared.is_table and request.reading.format == "debezium":
+        formats = (input_format(path, request.reading) for path in paths)
+        if request.declared.is_table and "debezium" in formats:
             raise JobError(
                 f"all rows of a table's file count, so {request.declared.name} cannot be changes "
                 "to rows: read it from their topic"

@@ -131,7 +131,9 @@ def _best(
         if best and not reading.needed and csv_lines.has_numbers(cells):
             # The rows have begun, so the header was among the lines before.
             break
-        rank = lacks, is_title, -sum(map(bool, cells)) * bool(lacks)
+        # Of lines that lack as much, the one that an error should show.
+        likeness = (csv_lines.has_numbers(cells), -sum(map(bool, cells))) if lacks else ()
+        rank = lacks, is_title, likeness
         if best is None or rank < best[0]:
             best = rank, header
         if not lacks and not is_title:

@@ -65,7 +65,7 @@ def units_rows(rows: Sequence[Row], times: Collection[int]) -> int:
         timeless = bool(times) and not any(
             _is_like_a_time(row[place], data, place) for place in times
         )
-        named = any(row[place] not in MISSING for place in times)
+        named = any(row[place] not in MISSING for place in times) or "-" in row
         has_unit = any(_UNIT.fullmatch(row[place]) for place in numeric or range(len(row)))
         only_units = bool(numeric) and all(_UNIT.fullmatch(row[p] or "%") for p in numeric)
         if not (timeless and (named or has_unit or number) if times else only_units and has_unit):

@@ -121,7 +121,7 @@ class Table:
             texts = records.cast(pl.String)
         except pl.exceptions.ComputeError:
             texts = pl.Series([each.decode(errors="replace") for each in records])
-        hashed = texts.str.contains("^\ufeff?#")
+        hashed = texts.str.contains('^\ufeff?"?#')
         named = ("\n" + texts + "\n").str.contains_any(
             self._names_as_cells, ascii_case_insensitive=True
         )

@@ -30,7 +30,7 @@ function noticesOf(state) {
   for (const { outputs, tasks, cause, text } of own.outage ? [] : state.why) {
     const to = outputs.length < state.outputs.length ? ` to ${outputs.map(outputLabel).join(", ")}` : "";
     const from = tasks.length < state.parallelism ? ` from ${tasksOf(tasks)}` : "";
-    if (cause === "silence") add("warn", "no input", `No input${to}:`, inZone(text));
+    if (cause === "silence") add("warn", "no input", `No input${to.replace("to", "for")}:`, inZone(text));
     else add(cause === "window" ? "info" : "warn", cause === "window" ? null : "no output", `No output${to}${from}:`, inZone(text));
   }
   if (own.role === "standing by") add("info", null, "Standing by:", "other workers have this job's tasks, and this one takes over if one stops.");
