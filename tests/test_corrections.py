@@ -15,6 +15,7 @@ import streamjoin as sj
 from streamjoin.operators.corrections.rows import StreamHistory
 from tests import support
 from tests.support import T, cli, create_topic, parse, produce
+from tests.test_correction_properties import messages
 
 MINUTE, HOUR = 60_000, 3_600_000
 NOW = datetime.fromtimestamp((T + 48 * HOUR) / 1_000, UTC)
@@ -395,6 +396,60 @@ async def test_a_version_from_beyond_the_horizon_is_met_by_every_row_within_it()
         await topics.send("t", [at(10, 20)])
         await topics.send("a", [at(210)])
         assert of(topics.latest("out"), "t_v") == [10, 20, 20]
+
+
+async def test_a_retraction_follows_its_row_after_the_topic_has_gained_partitions():
+    keys = [f"k{n}" for n in range(20)]
+    async with sj.in_memory(energy(), now=NOW, parallelism=2) as topics:
+        for minute, count in (0, 3), (60, 5):
+            await topics.send("a", [at(minute, k=k) for k in keys] + clock(minute + 30))
+            await topics.cluster.grow("out", count)
+            await topics.restart(crash=count == 3)
+        await topics.send("a", [at(120, k=k) for k in keys] + clock(150))
+        await topics.restart(parallelism=1)
+        await topics.send("a", [at(minute, 2, k) for k in keys for minute in (1, 61, 121)])
+        retracted = messages(topics, "out.retractions")
+        assert retracted.total() == 60 and not retracted - messages(topics, "out")
+        assert {number for number, *_ in retracted} == set(range(5))
+        assert [of(topics.latest("out"), "kwh", k=k) for k in keys] == [[3, 3, 3]] * 20
+
+
+async def test_a_job_without_a_time_retracts_the_very_bytes_that_it_wrote():
+    first = job_of(source().drop_duplicates())
+    copy = sj.Job("copy", {"copy": sj.source("out", key="k").filter(v > 0)})
+    async with sj.in_memory(first, now=NOW, partitions=2) as topics:
+        await topics.send("a", [at(1), *clock(30)], partition=1)
+        await topics.send("a", clock(30))
+        await topics.send("a", [{"note": "n"} | at(2)])
+        await topics.restart(copy)
+        await topics.restart(first)
+        await topics.send("a", [at(1, 100)])
+        await topics.restart(copy)
+        assert of(topics.latest("copy"), "v") == [1, 100]
+        assert messages(topics, "copy.retractions").total() == 1
+        assert not messages(topics, "copy.retractions") - messages(topics, "copy")
+
+
+async def test_a_reading_that_is_an_outlier_no_longer_leaves_the_rejects():
+    fused = sj.fuse(source(), sensor="s", value="v", window="5m", order="reduce-merge", outliers=3)
+    early = [
+        at(0, value) | {"s": name} for name, value in zip("abcd", (10, 11, 12, 50), strict=True)
+    ]
+    late = [
+        at(1, value) | {"s": name} for name, value in zip("efgh", (49, 50, 51, 52), strict=True)
+    ]
+
+    def outliers(rejects):
+        return sorted(each["reason"] for each in rejects)
+
+    async with sj.in_memory(job_of(fused), now=NOW) as topics:
+        await topics.send("a", early + [row | {"s": "a"} for row in clock(20)])
+        assert outliers(topics.rejects()) == ["outlier: d"]
+        await topics.restart()
+        await topics.send("a", late)
+        await topics.send("a", late[:1])
+        assert outliers(topics.rejects()) == ["outlier: a", "outlier: b", "outlier: c"]
+        assert len(topics.rows("out.rejects")) == 4
 
 
 async def test_a_late_row_refreshes_the_early_results():

@@ -153,7 +153,7 @@ class MemoryTopics:
 
     def rejects(self) -> list[dict[str, Any]]:
         sink = self.worker.context.binding.rejects
-        return self.rows(sink.topic.name if sink.topic else str(sink))
+        return self.latest(sink.topic.name if sink.topic else str(sink))
 
     def _log(self, topic: str) -> list[Any]:
         if topic not in self.cluster.topics:

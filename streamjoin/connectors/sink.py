@@ -8,6 +8,7 @@ every sink is told to `commit`. A sink that is closed before that shows as littl
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from contextlib import AsyncExitStack
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +53,14 @@ class Sink(ABC):
     def within(self, transaction: Writer | None) -> "Sink":
         """The sink as one task writes to it."""
         return self
+
+    def among(self, partitions: int | None) -> "Sink":
+        """The sink as it places rows among just so many of its partitions."""
+        if partitions is None or partitions >= self.partitions:
+            return self
+        own = copy(self)
+        own.partitions = partitions
+        return own
 
     @abstractmethod
     def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded: ...

@@ -49,6 +49,10 @@ class Rejects:
     details: pl.Series | None = None
     # For rows that have text where a number is needed: that text.
     words: pl.Series | None = None
+    # If other rows decide whether these are rejected: each one's KEY and TIME. A correction may
+    # then retract them.
+    judged_at: pl.DataFrame | None = None
+    retracts: bool = False
 
     def __len__(self) -> int:
         return len(self.raw)

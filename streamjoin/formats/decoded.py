@@ -1,7 +1,7 @@
 """Messages that have been checked, and whose values become columns only when they are asked for."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -29,6 +29,8 @@ class Decoded:
     is_binary: bool = False
     # The messages that say that a row is gone, each with what it tells of that row.
     deleted: Sequence["Decoded"] = ()
+    # Where rows differ in their columns: the names, start and stop of each stretch that does not.
+    stretches: Callable[[], Iterable[tuple[list[str], int, int]]] | None = None
 
     @staticmethod
     def of(rows: pl.DataFrame) -> "Decoded":

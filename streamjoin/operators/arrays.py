@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data import columns, json_objects
-from streamjoin.data.batch import Batch, Rejects, Unwritten
+from streamjoin.data.batch import KEY, TIME, Batch, Rejects, Unwritten
 from streamjoin.formats import times
 from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Ints
@@ -156,6 +156,8 @@ class Merge(InOrder):
         if "window_end" not in shown:
             instants = outliers["instant"].to_numpy()
             shown = shown.with_columns(times.write("time", instants, batch.form, self._timezone))
-        return Rejects(
-            "outlier", None, None, json_objects.encode(shown), details=outliers["sensor"]
+        raw, where = (
+            json_objects.encode(shown),
+            pl.DataFrame({KEY: outliers["array"], TIME: outliers["instant"]}),
         )
+        return Rejects("outlier", None, None, raw, details=outliers["sensor"], judged_at=where)

@@ -158,10 +158,9 @@ def output_lineage(plan: Plan, output: str, *, ordered: bool = False) -> str:
 def _computes(node: Node, wanted: Demand, ordered: bool) -> list[str]:
     """What a step does towards the columns that are wanted of it."""
     if not isinstance(node, Reduce):
-        code = _spelled(node.function) if isinstance(node, Map) else ""
+        code = _spelled(node.function) if isinstance(node, Map | Process) else ""
         if node.source and (read_by := node.source.decode or node.source.format):
             code = _spelled(read_by)
-        code = _spelled(node.function) if isinstance(node, Map | Process) else ""
         return [node.kind, node.text, code, *map(str, node.terms)]
     # A new total counts from the edit, which it would not if earlier rows were gone through again.
     every = wanted.rest or node.spec.window.size == "all"

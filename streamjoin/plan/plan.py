@@ -1,6 +1,6 @@
 """A whole job as the runtime reads it, and what follows from how its nodes are connected."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -45,6 +45,8 @@ class Plan:
     retracting: frozenset[Node] = frozenset()
     # And where each output goes.
     places: Mapping[str, str] = field(default_factory=dict)
+    # Of a stored job, by output: from which event time on its topic had how many partitions.
+    partitions: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
     # Of a stored job, by a node's name: each source's turn in being dealt to tasks, and for a
     # step that an edit added, the latest event time that had been read by then.
     turns: Mapping[str, int] = field(default_factory=dict)

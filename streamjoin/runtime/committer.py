@@ -108,12 +108,15 @@ class Committer:
     def prepare(self, item: Emitted) -> Callable[[], Awaitable[None]]:
         """Begin to encode it. Returns what writes it."""
         encode: Callable[[], Any]
+        if isinstance(item, Rejected) and item.rejects.retracts:
+            return partial(retractions.withdraw_rejects, self._context, self._writer, item)
         if isinstance(item, Rejected):
             return self._prepare_rejects(item)
         if isinstance(item, Result) and item.batch.retracts:
             return self._prepare_retractions(item)
         if isinstance(item, Result):
-            encode = partial(self._sinks[item.output].encode, item.batch.rows, item.batch.key)
+            sink = self._sinks[item.output].among(item.partitions)
+            encode = partial(sink.encode, item.batch.rows, item.batch.key)
         else:
             encode = partial(exchange.pack_rows, item, self._task.count)
         encoding: Awaitable[Any] = asyncio.get_running_loop().run_in_executor(None, encode)
@@ -123,7 +126,7 @@ class Committer:
             if not isinstance(item, Result):
                 await self._exchange(encoded)
                 return
-            await self._sinks[item.output].write(encoded.content)
+            await sink.write(encoded.content)
             self._open.counts.rows_out[item.output] += len(item.batch) - sum(
                 map(len, encoded.rejects)
             )
@@ -136,7 +139,7 @@ class Committer:
 
     def _prepare_retractions(self, item: Result) -> Callable[[], Awaitable[None]]:
         output, batch = item.output, item.batch
-        sink = self._retractions.get(output) or self._sinks[output]
+        sink = (self._retractions.get(output) or self._sinks[output]).among(item.partitions)
         rows = batch.rows if sink.topic else marked(batch.rows)
         encoding = asyncio.get_running_loop().run_in_executor(None, sink.encode, rows, batch.key)
 

@@ -99,6 +99,7 @@ class Context:
             {name: sink.topic.name for name, sink in binding.outputs.items() if sink.topic},
         )
         plan = corrections.live(self.job, run)
+        plan = replace(plan, partitions=record.get("partitions", {})) if record else plan
         return replace(plan, key_text=key_text_of_format_1) if is_old else plan
 
 

@@ -52,11 +52,18 @@ class Decoder:
     """`decode` changes nothing, so several fetches may be in it at once."""
 
     def __init__(
-        self, source: Source, request: Request, check: ColumnCheck, max_ahead: int, *, as_text: bool
+        self,
+        source: Source,
+        request: Request,
+        check: ColumnCheck,
+        max_ahead: int,
+        *,
+        as_text: bool,
+        alike: bool = False,
     ) -> None:
-        """Results may be written `as_text`."""
+        """Results may be written `as_text`. If `alike`, a batch's rows have the same columns."""
         self._source, self._request, self._check = source, request, check
-        self._max_ahead, self._as_text = max_ahead, as_text
+        self._max_ahead, self._as_text, self._alike = max_ahead, as_text, alike
         self._projection = Projection(request.demand)
         self._has_updates = request.declared.is_table and source.unbounded
 
@@ -105,6 +112,8 @@ class Decoder:
             # Without its text, a rejected row is shown by its columns, which cost nothing to take.
             known = json_rows.roots(known or decoded.names, only)
         spans = list(_spans(decoded, known, bounded_size=raw is not None))
+        if self._alike and decoded.stretches and len(decoded) and not known:
+            spans = list(decoded.stretches())
         if len(spans) == 1:
             arrival.batches = [batch(*spans[0])]
         else:

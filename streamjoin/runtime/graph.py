@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -31,6 +32,8 @@ from streamjoin.windows.durations import END, START
 class Result:
     output: str
     batch: Batch
+    # Among how many partitions rows of these times are placed, though its topic may have more.
+    partitions: int | None = None
 
 
 @dataclass(frozen=True)
@@ -149,7 +152,7 @@ class Graph:
         self._input_times.see(node, batch)
         for name in self._outputs[node]:
             own = yield from self._since_edit(name, batch)
-            yield from (Result(name, each) for each in self._nettings[name].add(own))
+            yield from self._results(name, self._nettings[name].add(own))
         for consumer, port in self._consumers[node]:
             if batch.early and consumer.stateful:
                 if isinstance(consumer, Ledger) and not consumer.holds:
@@ -167,6 +170,15 @@ class Graph:
                 yield Sent(edge, own, consumer.needs == "key", news)
             else:
                 yield from self.feed(consumer, port, own)
+
+    def _results(self, output: str, batches: Iterator[Batch]) -> Iterator[Result]:
+        counts = self.plan.partitions.get(output, ())
+        for batch in batches:
+            for (_, count), (until, _) in pairwise(counts):
+                if (old := batch.time < until).any():
+                    yield Result(output, only(batch, old), count)
+                    batch = only(batch, ~old)
+            yield Result(output, batch, counts[-1][1] if counts else None)
 
     def _since_edit(self, output: str, batch: Batch) -> Generator[Rejected, None, Batch]:
         """Without the corrections of rows that the output had in another form, or never had."""
@@ -235,7 +247,7 @@ class Graph:
                 operator.tidy()
                 self._fit(node)
         for name, netting in self._nettings.items():
-            yield from (Result(name, each) for each in netting.flush())
+            yield from self._results(name, netting.flush())
         for check in self.column_checks.values() if self.ended else ():
             check.conclude()
 

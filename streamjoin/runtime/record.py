@@ -11,6 +11,7 @@ from difflib import SequenceMatcher
 from streamjoin.connectors.base import Bookmark, Writer
 from streamjoin.connectors.sink import Sink
 from streamjoin.errors import JobError, RunError
+from streamjoin.runtime import placement
 from streamjoin.runtime.claim import unsigned_topics
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.journal import FORMAT, Json
@@ -47,9 +48,23 @@ async def describe(context: Context, stored: Json | None) -> Json:
         "inputs": inputs,
         "outputs": {name: _place(sink) for name, sink in binding.outputs.items()},
         "rejects": _place(binding.rejects),
+        "partitions": placement.recorded(partition_counts(context, stored), stored),
         "steps": [f"{node.kind} ({_short(node.text)})" for node in context.job.names],
         "unsigned": unsigned_topics(stored) if stored else [],
     }
+
+
+def partition_counts(context: Context, stored: Json | None) -> dict[str, int]:
+    return placement.counts(context.binding, context.plan_for(stored))
+
+
+def needs_layout(context: Context, stored: Json) -> bool:
+    """Whether all tasks must change at once before any goes on."""
+    return (
+        context.adopt(stored).changes_state
+        or stored["tasks"] != context.options.parallelism
+        or placement.has_changed(partition_counts(context, stored), stored)
+    )
 
 
 def _place(sink: Sink) -> str:

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 
-from streamjoin.runtime import exchange
+from streamjoin.runtime import exchange, placement
 from streamjoin.runtime.agents import pull
 from streamjoin.runtime.backfill import first_partitions
 from streamjoin.runtime.committer import Committer
@@ -19,7 +19,7 @@ from streamjoin.runtime.feeds import AnyFeed, ExchangeFeed
 from streamjoin.runtime.graph import Emitted, Sent, lowest
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.progress import Partition
-from streamjoin.runtime.record import check_record, describe
+from streamjoin.runtime.record import check_record, describe, needs_layout, partition_counts
 from streamjoin.runtime.recovery import arrivals, load, recover
 from streamjoin.runtime.state_edits import rewind
 from streamjoin.runtime.stats import Counts, log
@@ -42,7 +42,7 @@ async def lay_out(context: Context, store: Store) -> bool:
         edit = context.adopt(record)
         await check_record(context, record)
         before = record["tasks"] if record else 0
-        if before == count and not edit.changes_state:
+        if record and not needs_layout(context, record):
             return False
         for index in range(1, max(count, before)):
             await (await store.transaction(index)).close()
@@ -62,6 +62,11 @@ async def lay_out(context: Context, store: Store) -> bool:
             for task in old:
                 await recover(task, histories[task.index], logs[task.index], edit)
             await _drain(old, Committer(old[0], writer, None, None))
+        if record:
+            since = placement.after_results(task.graph for task in old)
+            record["partitions"] = placement.recorded(
+                partition_counts(context, record), record, since
+            )
         for task in old:
             for feed in (each for each in task.inputs if each.input.retracts):
                 # A version that was read twice would outlast its retraction.

@@ -126,6 +126,20 @@ def sinks(context: Context, writer: Writer | None) -> dict[str, Sink]:
     return made
 
 
+async def withdraw_rejects(context: Context, writer: Writer | None, rejected: Rejected) -> None:
+    """On a topic as any retraction is. Elsewhere a second reject says that the first is void."""
+    sink, rejects = context.binding.rejects, rejected.rejects
+    if sink.topic:
+        assert writer
+        cluster, place = context.clusters[sink.topic.brokers], retractions.topic_of(sink.topic)
+        await retractions.create(cluster, sink.topic, place, sink.partitions)
+        writer = cast(Writer, retractions.RetractionWriter(writer, cluster, place))
+    else:
+        rejects = replace(rejects, reason=f"retracted: {rejects.reason}")
+    own = sink.within(writer)
+    await own.write(own.encode(rejects.rows(rejected.operator), None).content)
+
+
 class RetractionFeed(InputFeed):
     """It has the same share of the partitions as the feed of the rows that it retracts."""
 

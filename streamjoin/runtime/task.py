@@ -106,14 +106,18 @@ class Task:
         as_text = any(sink.as_text for sink in binding.outputs.values())
         for turn, (name, request) in enumerate(requests(plan, self.context.options).items()):
             bound = binding.inputs[name]
-            decoder = Decoder(bound.source, request, bound.check, ahead, as_text=as_text)
+            node = next(node for node, named in plan.names.items() if named == name)
+            # No ledger can hold rows without a time, so each must come out as its retraction will.
+            alike = node in plan.retracting and not request.declared.time
+            decoder = Decoder(
+                bound.source, request, bound.check, ahead, as_text=as_text, alike=alike
+            )
             # Every task reads all of a table. Streams take turns, in case each has one partition.
             first, stride = (
                 (0, 1) if bound.is_table else (self.index - plan.turns.get(name, turn), self.count)
             )
             share = range(first % stride, END, stride)
             reports = not (bound.is_table and self.index)
-            node = next(node for node, named in plan.names.items() if named == name)
             yield InputFeed(name, node, bound, decoder, plan, until, share, reports=reports)
             if (past := bound.history) and not self.index:
                 decoder = Decoder(past.source, request, past.check, ahead, as_text=as_text)
@@ -174,7 +178,8 @@ class Task:
         for each in emitted:
             if isinstance(each, Rejected):
                 step.rows["rejected"] += len(each.rejects)
-                self.graph.traffic.rejects(each.operator, each.rejects)
+                if not each.rejects.retracts:
+                    self.graph.traffic.rejects(each.operator, each.rejects)
             elif not each.batch.early:
                 step.rows["out" if isinstance(each, Result) else "sent"] += len(each.batch)
             yield each

@@ -16,6 +16,7 @@ from streamjoin.connectors.base import (
     Writer,
 )
 from streamjoin.errors import JobError, RestartError, RunError
+from streamjoin.plan.nodes import digest
 from streamjoin.runtime import retractions
 from streamjoin.runtime.agents import Agents
 from streamjoin.runtime.backfill import first_partitions
@@ -25,7 +26,7 @@ from streamjoin.runtime.claim import claim
 from streamjoin.runtime.committer import Committer
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.journal import read_record
-from streamjoin.runtime.record import check_record, update_record
+from streamjoin.runtime.record import check_record, needs_layout, partition_counts, update_record
 from streamjoin.runtime.recovery import check_ended, load, recover, reload_tables
 from streamjoin.runtime.rescale import lay_out
 from streamjoin.runtime.stats import Counts, log
@@ -152,8 +153,10 @@ class Worker:
         await retractions.open_places(context, record, stack)
         await store.create(options.parallelism)
         self._store = store
+        counts = sorted(partition_counts(context, record).items())
+        version = digest(context.edit(record).version, str(counts))
         return await stack.enter_async_context(
-            store.membership(options.parallelism, context.worker, context.edit(record).version)
+            store.membership(options.parallelism, context.worker, version)
         )
 
     async def _work(self, member: Membership | None, stopped: asyncio.Task[bool]) -> bool:
@@ -302,11 +305,7 @@ class Worker:
     async def _resume(self, index: int, stack: AsyncExitStack) -> _Started:
         context, store, count = self.context, self._store, self.context.options.parallelism
         assert store
-        while (
-            not (record := await store.record())
-            or context.adopt(record).changes_state
-            or record["tasks"] != count
-        ):
+        while not (record := await store.record()) or needs_layout(context, record):
             if index:
                 await asyncio.sleep(_RETRY_SECONDS)
             else:

@@ -3,9 +3,10 @@
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -40,6 +41,15 @@ def decode(offsets: Ints, data: Bytes, only: Collection[str] | None = None) -> D
         found = np.unique(cells_of(start, stop)[:, json_scan.CELL_COLUMN]).tolist()
         return [name for name in dict.fromkeys(spelt[i] for i in found) if name != _FAUST]
 
+    def stretches() -> Iterator[tuple[list[str], int, int]]:
+        row, number = cells[:count, json_scan.CELL_ROW], cells[:count, json_scan.CELL_COLUMN]
+        widths = np.bincount(row, minlength=rows)
+        differs = np.diff(widths, prepend=-1) != 0
+        differs[row[number != number[np.arange(count) - widths[row]]]] = True
+        for start, stop in pairwise([*np.flatnonzero(differs).tolist(), rows]):
+            own = (spelt[i] for i in cells_of(start, start + 1)[:, json_scan.CELL_COLUMN])
+            yield [name for name in dict.fromkeys(own) if name != _FAUST], start, stop
+
     def make(names: Sequence[str], start: int, stop: int) -> list[pl.Series]:
         slots, length = {name: i for i, name in enumerate(names)}, stop - start
         slot_of = np.array([slots[n] * length if n in slots else -1 for n in spelt], np.int64)
@@ -60,6 +70,7 @@ def decode(offsets: Ints, data: Bytes, only: Collection[str] | None = None) -> D
         },
         np.flatnonzero(faults == json_scan.BLANK),
         names_in,
+        stretches=stretches,
     )
 
 

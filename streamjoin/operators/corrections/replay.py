@@ -10,11 +10,13 @@ import polars as pl
 from streamjoin.data import columns
 from streamjoin.data.batch import KEY, TIME, Batch, Rejects
 from streamjoin.operators.base import Output
+from streamjoin.operators.corrections import verdicts
 from streamjoin.operators.corrections.reach import Reach
 from streamjoin.operators.corrections.replicas import Factory, Replica, replica
 from streamjoin.operators.corrections.restarts import Rule, restarts
 from streamjoin.operators.corrections.rows import StreamHistory, only
 from streamjoin.operators.multiset import Multiset, identities
+from streamjoin.plan.arrays import Merge
 from streamjoin.plan.joins import Join
 from streamjoin.plan.keyed import Reduce
 from streamjoin.plan.nodes import Node
@@ -38,7 +40,8 @@ class Replay:
     # The results that stand, and those of them that the base has made and no replica will.
     results: StreamHistory
     final: StreamHistory
-    # The results that were rejected, by their text, so that none is rejected twice.
+    # The results that were rejected, by their text, so that none is rejected twice; and the rejects
+    # that may be retracted, by their key.
     rejects: History
     restart: Rule | None = None
 
@@ -56,6 +59,8 @@ class Replay:
     def note(self, made: Batch | Rejects) -> None:
         if isinstance(made, Batch):
             self.results.add(self.results.table(made))
+        elif made.judged_at is not None:
+            self.rejects.add(verdicts.table(made))
         elif made.origin is None:
             texts = _texts(made)
             time = np.full(len(texts), min(self.live.last.operator.watermark, END - 1))
@@ -102,6 +107,7 @@ class Replay:
         rows = [history.read(needed) for history in self.inputs]
         batches = self._introduce(again, rows)
         made: list[Batch] = []
+        judged: list[Rejects] = []
         if not self.reach:
             if (final := self.final.read(changed)) is not None:
                 made += self.final.batches(final)
@@ -113,11 +119,15 @@ class Replay:
         watermarks = [each.operator.watermark for each in self.live.chain]
         for output in (_feed(again, batches, END), again.advance(watermarks)):
             for each in output:
-                if isinstance(each, Rejects):
+                if isinstance(each, Rejects) and each.judged_at is not None:
+                    judged.append(each)
+                elif isinstance(each, Rejects):
                     yield from self._new_rejects(each)
                 elif batch := self._within(changed, each):
                     made.append(replace(batch, states=None, origin=None, raw=None))
         yield from self._differences(changed, made)
+        if isinstance(self.node, Merge):
+            yield from verdicts.differences(self.rejects, changed, judged)
         if not self._is_lookup and (present := changed.high == END).any():
             keys = changed.keys.filter(present) if self.by_key else None
             self.live.last.replace(keys, *again.last.copy(keys))
