@@ -71,7 +71,7 @@ def restored(old, new):
         listed, segments = checkpoint.describe(store)
         checkpoint.restore_horizons(new.stores[name], listed[checkpoint.HORIZONS])
         for entry, segment in zip(listed[checkpoint.SEGMENTS].to_dicts(), segments, strict=True):
-            checkpoint.restore(new.stores[name], entry, checkpoint.encode(segment))
+            checkpoint.restore(new.stores[name], entry, segment.encoded())
     return new
 
 

@@ -222,7 +222,8 @@ def live(_: Path, scale: float) -> Rows:
                 worker.process.kill()
         written = bytes_since(broker.address, stored)
         status = [*STREAMJOIN, "status", f"kafka://{broker.address}/{output}", "--json"]
-        state = sum(json.loads(subprocess.check_output(status))["state"].values())
+        told = json.loads(subprocess.check_output(status))
+        state = sum(told["state"].values()) - told["history"]
     return [
         (
             f"the join on topics, up to {state / 1e9:.1f} GB of state: the longest pause in output",

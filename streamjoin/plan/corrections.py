@@ -135,14 +135,22 @@ def advice(plan: Plan, output: str) -> str:
     return f"a consumer may upsert by {', '.join(names)}, and ignore its retractions"
 
 
+def _is_monotonic(node: Node) -> bool:
+    """A further row only adds to the results of an inner join in a time window."""
+    if not isinstance(node, Join) or any(map(is_table, node.inputs)):
+        return False
+    return node.plan.how == "inner" and node.plan.window.kind == "time"
+
+
+def only_adds(node: Node, plan: Plan) -> bool:
+    """Whether a step takes late rows, but none of its inputs or results is ever retracted."""
+    return _is_monotonic(node) and not any(each in plan.retracting for each in node.inputs)
+
+
 def _withdraws(node: Node, plan: Plan) -> bool:
-    """A late row only adds to the results of an inner join in a time window."""
     if node not in plan.retracting:
         return False
-    adds = isinstance(node, Join) and node.plan.how == "inner" and node.plan.window.kind == "time"
-    if node.source or (
-        node in plan.corrected and not (adds and not any(map(is_table, node.inputs)))
-    ):
+    if node.source or (node in plan.corrected and not _is_monotonic(node)):
         return True
     return any(_withdraws(each, plan) for each in node.inputs)
 

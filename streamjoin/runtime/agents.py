@@ -21,6 +21,7 @@ from streamjoin.runtime.graph import Emitted, Rejected, Watermarks
 from streamjoin.runtime.stats import Counts
 from streamjoin.runtime.step_size import StepSize
 from streamjoin.runtime.task import Step, Task
+from streamjoin.state.store import unsorted_chunk
 
 _FETCHES_IN_HAND = 2
 _ROWS_AT_ONCE = 20_000
@@ -29,7 +30,8 @@ _PATIENT_SECONDS, _HASTY_SECONDS = 0.5, 0.02
 # A snapshot is taken when repeating the steps since the last would take this long...
 _LONGEST_REPLAY_SECONDS = 3.0
 _SECONDS_TO_FETCH_A_STEP = 0.002
-# ...though never so often as to take more than this share of the time, and always this soon.
+# ...though never so often as to take more than this share of the time, and always this soon,
+# or when there are many new segments.
 _SNAPSHOT_SHARE = 0.05
 _LONGEST_UNSAVED_SECONDS = 240.0
 
@@ -58,6 +60,8 @@ class Agents:
         self._replay_seconds = 0.0
         self._unsaved_since: float | None = None
         self._turn = 0
+        # The feeds whose last fetch did not reach their end.
+        self._behind: set[AnyFeed] = set()
         self.latest: Boundary | None = None
 
     def stop(self) -> None:
@@ -95,7 +99,9 @@ class Agents:
                 decoding = asyncio.get_running_loop().run_in_executor(None, feed.decode, fetch)
                 await self._queues[feed].put(decoding)
                 self._fetched.set()
+                self._behind.add(feed)
                 if all(mark.next >= mark.end for mark in fetch.marks.values()):
+                    self._behind.remove(feed)
                     # Results wait for the commit anyway, and a step for each message would keep
                     # a core busy on a trickle.
                     await asyncio.sleep(self.task.context.options.commit_seconds / 10)
@@ -121,6 +127,9 @@ class Agents:
             if feed := self._next_feed():
                 arrival = await self._queues[feed].get_nowait()
                 await self._take(feed, arrival)
+            elif not self._behind and (chunk := unsorted_chunk(task.graph.stores.values())):
+                # Now there is time, and a late row will not have to wait for it.
+                await asyncio.to_thread(chunk.sort)
             else:
                 await self._fetched.wait()
         if task.done:
@@ -185,6 +194,8 @@ class Agents:
             self.latest = replace(self.latest, snapshot=storing)
         await self.committer.put(self.latest)
         self.stepping = False
+        if checkpointer:
+            await checkpointer.keep_pace()
 
     def _warn_of_columns(self) -> None:
         task = self.task
@@ -198,4 +209,4 @@ class Agents:
             return False
         worth_it = max(_LONGEST_REPLAY_SECONDS, checkpointer.snapshot_seconds / _SNAPSHOT_SHARE)
         overdue = time.monotonic() - self._unsaved_since > _LONGEST_UNSAVED_SECONDS
-        return overdue or self._replay_seconds > worth_it
+        return overdue or checkpointer.has_much_to_store or self._replay_seconds > worth_it

@@ -16,6 +16,10 @@ from streamjoin.runtime.snapshots import Stored
 from streamjoin.runtime.store import Store
 from streamjoin.runtime.task import Step, Task
 
+# A stop must store the segments that are new. So a snapshot begins once they take this much, and
+# for each time as much again that they take, every step waits a little longer for it.
+_MUCH_BYTES, _WAIT_SECONDS = 96 << 20, 0.05
+
 
 class _Begun(NamedTuple):
     storing: asyncio.Task[Stored]
@@ -43,6 +47,19 @@ class Checkpointer:
     def has_news(self) -> bool:
         """Whether a snapshot waits for a commit."""
         return self._begun is not None and self._begun.storing.done()
+
+    @property
+    def has_much_to_store(self) -> bool:
+        return self._unstored_bytes() > _MUCH_BYTES
+
+    def _unstored_bytes(self) -> int:
+        held = (each for store in self._task.graph.stores.values() for each in store.segments())
+        return sum(each.stored_bytes() for each in held if each not in self.segments)
+
+    async def keep_pace(self) -> None:
+        """Between two steps: slow the task down to the rate at which its state can be stored."""
+        if self._storing and self.is_busy and (excess := self._unstored_bytes() / _MUCH_BYTES) > 2:
+            await asyncio.wait([self._storing], timeout=(excess - 2) * _WAIT_SECONDS)
 
     async def take_snapshot(self, *, wait: bool) -> asyncio.Task[Stored]:
         """Between two steps. If we `wait`, it commits together with its base."""

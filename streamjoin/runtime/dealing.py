@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -106,5 +107,5 @@ class _Dealer:
         return listed
 
 
-def _encoded(segment: Segment, rows: Ints) -> bytes:
-    return checkpoint.encode(Segment.of(segment.rows, rows))
+def _encoded(segment: Segment, rows: Ints) -> Any:
+    return Segment.of(segment.rows, rows).encoded()

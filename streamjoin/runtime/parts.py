@@ -70,11 +70,11 @@ def _part_key(key: str, number: int) -> str:
 def _split(partition: int, key: str, value: bytes, limit: int) -> Iterator[Envelope]:
     room = max(limit - _FRAMING - len(key.encode()), _FRAMING)
     if len(value) <= room:
-        yield partition, key, value
+        yield partition, key, bytes(value)
         return
     name, starts = secrets.token_bytes(8), range(0, len(value), room)
     for number, start in enumerate(starts):
-        part = _HEADER.pack(name, number, len(starts)) + value[start : start + room]
+        part = _HEADER.pack(name, number, len(starts)) + memoryview(value)[start : start + room]
         yield partition, _part_key(key, number), part
 
 

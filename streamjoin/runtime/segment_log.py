@@ -17,7 +17,6 @@ from streamjoin.connectors.base import Cluster, LostInputError, Reader, Writer, 
 from streamjoin.runtime import parts
 from streamjoin.runtime.claim import settle_config
 from streamjoin.runtime.journal import STATE_TOPIC_CONFIG, segment_topic
-from streamjoin.state import checkpoint
 from streamjoin.state.segment import Segment
 
 # In messages: how much garbage is not worth writing a segment anew.
@@ -78,6 +77,9 @@ class SegmentLog:
             start = stop
         raise LostInputError(self._topic, self._partition, location.offset)
 
+    def __contains__(self, segment: Segment) -> bool:
+        return segment in self._locations
+
     def remember(self, segment: Segment, location: Location) -> None:
         self._locations[segment] = location
 
@@ -92,7 +94,7 @@ class SegmentLog:
                 del self._locations[segment]
         for segment in segments:
             if segment not in self._locations:
-                content = await asyncio.to_thread(checkpoint.encode, segment)
+                content = await asyncio.to_thread(segment.encoded)
                 self._locations[segment] = await self.write(content)
         return [self._locations[segment] for segment in segments]
 

@@ -1,18 +1,25 @@
 """A step's state tables as a checkpoint stores them: a list, and each segment's bytes apart."""
 
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
+from streamjoin.state import ipc
+from streamjoin.state.chunk import Chunk, Outline
 from streamjoin.state.segment import Deletions, Segment
 from streamjoin.state.store import StateStore
 
 # The names of the list's two tables, beside those of the step's hot part.
 SEGMENTS, HORIZONS = "(segments)", "(horizons)"
-_LISTED = {"table": pl.String, "begins_run": pl.Boolean, "start": pl.Int64, "deleted": pl.Binary}
+_LISTED: dict[str, Any] = {
+    "table": pl.String,
+    "begins_run": pl.Boolean,
+    "start": pl.Int64,
+    "deleted": pl.Binary,
+    "outline": pl.List(pl.Int64),
+}
 _HORIZONS = {"table": pl.String, "horizon": pl.Int64}
 
 
@@ -21,6 +28,8 @@ class Entry(NamedTuple):
     begins_run: bool
     start: int = 0
     deleted: bytes = b""
+    # Only of a chunk.
+    outline: Sequence[int] | None = None
 
 
 def listing(entries: Sequence[Entry], horizons: Mapping[str, int]) -> dict[str, pl.DataFrame]:
@@ -37,15 +46,11 @@ def describe(store: StateStore) -> tuple[dict[str, pl.DataFrame], list[Segment]]
         for run in table.runs:
             for segment in run:
                 start, deleted = segment.deletions()
-                entries.append(Entry(name, segment is run[0], start, deleted.tobytes()))
+                outline = [segment.live, segment.earliest, segment.latest, segment.nbytes]
+                entry = Entry(name, segment is run[0], start, deleted.tobytes())
+                entries.append(entry._replace(outline=outline) if type(segment) is Chunk else entry)
                 segments.append(segment)
     return listing(entries, {name: each.horizon for name, each in store.tables.items()}), segments
-
-
-def encode(segment: Segment) -> bytes:
-    content = io.BytesIO()
-    segment.rows.write_ipc(content, compression="lz4", record_batch_size=len(segment.rows))
-    return content.getvalue()
 
 
 def restore_horizons(store: StateStore, horizons: pl.DataFrame) -> None:
@@ -59,5 +64,9 @@ def restore(store: StateStore, entry: Mapping[str, Any], content: bytes) -> Segm
     table = store.table(entry["table"])
     if entry["begins_run"]:
         table.runs.append([])
-    table.runs[-1].append(table.admit(Segment(pl.read_ipc(content), deletions)))
-    return table.runs[-1][-1]
+    if outline := entry["outline"]:
+        segment: Segment = Chunk(content, Outline(*outline), store.budget.folder, deletions)
+    else:
+        segment = Segment(ipc.decode(content), deletions)
+    table.runs[-1].append(table.admit(segment))
+    return segment

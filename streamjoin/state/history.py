@@ -1,12 +1,12 @@
 """Rows that are written all the time and seldom read: by key and time, until they expire.
 
-Adding only keeps a reference. The rows are sorted a chunk at a time, on another thread, leave
-memory at once, and are not merged again, so each is stored once and a chunk expires whole.
+Adding only keeps a reference. The rows are compressed a chunk at a time, on another thread, and
+leave memory at once. A chunk is sorted when it is first read or the job has time to spare, and is
+not merged again, so each row is stored once and a chunk expires whole.
 """
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,8 +16,8 @@ import polars as pl
 from streamjoin.data import columns
 from streamjoin.data.batch import KEY, TIME
 from streamjoin.data.keys import Keys
-from streamjoin.errors import RunError
 from streamjoin.kernels.arrays import Flags, Floats, Ints
+from streamjoin.state.chunk import Chunk
 from streamjoin.state.segment import Segment
 from streamjoin.state.store import StateStore
 from streamjoin.state.table import Lookup, StateTable, time_stops
@@ -27,7 +27,7 @@ CHUNK_BYTES = 8 << 20
 # Less than this is not worth a file, and does not count in the budget for memory.
 _FEW_BYTES = 64 << 10
 _MOST_FRAMES, _MOST_RUNS = 64, 256
-_SORTER = ThreadPoolExecutor(1, "streamjoin-history")
+_PACKER = ThreadPoolExecutor(1, "streamjoin-history")
 
 
 class Ranges:
@@ -81,19 +81,6 @@ class Ranges:
 
 
 class _Log(StateTable):
-    def sorted(self, rows: pl.DataFrame) -> Iterator[Segment]:
-        return map(self._spilled, super().sorted(rows))
-
-    def admit(self, segment: Segment) -> Segment:
-        return segment if self._spilled(segment).is_spilled else super().admit(segment)
-
-    def _spilled(self, segment: Segment) -> Segment:
-        """With nowhere to write, it may stay in memory for as long as that has room."""
-        if not segment.is_spilled:
-            with suppress(RunError):
-                segment.spill(self.budget.folder)
-        return segment
-
     def compact(self) -> bool:
         return bool(len(self.runs) > _MOST_RUNS or self._merging) and super().compact()
 
@@ -253,9 +240,14 @@ class History:
     def _seal(self) -> None:
         self._await_sealing()
         if len(rows := self._unexpired()):
-            run = _SORTER.submit(list, self._cold.sorted(rows.clone()))
+            run = _PACKER.submit(self._run, rows.clone(), self._bytes)
             self._sealing = _Sealing(rows, self._latest, self._bytes, run)
         self.restore(None)
+
+    def _run(self, rows: pl.DataFrame, nbytes: int) -> list[Segment]:
+        if isinstance(self._cold, _Log):
+            return [Chunk.packed(rows, nbytes, self._cold.budget.folder)]
+        return list(self._cold.sorted(rows))
 
     def _unexpired(self) -> pl.DataFrame:
         rows, horizon = self._hot_rows(), self._cold.horizon

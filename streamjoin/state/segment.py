@@ -6,7 +6,7 @@ key group.
 """
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -14,7 +14,7 @@ import polars as pl
 from streamjoin.data import columns
 from streamjoin.data.batch import OURS, TIME
 from streamjoin.kernels.arrays import Bytes, Ints
-from streamjoin.state import kernels, spill
+from streamjoin.state import ipc, kernels, spill
 from streamjoin.windows.durations import END, START
 
 HASH = OURS + "hash"
@@ -40,6 +40,12 @@ def ordering(hashes: Ints, times: Ints) -> Ints:
     return order
 
 
+def hashed(rows: pl.DataFrame, hashes: Ints) -> tuple[pl.DataFrame, Ints]:
+    """The rows with HASH, and the order that a segment has them in."""
+    rows = columns.rechunked(rows.hstack([pl.Series(HASH, hashes.astype(np.uint32))]))
+    return rows, ordering(hashes, rows[TIME].to_numpy())
+
+
 class Deletions(NamedTuple):
     """The rows before `start`, and those whose bit is set."""
 
@@ -59,7 +65,7 @@ class Segment:
         kernels.fill_directory(hashes, self._shift, directory)
         directory.flags.writeable = False
         self._hold(rows, directory)
-        self.nbytes: int = spill.to_arrow(rows).get_total_buffer_size() + directory.nbytes
+        self.nbytes: int = ipc.to_arrow(rows).get_total_buffer_size() + directory.nbytes
         self.row_bytes = self.nbytes / len(rows)
         self.is_spilled = False
         self.start = deletions.start if deletions else 0
@@ -76,7 +82,7 @@ class Segment:
         rows = columns.take(rows, columns.index(which))
         if loose := [column for column in rows if _shares_text(column)]:
             shared = columns.frame(loose, len(rows))
-            own = spill.from_arrow(spill.to_arrow(shared, compact=True), shared.schema)
+            own = ipc.from_arrow(ipc.to_arrow(shared, compact=True), shared.schema)
             rows = columns.frame((own.get_column(c.name, default=c) for c in rows), len(rows))
         return Segment(rows)
 
@@ -90,8 +96,16 @@ class Segment:
         )
 
     def spill(self, folder: Path | None) -> None:
-        self._hold(*spill.mapped(self.rows, self._directory, folder))
+        self._hold(*spill.mapped_rows(self.rows, self._directory, folder))
         self.is_spilled = True
+
+    def encoded(self) -> Any:
+        """As a checkpoint stores it. Safe on any thread."""
+        return ipc.encode(self.rows)
+
+    def stored_bytes(self) -> int:
+        """How much there is to compress or send, to store it."""
+        return self.nbytes
 
     def memory(self) -> int:
         return self._deleted.nbytes + (0 if self.is_spilled else self.nbytes)
@@ -115,8 +129,10 @@ class Segment:
 
     def between(self, low: int, high: int, keys: KeySpan = ALL_KEYS, step: int = 1) -> Ints:
         """The live rows of these keys and times, or a sample of one in `step`."""
+        if high <= self.earliest or low > self.latest:
+            return np.empty(0, np.int64)
         first, last = max(keys[0], self.keys[0]), min(keys[1], self.keys[1]) - 1
-        if first > last or high <= self.earliest or low > self.latest:
+        if first > last:
             return np.empty(0, np.int64)
         return self.scan(
             self.place(first, low) + step // 2, self.place(last, high), low, high, step

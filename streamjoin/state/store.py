@@ -4,9 +4,12 @@ When that happens depends on the other steps of the process, and differs when a 
 So nothing that an operator emits or passes on may depend on it.
 """
 
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from streamjoin.state.budget import Budget
+from streamjoin.state.chunk import Chunk
+from streamjoin.state.segment import Segment
 from streamjoin.state.table import StateTable
 
 # A live job's output waits while a hot part is evicted, and this much takes a moment.
@@ -66,6 +69,9 @@ class StateStore:
             self._worked = not self._worked and any(t.compact() for t in self.tables.values())
             self._spill()
 
+    def segments(self) -> Iterator[Segment]:
+        return (each for table in self.tables.values() for each in table.segments())
+
     def prepare_checkpoint(self, hot: HotPart) -> None:
         if hot.size() > _SMALL_HOT_BYTES:
             self.evict(hot)
@@ -80,7 +86,7 @@ class StateStore:
         self._spill()
 
     def _spill(self) -> None:
-        segments = [each for table in self.tables.values() for each in table.segments()]
+        segments = list(self.segments())
         self.usage.segments = sum(each.memory() for each in segments)
         resident = (each for each in segments if not each.is_spilled)
         for segment in sorted(resident, key=lambda each: each.latest):
@@ -88,3 +94,9 @@ class StateStore:
                 break
             segment.spill(self.budget.folder)
             self.usage.segments -= segment.nbytes
+
+
+def unsorted_chunk(stores: Iterable[StateStore]) -> Chunk | None:
+    """The latest, which is the likeliest to be read."""
+    chunks = (each for store in stores for each in store.segments() if isinstance(each, Chunk))
+    return max((c for c in chunks if not c.is_sorted), key=lambda c: c.latest, default=None)

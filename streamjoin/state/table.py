@@ -20,7 +20,7 @@ from streamjoin.kernels.arrays import Flags, Floats, Ints
 from streamjoin.state import merging
 from streamjoin.state.budget import Budget, Usage
 from streamjoin.state.merging import Run
-from streamjoin.state.segment import ALL_KEYS, HASH, KeySpan, Segment, ordering
+from streamjoin.state.segment import ALL_KEYS, HASH, KeySpan, Segment, hashed, ordering
 from streamjoin.windows.durations import END, START
 
 _SAMPLES_A_PIECE = 32
@@ -103,14 +103,15 @@ class StateTable:
     def sorted(self, rows: pl.DataFrame) -> Iterator[Segment]:
         """The rows as a run that is not yet the table's. Safe on any thread."""
         hashes = murmur2(rows[KEY]) if self.by_key else np.zeros(len(rows), np.int64)
-        order = ordering(hashes, rows[TIME].to_numpy())
-        rows = columns.rechunked(rows.hstack([pl.Series(HASH, hashes.astype(np.uint32))]))
+        rows, order = hashed(rows, hashes)
         size = int(rows.estimated_size()) + 8 * rows.width * len(rows)
         for piece in np.array_split(order, min(1 + size // self.budget.segment_bytes, len(rows))):
             yield Segment.of(rows, piece)
 
     def admit(self, segment: Segment) -> Segment:
         """Count a new segment in the budget, or else spill it."""
+        if segment.is_spilled:
+            return segment
         self._usage.segments += segment.nbytes
         if self.budget.is_passed():
             self._usage.segments -= segment.nbytes

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from streamjoin.operators.base import Operator, Setup, Stateful
 from streamjoin.operators.build import build as build_plain
+from streamjoin.operators.corrections.additive import AdditiveJoin
 from streamjoin.operators.corrections.base import Keeping
 from streamjoin.operators.corrections.ledger import FinalRows, Ledger
 from streamjoin.operators.corrections.operator import Corrected
+from streamjoin.operators.corrections.reach import reach_of
 from streamjoin.operators.join.operator import Join
 from streamjoin.plan import corrections
 from streamjoin.plan.keyed import Windowed
@@ -51,4 +53,6 @@ def build(
 
     finer = earlier[node.inputs[0]] if node.kind == "rollup" else None
     assert finer is None or isinstance(finer, Corrected)
-    return Corrected(node, inner, replica, setup, keeping, finer)
+    adds = corrections.only_adds(node, plan) and reach_of(node, setup.timezone)
+    kind = AdditiveJoin if adds else Corrected
+    return kind(node, inner, replica, setup, keeping, finer)

@@ -1,5 +1,6 @@
 """Working keys out again from a step's history, and finding what differs."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -67,6 +68,12 @@ class Replay:
             self.rejects.add(pl.DataFrame({KEY: texts, TIME: time}))
 
     def correct(self, marked: Ranges) -> Output:
+        for piece in self.pieces(marked):
+            yield from self._correct(*piece)
+
+    def pieces(self, marked: Ranges) -> Iterator[tuple[Ranges, Ranges, int]]:
+        """Keys for one replica at a time: the results that may change, the rows that decide them,
+        and the time before which nothing differs from what it was."""
         watermark = self.live.last.operator.watermark
         changed = needed = Ranges(marked.keys)
         if self.reach:
@@ -90,14 +97,13 @@ class Replay:
         for group in np.split(np.arange(len(marked)), np.flatnonzero(np.diff(groups)) + 1):
             if len(group):
                 fork = min(int(marked.low[group].min()), watermark)
-                yield from self._correct(changed.take(group), needed.take(group), fork)
+                yield changed.take(group), needed.take(group), fork
 
     @property
     def _is_lookup(self) -> bool:
         return isinstance(self.node, Join) and self.node.plan.window.kind == "lookup"
 
     def _correct(self, changed: Ranges, needed: Ranges, fork: int) -> Output:
-        """Nothing before `fork` differs from what it was."""
         again = self._replica()
         if self.base:
             began = self.base.chain[0].operator.watermark
@@ -128,6 +134,17 @@ class Replay:
         yield from self._differences(changed, made)
         if isinstance(self.node, Merge):
             yield from verdicts.differences(self.rejects, changed, judged)
+        self.adopt(again, changed)
+
+    def holding(self, needed: Ranges) -> Replica:
+        """One that has been given these stored rows, whose results are of no interest."""
+        again = self._replica()
+        batches = self._introduce(again, [history.read(needed) for history in self.inputs])
+        deque(_feed(again, batches, END), 0)
+        return again
+
+    def adopt(self, again: Replica, changed: Ranges) -> None:
+        """Give the operator a replica's state of the keys that it has followed to the present."""
         if not self._is_lookup and (present := changed.high == END).any():
             keys = changed.keys.filter(present) if self.by_key else None
             self.live.last.replace(keys, *again.last.copy(keys))
