@@ -84,6 +84,21 @@ def test_what_only_looks_like_no_data_is_kept_or_rejected(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("first", ["lab", "7", "2026-01-01"])
+def test_a_row_that_is_commented_out_does_not_count(first, tmp_path):
+    rows = [f"{mark}{first},{T},{v}" for v, mark in enumerate(["", "#", "", "# ", ""])]
+    rows, rejects = read(write(tmp_path / "in.csv", "\n".join(["a,ts,v", *rows])), tmp_path)
+    assert ([row["v"] for row in rows], rejects) == ([0, 2, 4], [])
+
+
+def test_a_header_that_shares_no_name_starts_a_table(tmp_path):
+    text = f"ts,room,v\n{T},lab,1\nerror,lab,offline\n{T},lab,2\n{T},lab,3\n"
+    path = write(tmp_path / "in.csv", text + f"Time,place,humidity\n{T},lab,50\n")
+    rows, rejects = run("reduce", path, "--key", "room", "--time", "ts", *DAY, "sum:v")
+    assert [row["v_sum"] for row in rows] == [6]
+    assert sorted(each["position"] for each in rejects) == [3, 7]
+
+
 @pytest.mark.parametrize(
     ("layout", "text", "expected"),
     [
@@ -93,9 +108,17 @@ def test_what_only_looks_like_no_data_is_kept_or_rejected(tmp_path):
         ("%d.%m.%Y %T%z", "5.1.2026 24:00:00+0100", "2026-01-05T23:00"),
         ("%m/%d/%Y %H:%M", "01/05/2026 24:01", None),
         ("%m/%d/%Y %T", "01/05/2026 24:00:01", None),
+        ("%Y %j %k%M", "2026 5 105", "2026-01-05T01:05"),
+        ("%Y %j %-H%M", "2026 5 230", "2026-01-05T02:30"),
+        ("%Y %j %H %M", "2026 5 105", None),
+        ("%Y %j %H %M", "2026  5  1  5", "2026-01-05T01:05"),
+        ("%Y %m %d %H", "2026 111 5", None),
+        ("%d/%m/%y %H:%M", "01/05/2612:30", None),
+        ("%F %H%M%S", "2026-01-05 0105", None),
+        ("%F %H%M%S", "2026-01-05 10500", "2026-01-05T01:05"),
     ],
 )
-def test_hour_24_is_the_next_midnight(layout, text, expected):
+def test_hour_24_is_the_next_midnight_and_digits_are_never_split_wrongly(layout, text, expected):
     minutes = sj.source("log", time="t", time_format=layout).reduce("1m", n=sj.count())
     good = (
         pl.Series(["2026-01-01T00:00Z"])

@@ -72,6 +72,37 @@ async def test_what_is_only_carried_stays_as_it_is(stream):
     assert [type(each["v"]) for each in results] == list(map(type, values))
 
 
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        (pl.col("a", "b").fill_null(0), [{"a": 1, "b": 0}, {"a": 0, "b": 2}, {"a": 0, "b": 0}]),
+        (pl.col("^[ab]$") * 2, [{"a": 2}, {"b": 4}, {}]),
+        (
+            pl.sum_horizontal(pl.exclude("k", "ts")).alias("a"),
+            [{"a": 1}, {"a": 2, "b": 2}, {"a": 0}],
+        ),
+    ],
+)
+async def test_a_selector_gives_the_same_whatever_fields_other_messages_have(expression, expected):
+    rows = [{"k": "k", "ts": T} | each for each in ({"a": 1}, {"b": 2}, {})]
+    async with sj.in_memory(sj.Job("j", {"out": SOURCE.with_columns(expression)})) as topics:
+        for some in [*([row] for row in rows), rows]:
+            await topics.send("in", some)
+        found = [{n: row[n] for n in "ab" if row.get(n) is not None} for row in topics.rows("out")]
+        assert (found, topics.rejects()) == (expected * 2, [])
+
+
+async def test_a_selector_that_sees_nulls_needs_columns_that_are_known():
+    filled = pl.exclude("k", "ts").fill_null(0)
+    assert SOURCE.with_columns(filled).collect(rows_of([1, None]))["v"].to_list() == [1, 0]
+    results, _ = await through(SOURCE.select("v").with_columns(filled), [1, None])
+    assert [each["v"] for each in results] == [1, 0]
+    with pytest.raises(sj.JobError, match="name the columns"):
+        await through(SOURCE.filter(V > 0).with_columns(filled), [1])
+    with pytest.raises(sj.JobError, match="no column 'w'"):
+        SOURCE.with_columns(pl.col("v", "w") * 2).collect(rows_of([1]))
+
+
 async def test_map_rows_may_drop_and_add_rows_which_keep_their_time_and_key():
     repeated = SOURCE.map_rows(lambda row: [{"n": n} for n in range(row["v"])] or None)
     job = sj.Job("j", {"out": repeated.reduce("2ms", rows=sj.count(), top=sj.max("n"))})

@@ -220,6 +220,9 @@ TYPED = [
     pl.Series([timedelta(days=99_999, microseconds=1), None, timedelta(-1), timedelta(0)]),
     pl.Series([Decimal("0.10"), None, Decimal("-0.07"), Decimal("12345678901234567890.21")]),
     pl.Series([Decimal("1.000000000000000001"), None, Decimal("1.000000000000000002"), Decimal(1)]),
+    pl.Series(["2000000000000.25", None, "-0.1", "31415926535897932384.626"]).cast(
+        pl.Decimal(38, 18)
+    ),
 ]
 
 

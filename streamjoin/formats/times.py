@@ -23,6 +23,8 @@ Unit = Literal["s", "ms", "us", "ns"]
 EPOCH_UNITS: tuple[str, ...] = get_args(Unit)
 
 _SAMPLE = pl.Series([datetime(2026, 11, 23, 15, 45, tzinfo=UTC)])
+# Numbers with nothing between them; and the codes that pad with zeros, for those that do not.
+_RUN, _PADDED = "(?:%[-_0]?[YymdejHkIlMS]){2,}", str.maketrans("ekl", "dHI")
 _CLOCK_CHANGE, _UNFIT = -5, -6
 _REASONS = {
     time_scan.UNREADABLE: "bad time: {name} is not ISO 8601 or an epoch; give --time-format",
@@ -98,8 +100,11 @@ def _extended(texts: pl.Series) -> pl.Series:
 def _parsed(texts: pl.Series, layout: str) -> pl.Series:
     # Polars reads Python's `.%f` as a count of nanoseconds, and refuses hours without minutes.
     texts, layout = texts.str.strip_chars(), layout.replace(".%f", "%.f")
-    for run in re.finditer("(?:%[YymdjHIMS]){2,}", layout):
+    layout = re.sub(_RUN, lambda run: re.sub("[-_0]", "", run[0]).translate(_PADDED), layout)
+    for run in re.finditer(_RUN, layout):
         texts = _at_full_width(texts, layout[: run.start()], run[0])
+    if re.search(r"%[-_0]?[YymdejHkIlMF]\s+%[-_0]?[YymdejHkIlMSRT]", layout):
+        texts = _kept_apart(texts, layout)
     if re.search("%-?[HIkl]", layout) and not re.search("%-?M", layout):
         texts, layout = texts + " 00", layout + " %M"
     parsed = texts.str.to_datetime(layout, time_unit="us", strict=False, cache=False)
@@ -131,9 +136,20 @@ def _at_full_width(texts: pl.Series, before: str, run: str) -> pl.Series:
     width = len(_SAMPLE.dt.to_string(run).item())
     parts = texts.str.extract_groups(rf"^((?:\D*\d+\D){{{earlier}}}\D*)(\d+)(.*)$").struct.unnest()
     head, own, tail = parts.get_columns()
-    own = own.str.zfill(width) if run.startswith(("%H", "%I")) else own
+    if run.startswith(("%H", "%I")):
+        # One that still has a leading zero was no number, and 0105 is not 00:01:05.
+        is_text = own.str.contains(r"^0\d") & (own.str.len_bytes() < width - 1)
+        own = own.zip_with(is_text.fill_null(False), own.str.zfill(width))
     short = (own.str.len_bytes() < width).fill_null(False)
     return (head + own.set(short, None) + tail).alias(texts.name)
+
+
+def _kept_apart(texts: pl.Series, layout: str) -> pl.Series:
+    """Null for a text with too few numbers: to the parser, `%H %M` also fits 105, as 10:05."""
+    always = re.sub(r"%[.\d]*f|%[:#]*z", "", layout)
+    count = len(re.findall(r"\d+", _SAMPLE.dt.to_string(always).item()))
+    enough = texts.str.contains(rf"^(?:[^0-9]*[0-9]+[^0-9]){{{count - 1}}}[^0-9]*[0-9]")
+    return texts if enough.all() else texts.set(~enough.fill_null(True), None)
 
 
 def check(unit: str | None, layout: str | None) -> None:

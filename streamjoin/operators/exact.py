@@ -1,7 +1,8 @@
 """Numbers of any type as pairs of floats: the nearest float, and the rest.
 
 A pair holds about 104 bits, so whole numbers, decimals and times (in nanoseconds) go into a state
-and come back exactly.
+and come back exactly. A decimal that is longer, as 2e12 is with 18 places, does if its last digits
+are zeros.
 """
 
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from streamjoin.kernels.arrays import Flags, Floats
 from streamjoin.windows.durations import DAY, UNITS
 
 _MOST = 2.0**100
+# The significant digits of a longer decimal. The pair's other bits absorb what a sum rounds.
+_DIGITS = 28
 
 
 class Pairs(NamedTuple):
@@ -47,6 +50,8 @@ def split(column: pl.Series) -> tuple[Pairs, Flags]:
         high = wholes.cast(pl.Float64).to_numpy(writable=True)
         low, unfit = _rest(wholes, high), np.abs(high) >= _MOST
         if isinstance(dtype, pl.Decimal):
+            if unfit.any():
+                unfit = columns.flags(wholes % _steps(high * (1 + 1e-9)) != 0)
             high, low = _divided(high, low, 10**dtype.scale)
         return Pairs(high, low, np.zeros(len(high), np.bool_)), unfit
     number, unfit = (column, False) if dtype == NUMBER else columns.exact(column)
@@ -84,7 +89,8 @@ def join(pairs: Pairs, dtype: pl.DataType) -> tuple[pl.Series, Flags]:
         return numbers.of(floats, wholes), unfit
     if isinstance(dtype, pl.Decimal):
         units = _wholes(*_multiplied(high, low, 10**dtype.scale))
-        units = units.set(pl.Series(np.abs(high) * 10.0**dtype.scale >= _MOST), None)
+        if (np.abs(size := high * 10.0**dtype.scale) >= _MOST).any():
+            units = _shortened(units.cast(pl.Int128), size)
         unit = pl.Series([f"1e-{dtype.scale}"]).cast(pl.Decimal(38, dtype.scale))
         made = (units.cast(pl.Decimal(38, 0)) * unit).cast(dtype, strict=False)
     elif dtype.is_temporal():
@@ -98,6 +104,21 @@ def join(pairs: Pairs, dtype: pl.DataType) -> tuple[pl.Series, Flags]:
     else:
         made = _wholes(high, low).cast(dtype, strict=False)
     return made, present & made.is_null().to_numpy()
+
+
+def _steps(units: Floats) -> pl.Series:
+    """What the last digit that a pair keeps of each decimal is worth, in units of its scale."""
+    size = np.abs(np.nan_to_num(units)).clip(1, 1e38)
+    dropped = np.where(size < _MOST, 0, np.floor(np.log10(size)) + 1 - _DIGITS)
+    return pl.Series(10 ** dropped.astype(np.int64)).cast(pl.Int128)
+
+
+def _shortened(units: pl.Series, size: Floats) -> pl.Series:
+    """Without the noise in the digits that a pair does not keep. Null if they hold more."""
+    steps = _steps(size)
+    nearest = (units + steps // 2) // steps * steps
+    unfit = ((units - nearest).abs() > steps // 20) | pl.Series(np.abs(size) >= 1e38)
+    return nearest.set(unfit.fill_null(True), None)
 
 
 def _wholes(high: Floats, low: Floats) -> pl.Series:

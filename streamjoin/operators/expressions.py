@@ -19,9 +19,9 @@ from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Flags, Ints
 from streamjoin.operators import kinds
 from streamjoin.operators.base import TRIAL_ROWS
-from streamjoin.plan import terms
+from streamjoin.plan import selectors, terms
 from streamjoin.plan.programs import Program
-from streamjoin.plan.schema import Schema, Use
+from streamjoin.plan.schema import Field, Schema, Use
 
 _UNDECIDED = ("any", "choice", "numeric", "difference")
 # A result for some rows, or why they have none.
@@ -46,8 +46,9 @@ class Expression:
         """`schema` is that of its input."""
         self.term, self._schema, self._timezone = terms.parse(expression), schema, timezone
         self._is_selection = expression.meta.is_column_selection(allow_aliasing=True)
-        self._names = list(dict.fromkeys(expression.meta.root_names()))
         self._selectors = [each for each in self.term.walk() if each.operation == "Selector"]
+        listed = (name for each in self._selectors for name in selectors.named(each))
+        self._names = list(dict.fromkeys([*expression.meta.root_names(), *listed]))
         self._programs: dict[tuple[object, ...], Program] = {}
         self._readings: dict[tuple[object, ...], _Reading | str] = {}
         self._failures: int | None = 0
@@ -59,6 +60,8 @@ class Expression:
         program = self._program(given)
         if self._is_selection and self.use == "carried":
             return columns.frame(given.values(), len(rows)).select(self.term.expression), {}
+        if any(name == selectors.ABSENT for name, _ in program.inputs.values()):
+            given[selectors.ABSENT] = columns.repeated(None, len(rows)).alias(selectors.ABSENT)
         values = {name: kinds.Values({0: column}) for name, column in given.items()}
         guards: dict[str, pl.Expr] = {}
         for alias, (name, need) in program.inputs.items():
@@ -104,7 +107,10 @@ class Expression:
         types = tuple((name, column.dtype) for name, column in given.items())
         if types not in self._programs:
             fields = {name: replace(self._schema[name], dtype=dtype) for name, dtype in types}
-            self._programs[types] = Program.of(self.term, Schema(fields), self.use)
+            term = selectors.with_stand_ins(self.term, dict(types))
+            if term is not self.term:
+                fields[selectors.ABSENT] = Field(pl.Null())
+            self._programs[types] = Program.of(term, Schema(fields), self.use)
         return self._programs[types]
 
     def _outcomes(
@@ -133,7 +139,7 @@ class Expression:
     def _assembled(
         self, program: Program, results: list[pl.DataFrame], places: list[Ints], length: int
     ) -> pl.DataFrame:
-        if not results:
+        if not any(each.width for each in results):
             return pl.DataFrame(schema=dict.fromkeys(program.outputs, pl.Null)).clear(length)
         if program.varies:
             # So that later steps too go by each value, and not by its batch.
@@ -209,9 +215,9 @@ def _run(
         elif len(inputs):
             yield members, _gist(error)
         return
-    if len(result) != len(inputs):
+    if result.width and len(result) != len(inputs):
         result = result[np.zeros(len(inputs), np.int64)]
-    made = columns.frame((column for column in result if column.name not in guards), len(result))
+    made = columns.frame((column for column in result if column.name not in guards), len(inputs))
     faults = {why: columns.flags(result[why]) for why in guards}
     yield from _apart(faults, members, made if program.carries else columns.foreign(made))
 

@@ -8,9 +8,9 @@ import polars as pl
 
 from streamjoin.data.columns import JSON
 from streamjoin.data.numbers import NUMBER
-from streamjoin.errors import JobError
 from streamjoin.plan import terms, uses
 from streamjoin.plan.schema import Schema, Use
+from streamjoin.plan.selectors import picked
 from streamjoin.plan.terms import Term
 from streamjoin.plan.uses import Need, Typing
 
@@ -39,7 +39,7 @@ class Program:
         types = {name: field.dtype or pl.Null() for name, field in schema.fields.items()}
         untyped = {name for name, dtype in types.items() if dtype in (JSON, NUMBER, pl.Null)}
         selectors = [each for each in term.walk() if each.operation == "Selector"]
-        typing = Typing(schema, {each: _selected(each, types) for each in selectors})
+        typing = Typing(schema, {each: picked(each, types) for each in selectors})
         needs = dict(typing.leaves(term, Need(use)))
         chosen = [name for each in uses.chosen(term) for name in typing.names(each)]
         carries = any(need.use == "carried" for need in needs.values())
@@ -173,21 +173,6 @@ class _Rewriter:
 def _only_columns(term: Term) -> bool:
     """Whether its result is a column's value or null."""
     return all(each.operation == "Column" or str(each) == "None" for each in uses.chosen(term))
-
-
-def _selected(selector: Term, types: Mapping[str, pl.DataType]) -> list[str]:
-    picks = set()
-    for stand_in in (JSON(), pl.Float64(), pl.Int64(), pl.String()):
-        schema = {name: stand_in if t in (JSON, NUMBER) else t for name, t in types.items()}
-        try:
-            picks.add(
-                tuple(pl.LazyFrame(schema=schema).select(selector.expression).collect_schema())
-            )
-        except pl.exceptions.PolarsError:
-            return []
-    if len(picks) > 1:
-        raise JobError(f"{selector} picks columns by type, which varies: name them")
-    return list(picks.pop())
 
 
 def _inputs(

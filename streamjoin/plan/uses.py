@@ -13,6 +13,7 @@ import polars as pl
 from streamjoin.data.columns import MISSING
 from streamjoin.data.numbers import NUMBER
 from streamjoin.plan.schema import NUMBERS, Field, Schema, Use
+from streamjoin.plan.selectors import named
 from streamjoin.plan.terms import Term, dtype_name
 
 _NAMING = {"Alias", "KeepName", "RenameAlias"}
@@ -210,6 +211,8 @@ def reads(term: Term, schema: Schema, use: Use = "carried") -> Iterator[tuple[st
     for leaf, need in Typing(schema).leaves(term, Need(use)):
         if leaf.operation == "Column":
             yield leaf.detail, earlier.get(need.use, need.use)
+        else:
+            yield from ((name, "carried") for name in named(leaf))
 
 
 def words(term: Term) -> set[str]:

@@ -18,7 +18,9 @@ from streamjoin.connectors.source import Request, Source
 from streamjoin.connectors.topics import Clusters
 from streamjoin.errors import JobError
 from streamjoin.formats import times
+from streamjoin.plan import selectors
 from streamjoin.plan.joins import Join
+from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan
 from streamjoin.runtime.column_check import ColumnCheck
 from streamjoin.runtime.exchange import exchange_topic
@@ -260,6 +262,12 @@ def _check(plan: Plan, options: Options, binding: Binding, endless: list[str]) -
             f"a join without a window would keep all of the topic {endless[0]} for ever: "
             "give --within, --last or --asof, or add --until-end"
         )
+    of_messages: set[Node] = set()
+    for node in plan.names:
+        if (node.source and node.source.name in endless) or of_messages.intersection(node.inputs):
+            of_messages |= {node} if node.schema.rest else set()
+            for term in node.terms if not node.source else ():
+                selectors.check(term)
 
 
 def check_apart(inputs: Iterable[Input], sinks: Iterable[Sink]) -> None:

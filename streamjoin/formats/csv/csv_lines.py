@@ -22,6 +22,8 @@ _UNIT = re.compile(
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?]|#+)")
 # What the first line of a Campbell Scientific logger's file begins with.
 LOGGER_FORMATS = ("TOA5", "TOACI1")
+# By one of these, a header is known that shares no name with the one before it.
+TIME_NAMES = ("time", "date", "datetime", "date_time", "date time", "date/time", "timestamp", "ts")
 
 
 def _numeric(rows: Sequence[Row]) -> list[int]:
@@ -91,13 +93,23 @@ def is_comment(cells: Row, header: Row, rows: Sequence[Row]) -> bool:
     hashed = sum(row[0].startswith("#") for row in rows)
     if len(cells) != len(header) or not header[0]:
         return 2 * hashed <= len(rows) or cells[0].startswith("# ")
+    if 2 * hashed <= len(rows) and _is_commented_out(cells[0], rows):
+        return True
     if (place := anchor(rows)) is None:
         return cells[0].startswith("# ") and len(cells) > 1 and not any(cells[1:])
     return 2 * hashed <= len(rows) and not _LEADS_WITH_DIGIT.match(cells[place])
 
 
+def _is_commented_out(first: str, rows: Sequence[Row]) -> bool:
+    """Whether the `#` stands before a row's first cell, and is no part of it."""
+    rows = [row for row in rows if not row[0].startswith("#")]
+    if first.startswith("# ") or any(row[0] == first[1:] for row in rows):
+        return True
+    return 0 in _numeric(rows) and bool(_LEADS_WITH_DIGIT.match(first, 1))
+
+
 def is_header(cells: Row, header: Row, rows: Sequence[Row], needed: Collection[str]) -> bool:
-    """Whether it heads another table: by naming this one's columns, or those that the job needs."""
+    """Whether it heads another table: by naming this one's columns, the job's, or a time."""
     given = [cell.casefold().removeprefix("#").strip() for cell in cells if cell]
     shared = {*given} & {cell.casefold() for cell in header}
     wanted = {name.strip().casefold() for name in needed}
@@ -105,5 +117,6 @@ def is_header(cells: Row, header: Row, rows: Sequence[Row], needed: Collection[s
         return True
     # Where a row has a number or a time, it has a word, and the same everywhere else.
     places = [place for place, name in enumerate(header) if name.casefold() in shared]
-    has_numbers = bool({*places} & {*_numeric(rows)})
-    return has_numbers and len(given) > 1 and not _has_digits(cells)
+    numeric = _numeric(rows)
+    is_named = bool({*places} & {*numeric}) or bool(numeric and {*given} & {*TIME_NAMES})
+    return is_named and len(given) > 1 and not _has_digits(cells)

@@ -65,12 +65,10 @@ class Table:
         self._marks = np.array([marks | NEEDS_NUMBER * (n in reading.numbers) for n in self._names])
         self._anchor = csv_lines.anchor(header.sample)
         # A line that has one of these as a cell is looked at more closely.
-        names = {
-            cell for cell in (*header.cells, *reading.needed, *csv_lines.LOGGER_FORMATS) if cell
-        }
+        names = {*header.cells, *reading.needed, *csv_lines.LOGGER_FORMATS, *csv_lines.TIME_NAMES}
         self._names_as_cells = [
             f"{before}{name}{after}"
-            for name in names
+            for name in names - {""}
             for before in (header.delimiter, '"', " ", "\n", "#", "\ufeff")
             for after in (header.delimiter, '"', " ", "\n", "\r")
         ]
