@@ -4,6 +4,7 @@ import asyncio
 import random
 import resource
 import signal
+from weakref import WeakSet
 
 import duckdb
 import polars as pl
@@ -12,9 +13,10 @@ import pytest
 import streamjoin as sj
 from streamjoin.connectors.kafka.cluster import KafkaCluster
 from streamjoin.connectors.memory import MemoryCluster
-from streamjoin.runtime import agents, control, segment_log, snapshots
+from streamjoin.runtime import agents, control, rescale, segment_log, snapshots, worker
 from streamjoin.runtime.segment_log import SegmentLog
 from streamjoin.state import merging, store
+from streamjoin.state.segment import Segment
 from tests.support import T, consume, create_topic, produce
 from tests.test_live_time import NOW, counting, row
 
@@ -112,6 +114,32 @@ async def test_spilled_state_comes_through_crashes_and_rescaling(seed, eager, mo
 def unique_keys(turn, count=2_000):
     numbers = pl.int_range(count * turn, count * (turn + 1))
     return pl.select(k=numbers.hash().cast(pl.String), ts=T + 60_000 * turn, v=numbers)
+
+
+async def test_a_rescale_has_one_old_task_s_segments_on_disk_at_a_time(eager, monkeypatch):
+    on_disk, most, spill = WeakSet(), [], Segment.spill
+
+    def watched(segment, folder):
+        on_disk.add(segment)
+        most.append(sum(each.live for each in on_disk))
+        spill(segment, folder)
+
+    job = sj.Job("j", {"out": sj.join(A, B, within="1h")}, correct_for="0")
+    async with sj.in_memory(job, now=NOW, max_state=1, parallelism=4) as topics:
+        for turn in range(4):
+            await topics.send("a", unique_keys(turn))
+        await stored(topics)
+
+        async def lay_out(*arguments):
+            with monkeypatch.context() as patch:
+                patch.setattr(Segment, "spill", watched)
+                return await rescale.lay_out(*arguments)
+
+        monkeypatch.setattr(worker, "lay_out", lay_out)
+        await topics.restart(parallelism=3)
+        await topics.send("b", unique_keys(0, 8_000))
+        assert sorted(each["a_v"] for each in topics.rows("out")) == list(range(8_000))
+    assert 1_500 < max(most) < 2_500
 
 
 async def test_a_snapshot_writes_what_is_new_and_the_topic_levels_off(eager, monkeypatch):

@@ -21,7 +21,7 @@ from streamjoin.runtime.graph import Emitted, Rejected, Watermarks
 from streamjoin.runtime.stats import Counts
 from streamjoin.runtime.step_size import StepSize
 from streamjoin.runtime.task import Step, Task
-from streamjoin.state.store import unsorted_chunk
+from streamjoin.state.store import unloaded_segment
 
 _FETCHES_IN_HAND = 2
 _ROWS_AT_ONCE = 20_000
@@ -127,9 +127,9 @@ class Agents:
             if feed := self._next_feed():
                 arrival = await self._queues[feed].get_nowait()
                 await self._take(feed, arrival)
-            elif not self._behind and (chunk := unsorted_chunk(task.graph.stores.values())):
+            elif not self._behind and (segment := unloaded_segment(task.graph.stores.values())):
                 # Now there is time, and a late row will not have to wait for it.
-                await asyncio.to_thread(chunk.sort)
+                await asyncio.to_thread(segment.load)
             else:
                 await self._fetched.wait()
         if task.done:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,42 +14,47 @@ from streamjoin.kernels.arrays import Ints
 from streamjoin.operators.base import State
 from streamjoin.runtime import exchange, snapshots
 from streamjoin.runtime.graph import Graph, Watermarks
+from streamjoin.runtime.old_tasks import OldTasks
 from streamjoin.runtime.segment_log import Location, SegmentLog
 from streamjoin.runtime.snapshots import Stored
 from streamjoin.state import checkpoint
 from streamjoin.state.segment import Segment
+from streamjoin.state.store import StateStore
 from streamjoin.windows.durations import START
 
+Listed = list[tuple[checkpoint.Entry, Location]]
 
-async def deal(graphs: Sequence[Graph], logs: Sequence[SegmentLog]) -> list[Stored]:
+
+async def deal(old: OldTasks, logs: Sequence[SegmentLog]) -> list[Stored]:
     """A snapshot for each new task, whose segments are written to its log."""
     count = len(logs)
-    taken = [await asyncio.to_thread(snapshots.take, graph) for graph in graphs]
-    if len(graphs) == count:
-        return [
-            await snapshots.store(own, count, log) for own, log in zip(taken, logs, strict=True)
-        ]
-    states: list[dict[str, State]] = [{} for _ in logs]
-    locations: list[dict[str, list[Location]]] = [{} for _ in logs]
-    for node, step in graphs[0].names.items() if graphs else ():
-        if step not in graphs[0].stateful:
-            continue
-        dealer = _Dealer(count, graphs[0].stateful[step].broadcast, by_key=node.needs == "key")
-        hot = await asyncio.to_thread(dealer.hot, [each.states[step] for each in taken])
-        listed = await dealer.segments(graphs, step, logs)
-        horizons: dict[str, int] = {}
-        for graph in graphs:
-            for name, table in graph.stores[step].tables.items():
-                horizons[name] = max(horizons.get(name, START), table.horizon)
-        for index in range(count):
-            entries = [entry for entry, _ in listed[index]]
-            states[index][step] = hot[index] | checkpoint.listing(entries, horizons)
-            locations[index][step] = [location for _, location in listed[index]]
-    watermarks = _highest([each.watermarks for each in taken])
+    if len(old.tasks) == count:
+        return [await _stored(task.graph, count, logs[task.index]) async for task in old.in_turn()]
+    dealers: dict[str, _Dealer] = {}
+    reached = []
+    async for task in old.in_turn():
+        graph = task.graph
+        taken = replace(await asyncio.to_thread(snapshots.take, graph), segments={})
+        reached.append(taken.watermarks)
+        for node, step in graph.names.items():
+            if step in graph.stateful:
+                dealer = _Dealer(logs, graph.stateful[step].broadcast, by_key=node.needs == "key")
+                await dealers.setdefault(step, dealer).add(taken.states[step], graph.stores[step])
+    states = {step: await asyncio.to_thread(each.states) for step, each in dealers.items()}
     return [
-        await snapshots.seal(watermarks, states[index], locations[index], count, log)
+        await snapshots.seal(
+            _highest(reached),
+            {step: own[index] for step, own in states.items()},
+            {step: [at for _, at in each.listed[index]] for step, each in dealers.items()},
+            count,
+            log,
+        )
         for index, log in enumerate(logs)
     ]
+
+
+async def _stored(graph: Graph, count: int, log: SegmentLog) -> Stored:
+    return await snapshots.store(await asyncio.to_thread(snapshots.take, graph), count, log)
 
 
 def _highest(watermarks: Sequence[Watermarks]) -> Watermarks:
@@ -61,51 +67,53 @@ def _highest(watermarks: Sequence[Watermarks]) -> Watermarks:
 class _Dealer:
     """Of one step. Its `broadcast` tables are the first task's, and go to every task whole."""
 
-    def __init__(self, count: int, broadcast: Sequence[str], *, by_key: bool) -> None:
-        self._count, self._broadcast, self._by_key = count, broadcast, by_key
+    def __init__(
+        self, logs: Sequence[SegmentLog], broadcast: Sequence[str], *, by_key: bool
+    ) -> None:
+        self._logs, self._broadcast, self._by_key = logs, broadcast, by_key
+        self._hot: list[State] = []
+        self._horizons: dict[str, int] = {}
+        self.listed: list[Listed] = [[] for _ in logs]
 
     def _shares(self, name: str, rows: pl.DataFrame, among: Ints) -> list[Ints]:
+        count = len(self._logs)
         if name in self._broadcast or KEY not in rows:
-            return [among] * self._count
+            return [among] * count
         if not self._by_key:
-            return [among] + [among[:0]] * (self._count - 1)
-        owners = exchange.owners(rows[KEY], self._count)[among]
-        return [among[owners == index] for index in range(self._count)]
+            return [among] + [among[:0]] * (count - 1)
+        owners = exchange.owners(rows[KEY], count)[among]
+        return [among[owners == index] for index in range(count)]
 
-    def hot(self, states: Sequence[State]) -> list[State]:
-        dealt: list[State] = [{} for _ in range(self._count)]
-        for name in states[0].keys() - {checkpoint.SEGMENTS, checkpoint.HORIZONS}:
-            tables = [state[name] for state in (states[:1] if name in self._broadcast else states)]
+    async def add(self, hot: State, store: StateStore) -> None:
+        """Take an old task's state, and write the shares of its segments."""
+        for name, table in store.tables.items():
+            self._horizons[name] = max(self._horizons.get(name, START), table.horizon)
+            for run in () if self._hot and name in self._broadcast else table.runs:
+                before = [len(own) for own in self.listed]
+                for segment in run:
+                    for index, content in await asyncio.to_thread(self._split, name, segment):
+                        entry = checkpoint.Entry(name, len(self.listed[index]) == before[index])
+                        self.listed[index].append((entry, await self._logs[index].write(content)))
+        self._hot.append(hot)
+
+    def _split(self, name: str, segment: Segment) -> list[tuple[int, Any]]:
+        shares = self._shares(name, segment.rows, segment.scan(segment.start, len(segment.times)))
+        return [
+            (index, Segment.of(segment.rows, share).encoded())
+            for index, share in enumerate(shares)
+            if len(share)
+        ]
+
+    def states(self) -> list[State]:
+        dealt = [
+            checkpoint.listing([entry for entry, _ in own], self._horizons) for own in self.listed
+        ]
+        for name in self._hot[0].keys() - {checkpoint.SEGMENTS, checkpoint.HORIZONS}:
+            tables = [
+                hot[name] for hot in (self._hot[:1] if name in self._broadcast else self._hot)
+            ]
             rows = columns.concat([table for table in tables if len(table)] or tables[:1])
-            for own, share in zip(
-                dealt, self._shares(name, rows, np.arange(len(rows))), strict=True
-            ):
+            shares = self._shares(name, rows, np.arange(len(rows)))
+            for own, share in zip(dealt, shares, strict=True):
                 own[name] = columns.take(rows, columns.index(share))
         return dealt
-
-    async def segments(
-        self, graphs: Sequence[Graph], step: str, logs: Sequence[SegmentLog]
-    ) -> list[list[tuple[checkpoint.Entry, Location]]]:
-        listed: list[list[tuple[checkpoint.Entry, Location]]] = [[] for _ in logs]
-        runs = (
-            (name, run)
-            for graph in graphs
-            for name, table in graph.stores[step].tables.items()
-            if graph is graphs[0] or name not in self._broadcast
-            for run in table.runs
-        )
-        for name, run in runs:
-            before = [len(own) for own in listed]
-            for segment in run:
-                live = segment.scan(segment.start, len(segment.times))
-                shares = await asyncio.to_thread(self._shares, name, segment.rows, live)
-                for index, share in enumerate(shares):
-                    if len(share):
-                        content = await asyncio.to_thread(_encoded, segment, share)
-                        entry = checkpoint.Entry(name, len(listed[index]) == before[index])
-                        listed[index].append((entry, await logs[index].write(content)))
-        return listed
-
-
-def _encoded(segment: Segment, rows: Ints) -> Any:
-    return Segment.of(segment.rows, rows).encoded()

@@ -5,29 +5,27 @@ to show their parallelism.
 """
 
 import asyncio
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 
-from streamjoin.runtime import exchange, placement
-from streamjoin.runtime.agents import pull
+from streamjoin.runtime import placement
 from streamjoin.runtime.backfill import first_partitions
 from streamjoin.runtime.committer import Committer
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.dealing import deal
-from streamjoin.runtime.feeds import AnyFeed, ExchangeFeed
-from streamjoin.runtime.graph import Emitted, Sent, lowest
+from streamjoin.runtime.feeds import ExchangeFeed
 from streamjoin.runtime.journal import Json
+from streamjoin.runtime.old_tasks import OldTasks
 from streamjoin.runtime.progress import Partition
 from streamjoin.runtime.record import check_record, describe, needs_layout, partition_counts
-from streamjoin.runtime.recovery import arrivals, load, recover
+from streamjoin.runtime.recovery import load, recover
 from streamjoin.runtime.state_edits import rewind
 from streamjoin.runtime.stats import Counts, log
 from streamjoin.runtime.store import Store
-from streamjoin.runtime.task import Step, Task
+from streamjoin.runtime.task import Task
 from streamjoin.windows.durations import END, START
 
-# The transaction stays open while all the job's state is written.
+# If the old tasks had many results left, the transaction is open while all their state is dealt.
 # Any worker that starts next fences it.
 _TRANSACTION_SECONDS = 300
 
@@ -56,28 +54,30 @@ async def lay_out(context: Context, store: Store) -> bool:
         logs = [store.segment_log(index, count) for index in range(max(count, before))]
         for each in logs:
             stack.push_async_callback(each.close)
+        turns = OldTasks(old, logs)
         if old:
             if before != count:
                 log.info("Changing the parallelism of %s from %d to %d", plan.name, before, count)
-            for task in old:
+            async for task in turns.in_turn():
                 await recover(task, histories[task.index], logs[task.index], edit)
-            await _drain(old, Committer(old[0], writer, None, None))
+            await turns.drain(Committer(old[0], writer, None, None))
         if record:
             since = placement.after_results(task.graph for task in old)
             record["partitions"] = placement.recorded(
                 partition_counts(context, record), record, since
             )
-        for task in old:
+        async for task in turns.in_turn():
             for feed in (each for each in task.inputs if each.input.retracts):
                 # A version that was read twice would outlast its retraction.
                 if feed.input.retracts in edit.tables_to_read_again:
-                    task.graph.forget(feed.node)
+                    await asyncio.to_thread(task.graph.forget, feed.node)
         for task in old if (behind := edit.behind(plan)) else ():
             if not task.coordinator.summary.ended:
                 rewind(task.graph, Task(context, plan, task.index, before, store).graph, behind)
         known = {name for each in read for name in each} - edit.tables_to_read_again
         checkpoint = await _checkpoint(context, store, old, known)
-        dealt, totals = await deal([task.graph for task in old], logs[:count]), Counts()
+        dealt, totals = await deal(turns, logs[:count]), Counts()
+        await turns.write_results()
         for task in old:
             totals.add(task.totals)
         for index, stored in enumerate(dealt):
@@ -106,56 +106,6 @@ async def _record(context: Context, store: Store, stored: Json | None) -> Json:
         "tasks": context.options.parallelism,
         "transactional": store.atomic,
     }
-
-
-async def _drain(tasks: Sequence[Task], committer: Committer) -> None:
-    """Finish what is on its way between the tasks, and bring them all to one watermark."""
-    if len(tasks) == 1:
-        return
-    work: deque[Iterator[Emitted]] = deque()
-
-    async def settle() -> None:
-        while work:
-            made, ended = await asyncio.to_thread(pull, work[0])
-            if ended:
-                work.popleft()
-            for each in made:
-                if not isinstance(each, Sent):
-                    await committer.prepare(each)()
-                    continue
-                for owner, batch in exchange.split(each, len(tasks)):
-                    work.append(tasks[owner].graph.receive(each.edge, batch))
-
-    async def read(task: Task, feed: AnyFeed, ends: Mapping[int, int]) -> None:
-        unread = {n: (each.position, ends.get(n, 0)) for n, each in feed.partitions.items()}
-        reader = await feed.reader()
-        try:
-            async for arrival in arrivals(feed, reader, unread):
-                work.append(task.take(Step(), feed, arrival))
-                await settle()
-        finally:
-            await reader.close()
-        # Its retractions wait for that.
-        for number, (_, end) in unread.items():
-            feed.partitions[number].position = max(feed.partitions[number].position, end)
-
-    for task in tasks:
-        # The first task's tables are kept, so the others must correct what those have changed.
-        for first in (each for each in tasks[0].inputs if each.input.is_table and each.unbounded):
-            ends = {number: each.position for number, each in first.partitions.items()}
-            await read(task, task.feeds[first.name], ends)
-        assert task.exchange
-        extents = await task.exchange.extents()
-        await read(task, task.exchange, {number: each.end for number, each in extents.items()})
-    watermark = max(task.graph.watermark for task in tasks)
-    # Each round moves a watermark, the horizon or a correction one step on.
-    edges, moved = None, True
-    while moved:
-        before = edges, sum(task.graph.rows_kept for task in tasks)
-        edges = lowest([task.graph.sent_watermarks() for task in tasks])
-        work.extend(task.graph.advance(watermark, edges) for task in tasks)
-        await settle()
-        moved = before != (edges, sum(task.graph.rows_kept for task in tasks))
 
 
 async def _checkpoint(context: Context, store: Store, old: Sequence[Task], known: set[str]) -> Json:

@@ -10,6 +10,7 @@
 import asyncio
 import secrets
 from collections.abc import Collection, Iterable
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -17,7 +18,9 @@ from streamjoin.connectors.base import Cluster, LostInputError, Reader, Writer, 
 from streamjoin.runtime import parts
 from streamjoin.runtime.claim import settle_config
 from streamjoin.runtime.journal import STATE_TOPIC_CONFIG, segment_topic
+from streamjoin.state.lazy import LazySegment, Outline
 from streamjoin.state.segment import Segment
+from streamjoin.state.store import StateStore
 
 # In messages: how much garbage is not worth writing a segment anew.
 _SLACK = 64
@@ -97,6 +100,24 @@ class SegmentLog:
                 content = await asyncio.to_thread(segment.encoded)
                 self._locations[segment] = await self.write(content)
         return [self._locations[segment] for segment in segments]
+
+    async def unload(self, stores: Collection[StateStore]) -> None:
+        """Free the disk of what has spilled. A thread that reads it again waits for the log."""
+        loop, segments = asyncio.get_running_loop(), [s for own in stores for s in own.segments()]
+        if any(each.is_spilled and each not in self for each in segments):
+            await self.store(segments)
+
+        def read(location: Location) -> bytes:
+            return asyncio.run_coroutine_threadsafe(self.read(location), loop).result()
+
+        for table in (each for own in stores for each in own.tables.values()):
+            for run in table.runs:
+                for at, held in enumerate(run):
+                    if held.is_spilled:
+                        location, folder = self._locations[held], table.budget.folder
+                        reading = partial(read, location)
+                        run[at] = LazySegment(reading, Outline.of(held), folder, held.deletions())
+                        self.remember(run[at], location)
 
     async def release(self, obsolete: Collection[Location], kept: Iterable[Location]) -> None:
         """Only once a snapshot that lists just those `kept` is committed."""

@@ -27,7 +27,7 @@ class Budget:
         """Segments spill to `folder`. In a job that is `checkpointed`, steps may be repeated."""
         self.limit, self.folder, self.checkpointed = limit, folder, checkpointed
         # The most that a segment holds, and that an operator should take out of segments at once.
-        self.segment_bytes = min(max(limit // 8, 1 << 20), 64 << 20)
+        self.segment_bytes = min(max(limit // 8, 1 << 20), 32 << 20)
         self.piece_bytes = self.segment_bytes // 4
         self._steps: WeakSet[Usage] = WeakSet()
         self._lock = threading.Lock()

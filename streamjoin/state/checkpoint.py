@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from streamjoin.state import ipc
-from streamjoin.state.chunk import Chunk, Outline
+from streamjoin.state.lazy import LazySegment, Outline
 from streamjoin.state.segment import Deletions, Segment
 from streamjoin.state.store import StateStore
 
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
     begins_run: bool
     start: int = 0
     deleted: bytes = b""
-    # Only of a chunk.
+    # Only of one that is loaded when it is first read.
     outline: Sequence[int] | None = None
 
 
@@ -46,9 +46,8 @@ def describe(store: StateStore) -> tuple[dict[str, pl.DataFrame], list[Segment]]
         for run in table.runs:
             for segment in run:
                 start, deleted = segment.deletions()
-                outline = [segment.live, segment.earliest, segment.latest, segment.nbytes]
-                entry = Entry(name, segment is run[0], start, deleted.tobytes())
-                entries.append(entry._replace(outline=outline) if type(segment) is Chunk else entry)
+                outline = list(Outline.of(segment)) if isinstance(segment, LazySegment) else None
+                entries.append(Entry(name, segment is run[0], start, deleted.tobytes(), outline))
                 segments.append(segment)
     return listing(entries, {name: each.horizon for name, each in store.tables.items()}), segments
 
@@ -65,7 +64,8 @@ def restore(store: StateStore, entry: Mapping[str, Any], content: bytes) -> Segm
     if entry["begins_run"]:
         table.runs.append([])
     if outline := entry["outline"]:
-        segment: Segment = Chunk(content, Outline(*outline), store.budget.folder, deletions)
+        folder = store.budget.folder
+        segment: Segment = LazySegment.holding(content, Outline(*outline), folder, deletions)
     else:
         segment = Segment(ipc.decode(content), deletions)
     table.runs[-1].append(table.admit(segment))

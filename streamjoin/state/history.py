@@ -17,7 +17,7 @@ from streamjoin.data import columns
 from streamjoin.data.batch import KEY, TIME
 from streamjoin.data.keys import Keys
 from streamjoin.kernels.arrays import Flags, Floats, Ints
-from streamjoin.state.chunk import Chunk
+from streamjoin.state.lazy import LazySegment
 from streamjoin.state.segment import Segment
 from streamjoin.state.store import StateStore
 from streamjoin.state.table import Lookup, StateTable, time_stops
@@ -246,7 +246,7 @@ class History:
 
     def _run(self, rows: pl.DataFrame, nbytes: int) -> list[Segment]:
         if isinstance(self._cold, _Log):
-            return [Chunk.packed(rows, nbytes, self._cold.budget.folder)]
+            return [LazySegment.packed(rows, nbytes, self._cold.budget.folder)]
         return list(self._cold.sorted(rows))
 
     def _unexpired(self) -> pl.DataFrame:

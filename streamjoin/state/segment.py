@@ -54,6 +54,8 @@ class Deletions(NamedTuple):
 
 
 class Segment:
+    is_loaded = True
+
     def __init__(self, rows: pl.DataFrame, deletions: Deletions | None = None) -> None:
         """`rows` are sorted and not empty. They have HASH and TIME."""
         rows = columns.rechunked(rows)

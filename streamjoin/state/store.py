@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from streamjoin.state.budget import Budget
-from streamjoin.state.chunk import Chunk
+from streamjoin.state.lazy import LazySegment
 from streamjoin.state.segment import Segment
 from streamjoin.state.table import StateTable
 
 # A live job's output waits while a hot part is evicted, and this much takes a moment.
-_MOST_HOT_BYTES = 96 << 20
+_MOST_HOT_BYTES = 48 << 20
 # A hot part of up to this size is stored whole by every snapshot.
 _SMALL_HOT_BYTES = 16 << 20
 # How much more room rows take in arrays, with their indexes, than in a segment.
@@ -96,7 +96,7 @@ class StateStore:
             self.usage.segments -= segment.nbytes
 
 
-def unsorted_chunk(stores: Iterable[StateStore]) -> Chunk | None:
+def unloaded_segment(stores: Iterable[StateStore]) -> LazySegment | None:
     """The latest, which is the likeliest to be read."""
-    chunks = (each for store in stores for each in store.segments() if isinstance(each, Chunk))
-    return max((c for c in chunks if not c.is_sorted), key=lambda c: c.latest, default=None)
+    lazy = (s for store in stores for s in store.segments() if isinstance(s, LazySegment))
+    return max((s for s in lazy if not s.is_loaded), key=lambda s: s.latest, default=None)

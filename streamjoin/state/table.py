@@ -184,7 +184,7 @@ class StateTable:
         """Rewrite a segment that is mostly holes."""
         for run in self.runs:
             for at, segment in enumerate(run):
-                if 4 * segment.live < len(segment.times) - segment.start:
+                if segment.is_loaded and 4 * segment.live < len(segment.times) - segment.start:
                     live = segment.scan(segment.start, len(segment.times))
                     run[at] = self.admit(Segment.of(segment.rows, live))
                     return True
