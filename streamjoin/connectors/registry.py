@@ -105,11 +105,14 @@ class Registry:
 
     async def latest(self, subject: str) -> dict[str, Any] | None:
         """The subject's newest schema, if it is an Avro record."""
-        found = await self._ask(f"{_versions(subject)}/latest")
-        if not found or found.get("schemaType", "AVRO") != "AVRO":
-            return None
-        schema = json.loads(found["schema"])
-        return schema if isinstance(schema, dict) and "fields" in schema else None
+        return _record(await self._ask(f"{_versions(subject)}/latest"))
+
+    async def versions(self, subject: str) -> list[tuple[int, dict[str, Any]]]:
+        """The id and the schema of each that is an Avro record, the oldest first."""
+        latest = await self._ask(f"{_versions(subject)}/latest")
+        numbers = range(1, int(latest["version"]) + 1 if latest else 0)
+        found = [await self._ask(f"{_versions(subject)}/{number}") for number in numbers]
+        return [(int(each["id"]), own) for each in found if each and (own := _record(each))]
 
     async def register(self, subject: str, schema: dict[str, Any]) -> int:
         """Looks it up first, since a job may be allowed to use a schema but not to add one."""
@@ -169,6 +172,13 @@ class Registry:
                 f"the schema registry at {self._url} refused the results' schema: "
                 f"{str(answer.get('message'))[:500]!r}. Give --output-schema, or another topic"
             )
+
+
+def _record(found: dict[str, Any] | None) -> dict[str, Any] | None:
+    if not found or found.get("schemaType", "AVRO") != "AVRO":
+        return None
+    schema = json.loads(found["schema"])
+    return schema if isinstance(schema, dict) and "fields" in schema else None
 
 
 def _versions(subject: str) -> str:

@@ -23,8 +23,7 @@ from streamjoin.kernels.arrays import Ints
 class RoutingSink(TopicSink):
     """A topic is made when its first row comes, and written by a sink of its own."""
 
-    # Whether each topic has one for its retractions; and the topics that the job uses otherwise.
-    retracts = False
+    # The topics that the job uses otherwise.
     forbidden: Collection[str] = ()
 
     def __init__(self, template: Topic, clusters: Clusters, make: Callable[[Topic], TopicSink]):
@@ -81,6 +80,7 @@ class RoutingSink(TopicSink):
     async def _opened(self, name: str) -> TopicSink:
         sink = self._make(topic := Topic(self.topic.brokers, name))
         await sink.open(self._stack, self._partitions)
+        sink.retracts = self.retracts
         if self.retracts:
             await retractions.create(
                 self._cluster, topic, retractions.topic_of(topic), sink.partitions

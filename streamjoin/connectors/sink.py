@@ -38,6 +38,8 @@ class Sink(ABC):
     # Its topic, if it has one. What it writes is then part of the task's transaction.
     topic: Topic | None = None
     partitions = 1
+    # Whether another topic takes retractions of its messages.
+    retracts = False
 
     def identity(self) -> Hashable:
         """As in `Source.identities`. None if it can clash with nothing."""

@@ -55,11 +55,10 @@ async def open_places(context: Context, record: Json | None, stack: AsyncExitSta
         if isinstance(sink, RoutingSink):
             if given is not None:
                 raise JobError(f"each topic of {sink} has its own TOPIC.retractions")
-            sink.retracts = True
         else:
             cluster = context.clusters[place.brokers]
             await retractions.create(cluster, sink.topic, place, sink.partitions)
-        binding.retractions[name] = place
+        binding.retractions[name], sink.retracts = place, True
 
 
 async def check_inputs(context: Context, record: Json | None) -> None:

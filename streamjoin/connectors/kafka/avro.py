@@ -14,11 +14,15 @@ from streamjoin.data import json_objects
 from streamjoin.data.batch import Rejects
 from streamjoin.errors import RunError
 from streamjoin.formats.avro import avro_rows
-from streamjoin.formats.avro.avro_rows import Fields
+from streamjoin.formats.avro.avro_rows import Fields, Version
 
 
 class AvroSink(TopicSink):
-    """Without a `schema`, it derives one from the results, and widens it when they need that."""
+    """Without a `schema`, it derives one from the results, and widens it when they need that.
+
+    A row that may be retracted takes the first version that fits it. So its retraction has the same
+    bytes, however wide the schema has become by then.
+    """
 
     def __init__(
         self,
@@ -33,14 +37,16 @@ class AvroSink(TopicSink):
         self._given, self._subject = schema, f"{topic.name}-value"
         self._fields: Fields = {}
         self._schema, self._frame = schema and avro_rows.parse(schema), b""
+        # Those of the subject's earlier versions that rows may take.
+        self._earlier: list[tuple[Fields, Version]] = []
 
     def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded:
         """The bytes depend on the registry, so `write` makes them, and adds to the rejects."""
         named = avro_rows.named_for_avro(rows)
         rejects: list[Rejects] = []
         if not self._given:
-            fields, records = avro_rows.derived(named, self._timezone)
-            return Encoded((rows, keys, fields, records, rejects), rejects)
+            kinds, records = avro_rows.derived(named, self._timezone)
+            return Encoded((rows, keys, kinds, records, rejects), rejects)
         records = avro_rows.fitted(named, self._given, self._timezone)
         unfit = pl.Series(avro_rows.misfits(records, self._schema), dtype=pl.Boolean)
         if unfit.any():
@@ -51,14 +57,17 @@ class AvroSink(TopicSink):
         return Encoded((rows, keys, {}, records, rejects), rejects)
 
     async def write(self, content: Any) -> None:
-        rows, keys, fields, records, rejects = content
+        rows, keys, kinds, records, rejects = content
         if not records:
             return
+        fields = avro_rows.needed(kinds)
         if self._registry and self._given and not self._frame:
             self._frame = avro_rows.frame(await self._registry.register(self._subject, self._given))
         elif self._registry and avro_rows.widened(self._fields, fields) != self._fields:
             await self._widen(self._registry, fields)
-        values = await asyncio.to_thread(avro_rows.encode, records, self._schema, self._frame)
+        known = [*self._earlier, (self._fields, Version(self._schema, self._frame))]
+        chosen = avro_rows.first_fits(kinds, len(records), [each for each, _ in known])
+        values = await asyncio.to_thread(avro_rows.encode, records, [known[n][1] for n in chosen])
         packed = await asyncio.to_thread(self.pack, rows, keys, values)
         rejects += packed.rejects
         await super().write(packed.content)
@@ -85,4 +94,14 @@ class AvroSink(TopicSink):
                     raise
             else:
                 self._fields = fields
+                self._earlier = await self._derived_versions(registry) if self.retracts else []
                 return
+
+    async def _derived_versions(self, registry: Registry) -> list[tuple[Fields, Version]]:
+        """Not those that others have registered, whose fields may take no null."""
+        found = []
+        for number, schema in await registry.versions(self._subject):
+            fields = avro_rows.fields_of(schema)
+            if schema["fields"] == avro_rows.schema_of(fields, "")["fields"]:
+                found.append((fields, Version(avro_rows.parse(schema), avro_rows.frame(number))))
+        return found

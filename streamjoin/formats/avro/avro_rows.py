@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import fastavro
+import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
@@ -20,6 +21,15 @@ from streamjoin.formats.binary.scan import ID_BYTES
 
 # For each field, the types that it has had, as JSON text.
 Fields = dict[str, list[str]]
+# For each column, the kind of each row's value.
+Kinds = dict[str, pl.Series]
+
+
+class Version(NamedTuple):
+    """A schema, parsed, with what its messages begin with."""
+
+    schema: Any
+    prefix: bytes
 
 
 def frame(schema_id: int) -> bytes:
@@ -64,30 +74,56 @@ def _timestamp(unit: str) -> str:
     return json.dumps({"logicalType": f"timestamp-{unit}", "type": "long"})
 
 
+# Beside the kinds of JSON's values.
+_INSTANT = len(columns.KINDS)
 _OF_KIND = {
     columns.WHOLE: '"long"',
     columns.FRACTION: '"double"',
     columns.BOOLEAN: '"boolean"',
+    _INSTANT: _timestamp("micros"),
 }
 
 
-def derived(rows: pl.DataFrame, timezone: str) -> tuple[Fields, list[dict[str, Any]]]:
-    """The types that the rows need, and the rows in them. Nested values become JSON text."""
-    fields, made = {}, []
+def _type_of(kind: int) -> str:
+    return _OF_KIND.get(kind, '"string"')
+
+
+def derived(rows: pl.DataFrame, timezone: str) -> tuple[Kinds, list[dict[str, Any]]]:
+    """The kinds of the rows' values, and the rows for Avro. Nested values become JSON text."""
+    found: Kinds = {}
+    made = []
     for column in rows:
         if isinstance(column.dtype, pl.Datetime):
-            fields[column.name] = [_timestamp("micros")]
+            found[column.name] = pl.repeat(_INSTANT, len(rows), eager=True)
             made.append(_instants(column, timezone))
             continue
         # JSON has just the types that a value can then have.
         values = columns.to_json(column)
-        kinds = pl.Series(columns.kinds(values))
+        kinds = found[column.name] = pl.Series(columns.kinds(values))
         if (nested := kinds.is_in([columns.OBJECT, columns.ARRAY])).any():
             values = columns.to_json(values.cast(pl.String)).zip_with(nested, values)
-        found = (kind for kind in kinds.unique().sort() if kind != columns.NULL)
-        fields[column.name] = list(dict.fromkeys(_OF_KIND.get(kind, '"string"') for kind in found))
         made.append(values)
-    return fields, python_rows.to_dicts(pl.DataFrame(made))
+    return found, python_rows.to_dicts(pl.DataFrame(made))
+
+
+def needed(kinds: Kinds) -> Fields:
+    return {
+        name: list(dict.fromkeys(_type_of(k) for k in own.unique().sort() if k != columns.NULL))
+        for name, own in kinds.items()
+    }
+
+
+def first_fits(kinds: Kinds, rows: int, versions: Sequence[Fields]) -> list[int]:
+    """For each row, the first version that has its columns and its types. The last has all."""
+    chosen = np.full(rows, len(versions) - 1)
+    for number, fields in reversed(list(enumerate(versions[:-1]))):
+        fits = np.full(rows, kinds.keys() <= fields.keys())
+        for name, own in kinds.items() if fits.any() else ():
+            allowed = [kind for kind in range(_INSTANT + 1) if _type_of(kind) in fields[name]]
+            fits &= np.isin(own.to_numpy(), [columns.NULL, *allowed])
+        chosen[fits] = number
+    numbers: list[int] = chosen.tolist()
+    return numbers
 
 
 def _instants(column: pl.Series, timezone: str) -> pl.Series:
@@ -144,9 +180,9 @@ def misfits(records: Sequence[Mapping[str, Any]], schema: Any) -> list[bool]:
     return [not fastavro.validate(record, schema, raise_errors=False) for record in records]
 
 
-def encode(records: Sequence[Mapping[str, Any]], schema: Any, prefix: bytes) -> pl.Series:
+def encode(records: Sequence[Mapping[str, Any]], versions: Sequence[Version]) -> pl.Series:
     out, ends = io.BytesIO(), [0]
-    for record in records:
+    for record, (schema, prefix) in zip(records, versions, strict=True):
         out.write(prefix)
         fastavro.schemaless_writer(out, schema, record)
         ends.append(out.tell())
