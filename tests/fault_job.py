@@ -70,12 +70,16 @@ merging.merge_front, kafka_writer.KafkaWriter.commit = merge_or_die, commit_or_d
 
 a, b = (sj.source(name, key="k", time="ts") for name in "ab")
 pairs = sj.join(a, b, within="300ms", how="left")
-windows = pairs.key_by(zone=pl.col("a_n") % 7).reduce(
-    "4s", slide="2s", pairs=sj.count(), a=sj.sum("a_n"), b=sj.sum("b_n")
-)
-# Each edit turns the order of the outputs round, and the first two each remove a window. One that
-# added something would start the horizon anew, and so reject the rows that were then on their way.
-edits = int(os.environ["FAULT_EDITS"])
-outputs = [("windows", windows), ("pairs", pairs)][:: -1 if edits % 2 else 1]
-outputs += [(f"spare{n}", b.reduce(f"{n + 5}s", n=sj.count())) for n in range(edits, 2)]
-job = sj.Job("faults", dict(outputs), lateness="3s", idle="1h")
+# Each edit reverses the outputs. Every other one adds an aggregate and three outputs,
+# which the next removes. The two outputs that stay must take every late row all the same.
+adds = int(os.environ["FAULT_EDITS"]) % 2
+kept = {"pairs": sj.count(), "a": sj.sum("a_n"), "b": sj.sum("b_n")}
+more = {"top": sj.max("a_n")} if adds else {}
+windows = pairs.key_by(zone=pl.col("a_n") % 7).reduce("4s", slide="2s", **kept, **more)
+outputs = {"windows": windows.select("window_start", *kept), "pairs": pairs}
+if adds:
+    outputs["added.whole"] = windows
+    outputs["added.sessions"] = pairs.reduce(gap="1s", n=sj.count())
+    outputs["added.counts"] = b.reduce("5s", n=sj.count())
+    outputs = dict(reversed(outputs.items()))
+job = sj.Job("faults", outputs, lateness="3s", idle="1h")

@@ -28,7 +28,7 @@ from tools.broker import Broker
 
 MOMENTS = ["mid-snapshot", "before commit", "mid-commit", "after commit"]
 MOMENTS += ["mid-upload", "mid-merge", "mid-clearing", "mid-recovery"]
-FAULTS = [*MOMENTS, "kill", "pause", "broker", "join", "leave", "rescale", "edit"]
+FAULTS = [*MOMENTS, "kill", "pause", "broker", "join", "leave", "rescale", "edit", "edit"]
 PAIRS = """select a.k, greatest(a.ts, b.ts) as ts, a.n as a_n, b.n as b_n
     from a left join b on a.k = b.k and abs(a.ts - b.ts) <= 300"""
 WINDOWS = f"""select a_n % 7, (ts // 2000 - back) * 2000, count(*), sum(a_n), sum(b_n)
@@ -100,7 +100,7 @@ class Trial:
             worker = support.spawn(
                 *("run", ROOT / "tests" / "fault_job.py", "--brokers", self.broker.address),
                 *("--rejects", f"kafka://{self.broker.address}/windows.rejects"),
-                *["--accept-changes"] * (self.edits in (1, 2)),
+                *["--accept-changes"] * (self.edits > 0 == self.edits % 2),
                 *("--parallelism", self.parallelism, "--max-state", "40kB", *options),
                 env={"FAULT_TRIGGER": str(self.folder), "FAULT_EDITS": str(self.edits)},
                 stderr=log,
@@ -117,7 +117,7 @@ class Trial:
             # One that starts while the broker is down gives up at once, as it should.
             gave_up = log.startswith("Error: no Kafka broker answers")
             assert gave_up or worker.returncode in (0, -signal.SIGKILL, -signal.SIGTERM), log
-            assert "Traceback" not in log, log
+            assert "Traceback" not in log and "Going on although" not in log, log
         if not self.workers:
             self.start()
 
@@ -234,11 +234,10 @@ def compare(broker, sensors):
     }
     report = {}
     for topic, (rows, names) in expected.items():
-        written, retracted = (
-            Counter(each.value() for each in messages(broker, name))
-            for name in (topic, f"{topic}.retractions")
-        )
+        written, retracted = _written_and_retracted(broker, topic)
         standing = map(json.loads, (written - retracted).elements())
+        # An output that an edit adds takes no late row from before it.
+        standing = (row for row in standing if not row.get("reason", "").startswith("late"))
         wanted, found = Counter(rows), Counter(tuple(map(row.get, names)) for row in standing)
         for what, some in ("lost", wanted - found), ("not expected", found - wanted):
             if some:
@@ -249,7 +248,15 @@ def compare(broker, sensors):
             "lost": (wanted - found).total(),
             "duplicated": (found - wanted).total() + (retracted - written).total(),
         }
+    for topic in ("added.whole", "added.sessions", "added.counts"):
+        written, retracted = _written_and_retracted(broker, topic)
+        assert not retracted - written, f"{topic} has retractions of rows that it never had"
     return report
+
+
+def _written_and_retracted(broker, topic):
+    names = topic, f"{topic}.retractions"
+    return (Counter(each.value() for each in messages(broker, name)) for name in names)
 
 
 if __name__ == "__main__":

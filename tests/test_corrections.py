@@ -462,6 +462,20 @@ async def test_a_late_row_refreshes_the_early_results():
         assert [r["s"] for r in topics.rows("out") if r["k"] == "x" and not r["final"]][-1] == 6
 
 
+@pytest.fixture
+def lengths(monkeypatch):
+    """How many rows each read of a history gives."""
+    found, read = [], StreamHistory.read
+
+    def counting(*arguments):
+        rows = read(*arguments)
+        found.append(0 if rows is None else len(rows))
+        return rows
+
+    monkeypatch.setattr(StreamHistory, "read", counting)
+    return found
+
+
 @pytest.mark.parametrize(
     "window",
     [
@@ -473,15 +487,8 @@ async def test_a_late_row_refreshes_the_early_results():
         {"window": "1m", "fill": "linear"},
     ],
 )
-async def test_a_correction_goes_back_only_as_far_as_it_must(window, monkeypatch):
-    rng, lengths, read = random.Random(1), [], StreamHistory.read
-
-    def counting(*arguments):
-        rows = read(*arguments)
-        lengths.append(0 if rows is None else len(rows))
-        return rows
-
-    monkeypatch.setattr(StreamHistory, "read", counting)
+async def test_a_correction_goes_back_only_as_far_as_it_must(window, lengths):
+    rng = random.Random(1)
     minutes = accumulate(rng.choice([0, 0.5, 0.5, 1, 3]) for _ in range(1_000))
     rows = [at(minute, rng.choice([None, "bad", *range(6)])) for minute in minutes]
     job = job_of(source().reduce(**window, s=sj.sum("v"), n=sj.count()))
@@ -498,6 +505,33 @@ async def test_a_correction_goes_back_only_as_far_as_it_must(window, monkeypatch
         assert Counter(of(topics.latest("out"), *names)) == Counter(
             job.collect(a=usable)["out"][names].rows()
         )
+
+
+@pytest.mark.parametrize(
+    ("stream", "names"),
+    [
+        (source().with_columns(d=sj.diff("v"), back=sj.lag("v", 3)), ("ts", "d", "back")),
+        (sj.join(source(), source("b"), asof=True, how="left"), ("ts", "a_v", "b_v")),
+        (sj.join(source(), source("b"), last=3), ("ts", "a_v", "b_v")),
+    ],
+)
+async def test_nor_does_one_of_signals_or_of_the_last_partners(stream, names, lengths):
+    rng, job = random.Random(2), job_of(stream)
+    sent = {
+        name: [at(m + rng.randrange(2) / 2, rng.choice([None, *range(6)])) for m in range(1_000)]
+        for name in ("a", "b")[: 1 + ("b_v" in names)]
+    }
+    async with sj.in_memory(job, now=NOW) as topics:
+        for name, rows in sent.items():
+            await topics.send(name, rows)
+        for back in rng.sample(range(5, 60), 6):
+            sent[name := rng.choice(list(sent))].append(at(999 - back, back))
+            await topics.send(name, sent[name][-1:])
+        assert 0 < max(lengths) < 400
+        await topics.restart(until_end=True)
+        await topics.finished()
+        expected = job.collect(**sent)["out"][names].rows()
+        assert Counter(of(topics.latest("out"), *names)) == Counter(expected)
 
 
 async def test_a_job_that_cannot_take_retractions_says_so():

@@ -329,6 +329,36 @@ async def test_a_total_that_is_removed_and_added_again_starts_from_nothing(monke
         assert found(topics, "out", "n", "s") == [(1, 10), (2, 1_000)]
 
 
+async def test_a_signal_never_reaches_back_to_an_aggregate_that_has_changed():
+    def changes(value):
+        minutes = A.reduce("1m", s=sj.sum(value), n=sj.count())
+        return job(out=minutes.with_columns(d=sj.diff("s"), m=sj.diff("n")))
+
+    async with sj.in_memory(changes(V), now=NOW) as topics:
+        await topics.send("a", rows(10, 70, 200))
+        await topics.restart(changes(V * 1_000), accept_changes=True)
+        await topics.send("a", rows(250, 251, 310))
+        await topics.advance("20m")
+        found = [(row["d"], row["m"]) for row in topics.rows("out")]
+        assert found == [(None, None), (60, 0), (None, 0), (None, 1), (-191_000, -1)]
+
+
+async def test_a_signal_that_is_removed_and_added_again_starts_from_nothing(monkeypatch):
+    monkeypatch.setattr(store, "_SMALL_HOT_BYTES", 0)
+
+    def earlier(**more):
+        return job(out=A.with_columns(d=sj.diff("v"), **more))
+
+    async with sj.in_memory(earlier(last=sj.lag("v")), now=NOW, accept_changes=True) as topics:
+        await topics.send("a", rows(10))
+        await topics.advance("10m")
+        await topics.restart(earlier())
+        await topics.restart(earlier(last=sj.lag("v")))
+        await topics.send("a", rows(1_000))
+        await topics.advance("30m")
+        assert [(r["d"], r["last"]) for r in topics.rows("out")] == [(None, None), (990, None)]
+
+
 @pytest.mark.parametrize("cold", [False, True])
 async def test_the_rows_that_a_join_holds_follow_an_aggregates_name_and_meaning(cold, monkeypatch):
     monkeypatch.setattr(store, "_SMALL_HOT_BYTES", 0 if cold else 1 << 30)

@@ -12,12 +12,13 @@ from types import CodeType
 from streamjoin.plan.arrays import Readings
 from streamjoin.plan.events import Process
 from streamjoin.plan.joins import Join
-from streamjoin.plan.keyed import Reduce, part_of
+from streamjoin.plan.keyed import Apply, Reduce, part_of
 from streamjoin.plan.nodes import Node, digest, in_order
 from streamjoin.plan.plan import Plan, is_table
 from streamjoin.plan.provenance import aggregates_behind, aggregates_read, is_carried
 from streamjoin.plan.rowwise import KeyBy, Map, WithColumns
 from streamjoin.plan.schema import Demand
+from streamjoin.plan.signals import PREFIX, Signals
 
 # By column: the earlier aggregates behind it, and whether it has an aggregate's own values.
 Held = Mapping[str, tuple[list[str], bool]]
@@ -119,9 +120,11 @@ def identities(plan: Plan, place_of: Callable[[Node], str]) -> dict[Node, Identi
 
 
 def _reads(node: Node) -> dict[str, list[str]]:
-    if not isinstance(node, Reduce):
-        return {}
-    read = {part_of(each): aggregates_read(node, each) for each in node.spec.aggregates.values()}
+    read = {}
+    if isinstance(node, Reduce):
+        read = {part_of(a): aggregates_read(node, a) for a in node.spec.aggregates.values()}
+    elif isinstance(node, Signals):
+        read = {name.removeprefix(PREFIX): aggregates_behind(node, name) for name in node.signals}
     return {part: sorted(map(digest, own)) for part, own in read.items() if own}
 
 
@@ -159,7 +162,9 @@ def _computes(node: Node, wanted: Demand, ordered: bool) -> list[str]:
     """What a step does towards the columns that are wanted of it."""
     if not isinstance(node, Reduce):
         code = _spelled(node.function) if isinstance(node, Map | Process) else ""
-        if node.source and (read_by := node.source.decode or node.source.format):
+        if isinstance(node, Apply):
+            code = _spelled(node.spec.function)
+        elif node.source and (read_by := node.source.decode or node.source.format):
             code = _spelled(read_by)
         return [node.kind, node.text, code, *map(str, node.terms)]
     # A new total counts from the edit, which it would not if earlier rows were gone through again.

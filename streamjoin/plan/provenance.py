@@ -7,7 +7,8 @@ from streamjoin.plan import uses
 from streamjoin.plan.keyed import Reduce, part_of
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.rowwise import WithColumns
-from streamjoin.windows.aggregates import Aggregate
+from streamjoin.plan.signals import Signals
+from streamjoin.windows.aggregates import Aggregate, Column
 
 
 def aggregates_behind(node: Node, column: str) -> set[str]:
@@ -29,14 +30,19 @@ def aggregates_read(node: Reduce, aggregate: Aggregate) -> set[str]:
     if node.spec.rollup and isinstance(rows, Reduce):
         return aggregates_read(rows, aggregate)
     used = (column for part in aggregate.parts for column in part.columns)
-    names = (n for c in used for n in ([c] if isinstance(c, str) else c.meta.root_names()))
-    return {each for name in names for each in aggregates_behind(rows, name)}
+    return {each for c in used for name in _names(c) for each in aggregates_behind(rows, name)}
+
+
+def _names(column: Column) -> list[str]:
+    return [column] if isinstance(column, str) else column.meta.root_names()
 
 
 def is_carried(node: Node, column: str) -> bool:
     """Whether it has an aggregate's own values, and not some that were computed from those."""
     if isinstance(node, Reduce):
         return True
+    if isinstance(node, Signals) and column in node.signals:
+        return False
     if isinstance(node, WithColumns) and column in node.made and not uses.copied(node.made[column]):
         return False
     return any(is_carried(*origin) for origin in _made_of(node, column))
@@ -45,6 +51,8 @@ def is_carried(node: Node, column: str) -> bool:
 def _made_of(node: Node, column: str) -> list[tuple[Node, str]]:
     if isinstance(node, WithColumns) and column in node.made:
         return [(node.inputs[0], name) for name in node.made[column].expression.meta.root_names()]
+    if isinstance(node, Signals) and column in node.signals:
+        return [(node.inputs[0], name) for name in _names(node.signals[column].column)]
     if len(node.inputs) == 1:
         # A function is taken to pass a column on under its name.
         return [(node.inputs[0], column)]

@@ -8,6 +8,8 @@ from itertools import pairwise
 import polars as pl
 
 from streamjoin.operators.base import State
+from streamjoin.operators.corrections.base import PREFIX
+from streamjoin.plan import signals
 from streamjoin.plan.keyed import Reduce, part_of
 from streamjoin.plan.nodes import Node
 from streamjoin.runtime.edits import Edit
@@ -33,6 +35,8 @@ def renamings(graph: Graph, edit: Edit) -> dict[str, Renaming]:
         # Any other window has nulls for as long as it holds a row from before the edit.
         if added and isinstance(own, Reduce) and own.spec.window.size == "all":
             found[name] = _without_parts(graph, own, added)
+        elif added and isinstance(own, signals.Signals):
+            found[name] = partial(_without_signals, added, moves)
     return found
 
 
@@ -49,6 +53,16 @@ def _without_parts(graph: Graph, node: Reduce, added: Collection[str]) -> Renami
         names[part_of(each) in added].update(f"{layout.name(part)} " for part in each.parts)
     dropped = tuple(names[True] - names[False])
     return lambda _, column: None if f"{column} ".startswith(dropped) else column
+
+
+def _without_signals(
+    added: Collection[str], moves: Sequence[Mapping[str, str | None]], table: str, column: str
+) -> str | None:
+    """Nor does a new signal find an earlier value."""
+    dropped = tuple(f"{signals.PREFIX}{part} " for part in added)
+    if f"{column} ".startswith(dropped) and not table.startswith(PREFIX):
+        return None
+    return _moved(moves, table, column)
 
 
 def _changed(renamed: Renaming, table: str, rows: pl.DataFrame) -> pl.DataFrame:

@@ -90,7 +90,7 @@ class Replay:
             before = Ranges(marked.keys, np.minimum(marked.low, watermark))
             whole_from = max(base.watermark, base.pending())
             changed, needed = restarts(
-                self.restart, before, self.inputs[0], self.results, whole_from
+                self.node, self.restart, before, self.inputs, self.results, whole_from
             )
         weights = sum(history.weigh(needed) for history in self.inputs)
         groups = np.cumsum(weights / _BYTES_AT_ONCE + np.full(len(marked), 1 / _KEYS_AT_ONCE)) // 1

@@ -1,11 +1,12 @@
 """Where a replica may start empty, in a step whose rows have no bound on their reach.
 
-A session owes nothing to the rows before a gap, a tuple window to those before its last few, and a
-fill to the windows before its last values. Each rule looks for such a point among a key's rows
-before a correction, further and further back. A key without one is worked out from the base.
+A session owes nothing to the rows before a gap, a tuple window or an as-of join to those before its
+last few, and a fill or a `lag` to those before its last values. Each rule looks for such a point
+among a key's rows before a correction, further and further back. A key without one is worked out
+from the base.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,9 +20,11 @@ from streamjoin.operators.base import Operator, Setup
 from streamjoin.operators.build import build
 from streamjoin.operators.corrections.reach import reach_of
 from streamjoin.operators.corrections.rows import StreamHistory
+from streamjoin.plan.joins import Join
 from streamjoin.plan.keyed import Reduce, Windowed
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.reductions import Reduction
+from streamjoin.plan.signals import Signals
 from streamjoin.state.history import Ranges
 from streamjoin.state.store import StateStore
 from streamjoin.windows.durations import END, SECOND, START
@@ -35,6 +38,11 @@ Rule = Callable[[Ranges, Batch, StreamHistory], pl.DataFrame]
 
 
 def restart_rule(node: Node, setup: Setup) -> Rule | None:
+    if isinstance(node, Signals):
+        forgets = all(each.kind != "ewma" for each in node.signals.values())
+        return partial(_last_readings, node, setup) if forgets else None
+    if isinstance(node, Join):
+        return _join_rule(node)
     if not isinstance(node, Windowed):
         return None
     spec, window = node.spec, node.spec.window
@@ -49,10 +57,34 @@ def restart_rule(node: Node, setup: Setup) -> Rule | None:
     return partial(_last_gap, window.silence) if window.kind == "session" else None
 
 
+def _join_rule(node: Join) -> Rule | None:
+    """Not where a row waits to be emitted alone, or may have been rejected."""
+    plan, window = node.plan, node.plan.window
+    at_once = plan.how == "inner" or (plan.how, window.kind) == ("left", "asof")
+    plain = window.last and window.per_key and window.forget == END and not plan.bands
+    return partial(_last_partners, window.last) if at_once and plain else None
+
+
 def restarts(
+    node: Node,
+    rule: Rule,
+    marked: Ranges,
+    inputs: Sequence[StreamHistory],
+    results: StreamHistory,
+    whole_from: int,
+) -> tuple[Ranges, Ranges]:
+    """The results that may change, and the rows that decide them."""
+    # The first input of an as-of join leaves nothing behind for later rows.
+    is_asof = isinstance(node, Join) and node.plan.window.kind == "asof"
+    found = [_restarts(rule, marked, rows, results, whole_from) for rows in inputs[is_asof:]]
+    needed = np.min([each.low for _, each in found], axis=0)
+    changed = np.where(needed > START, np.max([each.low for each, _ in found], axis=0), START)
+    return Ranges(marked.keys, changed), Ranges(marked.keys, needed)
+
+
+def _restarts(
     rule: Rule, marked: Ranges, rows: StreamHistory, results: StreamHistory, whole_from: int
 ) -> tuple[Ranges, Ranges]:
-    """The results that may change, and the rows that decide them. `rows` has all from a time on."""
     changed, needed = Ranges(marked.keys), Ranges(marked.keys)
     numbers, left = Keys(), np.flatnonzero(marked.low > whole_from)
     numbers.number(marked.keys)
@@ -79,6 +111,33 @@ def _probe(node: Node, setup: Setup) -> Operator:
 def _last_gap(gap: int, read: Ranges, rows: Batch, results: StreamHistory) -> pl.DataFrame:
     opening = _times(rows).filter(pl.col(TIME).diff().over(KEY) > gap)
     return opening.select(KEY, pl.col(TIME).alias(_ROWS_FROM), pl.col(TIME).alias(_RESULTS_FROM))
+
+
+def _last_partners(count: int, read: Ranges, rows: Batch, results: StreamHistory) -> pl.DataFrame:
+    first = pl.col(TIME).shift(count - 1).over(KEY).alias(_ROWS_FROM)
+    return _times(rows).select(KEY, first, (pl.col(TIME) + 1).alias(_RESULTS_FROM)).drop_nulls()
+
+
+def _last_readings(
+    node: Signals, setup: Setup, read: Ranges, rows: Batch, results: StreamHistory
+) -> pl.DataFrame:
+    """Once a signal has had a value, it has all the earlier readings that it keeps."""
+    made = [
+        _times(each).hstack([each.rows[name].is_not_null() for name in node.signals])
+        for each in _probed(node, setup, rows)
+    ]
+    none = _times(rows).clear().with_columns(pl.lit(False).alias(name) for name in node.signals)
+    valued = pl.concat([none, *made]).group_by(KEY)
+    firsts = valued.agg(pl.col(TIME).filter(pl.col(n)).min().alias(n) for n in node.signals)
+    right = (pl.max_horizontal(pl.exclude(KEY)) + 1).alias(_RESULTS_FROM)
+    starts = pl.DataFrame({KEY: read.keys, _ROWS_FROM: read.low})
+    return firsts.drop_nulls().select(KEY, right).join(starts, on=KEY)
+
+
+def _probed(node: Node, setup: Setup, rows: Batch) -> list[Batch]:
+    probe = _probe(node, setup)
+    made = (each for output in (probe.process(0, rows), probe.advance(END)) for each in output)
+    return [each for each in made if isinstance(each, Batch) and len(each)]
 
 
 def _last_rows(
@@ -117,12 +176,10 @@ def _last_values(
     plain: Reduce, setup: Setup, read: Ranges, rows: Batch, results: StreamHistory
 ) -> pl.DataFrame:
     """A window, with all its rows, that has a value in every column without any filling."""
-    probe, grid = _probe(plain, setup), plain.spec.window.grid(setup.timezone)
-    made = (each for output in (probe.process(0, rows), probe.advance(END)) for each in output)
+    grid = plain.spec.window.grid(setup.timezone)
     full = [
         _times(each).filter(each.rows.select(pl.all_horizontal(pl.all().is_not_null())).to_series())
-        for each in made
-        if isinstance(each, Batch) and len(each)
+        for each in _probed(plain, setup, rows)
     ]
     windows = pl.concat([_times(rows).clear(), *full])
     last = windows[TIME].to_numpy()
