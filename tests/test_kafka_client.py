@@ -1,14 +1,20 @@
 """Our use of aiokafka's private names, against its public API and against librdkafka."""
 
+import random
+from types import SimpleNamespace
+
 import aiokafka
 import aiokafka.partitioner
 import polars as pl
 import pytest
+from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
-from streamjoin.connectors.base import read_range, send_each
+from streamjoin.connectors.base import NO_STOP, read_range, send_each
 from streamjoin.connectors.kafka.cluster import KafkaCluster
 from streamjoin.connectors.kafka.group import place
+from streamjoin.connectors.kafka.unpacking import Batches, Records
 from streamjoin.data.keys import murmur2
+from streamjoin.errors import RunError
 from tests.support import create_topic, messages, producer
 
 
@@ -33,6 +39,51 @@ async def test_every_codec_is_read(broker, unique, codec):
         client.produce(unique, value, key, headers={"trace": "x"})
     client.flush()
     assert await ours(broker, unique) == sent
+
+
+async def test_small_batches_of_mixed_codecs_and_clients_are_read_from_any_offset(broker, unique):
+    create_topic(broker, unique)
+    chance, codecs = random.Random(0), [None, "gzip", "snappy", "lz4", "zstd"]
+    clients = [producer(broker, compression_type=codec or "none") for codec in codecs]
+    # It frames snappy as the Java client does.
+    framed = aiokafka.AIOKafkaProducer(bootstrap_servers=broker.address, compression_type="snappy")
+    async with framed:
+        for turn in range(40):
+            client = chance.choice([*clients, framed])
+            for _ in range(chance.randint(1, 3)):
+                for n in range(chance.choice([1, 1, 10])):
+                    value = b"%d.%d" % (turn, n) * chance.choice([1, 30, 9_000])
+                    if client is framed:
+                        await client.send(unique, value)
+                    else:
+                        client.produce(unique, value)
+                await client.flush() if client is framed else client.flush()
+    expected = theirs(broker, unique)
+    async with KafkaCluster(broker.address) as cluster:
+        reader = await cluster.reader(unique, keys=True)
+        for _ in range(20):
+            start, stop = sorted(chance.sample(range(len(expected) + 1), 2))
+            assert await read_range(reader, 0, start, stop) == expected[start:stop]
+        await reader.close()
+    assert await ours(broker, unique) == expected
+
+
+def test_any_changed_byte_that_a_checksum_covers_is_noticed():
+    builder = DefaultRecordBatchBuilder(2, 0, False, -1, -1, -1, 1_000)
+    builder.append(0, 5, b"key", b"value", [])
+    one = bytes(builder.build())
+
+    def values(data):
+        answer = SimpleNamespace(batches=data, partition=0, end=1, aborted=())
+        Batches(answer, 0).unpack(records := Records(1), NO_STOP)
+        return records.arrays(keys=False)[0].to_pylist()
+
+    assert values(one * 3 + one[:30]) == [b"value"] * 3
+    for at in range(len(one) + 16, 2 * len(one)):
+        damaged = bytearray(one * 3)
+        damaged[at] ^= 4
+        with pytest.raises(RunError, match="damaged"):
+            values(bytes(damaged))
 
 
 async def test_interleaved_transactions_are_read_as_other_clients_read_them(broker, unique):

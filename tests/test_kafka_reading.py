@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from streamjoin.connectors.base import NO_STOP, read_range, send_each
-from streamjoin.connectors.kafka import contact, protocol, records
+from streamjoin.connectors.kafka import contact, protocol, unpacking
 from streamjoin.connectors.kafka.cluster import KafkaCluster
 from streamjoin.errors import RunError
 from tests.support import admin, create_topic, messages, produce, producer
@@ -86,7 +86,7 @@ async def test_a_large_message_does_not_wait_for_a_busy_partition(
 async def test_any_range_of_compressed_batches_comes_in_bounded_pieces(
     broker, unique, reader, monkeypatch, codec
 ):
-    monkeypatch.setattr(records, "_UNPACKED_BYTES", 10_000)
+    monkeypatch.setattr(unpacking, "_UNPACKED_BYTES", 10_000)
     create_topic(broker, unique)
     chance = random.Random(codec)
     sent = [b"%d" % n + b"." * chance.choice([0, 9, 200, 200, 900]) for n in range(1_500)]

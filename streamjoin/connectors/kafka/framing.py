@@ -1,4 +1,7 @@
-"""Kernels for the records inside a Kafka batch, so that no message becomes a Python object.
+"""Kernels for Kafka's batches and records, so that neither becomes a Python object.
+
+A batch begins with its offset, length, leader epoch, format and CRC. What the CRC covers begins
+with its attributes, last offset, first and last timestamps, producer, epoch, sequence and count.
 
 A record is its length, a byte of attributes, its timestamp and offset less the batch's, its key,
 its value and its headers. Numbers are zigzag varints, and a length of -1 is null.
@@ -13,8 +16,15 @@ from streamjoin.kernels.compiling import inlined, kernel
 # The most that framing adds to a message without headers.
 OVERHEAD = 22
 
-# What is told of each batch. In one that the broker stamped, every record has its TIMESTAMP.
-COUNT, BASE_OFFSET, TIMESTAMP, BROKER_STAMPED, START, STOP = BATCH_FIELDS = range(6)
+HEADER, BEFORE_LENGTH, UNCHECKED, FORMAT = 61, 12, 21, 2
+CODEC, BROKER_STAMPED, TRANSACTIONAL, CONTROL = 0x7, 0x8, 0x10, 0x20
+# The four bytes whose CRC-32C is 0.
+_CRC_RESET = 0x9BE09BAB
+_XERIAL, _XERIAL_HEADER = int.from_bytes(b"\x82SNAPPY\0", "little"), 16
+
+# What is found of each batch. AT and LENGTH are of its records' bytes. In a batch that the broker
+# stamped, every record has its TIMESTAMP.
+COUNT, FIRST, AFTER, TIMESTAMP, FLAGS, PRODUCER, EPOCH, AT, LENGTH = BATCH_FIELDS = range(9)
 # What is found of each record.
 OFFSET, STAMP, KEY_AT, KEY_LENGTH, VALUE_AT, VALUE_LENGTH, END_AT = RECORD_FIELDS = range(7)
 
@@ -31,11 +41,107 @@ def _varint(data: Bytes, at: int) -> tuple[int, int]:
     return number >> 1 ^ -(number & 1), at
 
 
+@inlined
+def _big_endian(data: Bytes, at: int, length: int) -> int:
+    number = int(np.int8(data[np.uint64(at)]))
+    for i in range(at + 1, at + length):
+        number = number << 8 | bytewise.byte_at(data, i)
+    return number
+
+
 @kernel
-def find(data: Bytes, batches: Ints, found: Ints) -> int:
-    """Locate the records with offsets in their batch's [START, STOP). Returns -1 if damaged."""
-    at = n = 0
+def list_batches(data: Bytes, batches: Ints, checked: Bytes) -> tuple[int, int]:
+    """The number of whole batches, or -1 if one is damaged; and how much of `checked` they fill.
+
+    That gets what each CRC covers, and then four bytes that bring a right CRC back to its start.
+    So one CRC checks them all: it must be 0.
+    """
+    at = n = filled = 0
+    while at + UNCHECKED <= len(data):
+        end = at + BEFORE_LENGTH + _big_endian(data, at + 8, 4)
+        if data[at + 16] != FORMAT or end < at + HEADER:
+            return -1, 0
+        if end > len(data):
+            break
+        batch, flags = batches[n], _big_endian(data, at + 21, 2)
+        batch[FIRST], batch[EPOCH] = _big_endian(data, at, 8), _big_endian(data, at + 12, 4)
+        # A batch keeps its last offset even when compaction has removed that message.
+        batch[AFTER] = batch[FIRST] + _big_endian(data, at + 23, 4) + 1
+        batch[TIMESTAMP] = _big_endian(data, at + (35 if flags & BROKER_STAMPED else 27), 8)
+        batch[FLAGS], batch[PRODUCER] = flags, _big_endian(data, at + 43, 8)
+        batch[COUNT] = 0 if flags & CONTROL else _big_endian(data, at + 57, 4)
+        batch[AT], batch[LENGTH] = at + HEADER, end - at - HEADER
+        filled = bytewise.copy(data, at + UNCHECKED, end - at - UNCHECKED, checked, filled)
+        reset = _big_endian(data, at + 17, 4) ^ _CRC_RESET
+        for i in range(4):
+            checked[filled + i] = reset >> 8 * i & 0xFF
+        at, n, filled = end, n + 1, filled + 4
+    return n, filled
+
+
+@kernel
+def skip_aborted(batches: Ints, aborted: Ints) -> None:
+    """`aborted` has each such transaction's producer and first offset."""
+    for transaction in aborted:
+        for batch in batches:
+            if batch[PRODUCER] == transaction[0] and batch[FIRST] >= transaction[1]:
+                # A producer has one transaction at a time, so its next marker ends this one.
+                if batch[FLAGS] & CONTROL:
+                    break
+                batch[COUNT] *= not batch[FLAGS] & TRANSACTIONAL
+
+
+@kernel
+def codec_run(batches: Ints, stop: int) -> tuple[int, int]:
+    """How many batches in a row begin before `stop` and have one codec; and that codec."""
+    codec = -1
+    for n, batch in enumerate(batches):
+        # One that begins later is taken if it is the first: it shows that nothing lies between.
+        is_late = n > 0 and batch[FIRST] >= stop
+        if is_late or (batch[COUNT] and codec not in (-1, batch[FLAGS] & CODEC)):
+            return n, max(codec, 0)
+        codec = batch[FLAGS] & CODEC if batch[COUNT] else codec
+    return len(batches), max(codec, 0)
+
+
+@kernel
+def join_payloads(data: Bytes, batches: Ints, out: Bytes) -> int:
+    at = 0
     for batch in batches:
+        at = bytewise.copy(data, batch[AT], batch[LENGTH] if batch[COUNT] else 0, out, at)
+    return at
+
+
+@kernel
+def join_snappy(data: Bytes, batches: Ints, out: Bytes) -> tuple[int, int]:
+    """Write all their blocks as one. Returns its size or -1, and what it unpacks to.
+
+    A block is its unpacked size and then steps that only look back, so steps can be joined.
+    librdkafka sends one block, and Java a header and blocks that each follow their length.
+    """
+    filled, total = 5, 0
+    for batch in batches:
+        at, end = batch[AT], batch[AT] + (batch[LENGTH] if batch[COUNT] else 0)
+        framed = end - at >= _XERIAL_HEADER and bytewise.word(data, at, 8) == _XERIAL
+        at += _XERIAL_HEADER * framed
+        while at + 4 * framed < end:
+            stop = at + 4 + _big_endian(data, at, 4) if framed else end
+            size, steps = bytewise.varint(data, at + 4 * framed, min(stop, end))
+            # It packs at most 22 to 1.
+            if steps < 0 or stop > end or not 0 <= size <= 22 * (stop - steps):
+                return -1, 0
+            filled = bytewise.copy(data, steps, stop - steps, out, filled)
+            at, total = stop, total + size
+    for i in range(5):
+        out[i] = total >> 7 * i & 0x7F | (0x80 if i < 4 else 0)
+    return filled, total
+
+
+@kernel
+def find(data: Bytes, batches: Ints, starts: Ints, found: Ints) -> int:
+    """Locate the records from each batch's offset in `starts` on. Returns -1 if damaged."""
+    at = n = 0
+    for number, batch in enumerate(batches):
         for _ in range(batch[COUNT]):
             length, at = _varint(data, at)
             end = at + length
@@ -47,28 +153,31 @@ def find(data: Bytes, batches: Ints, found: Ints) -> int:
             )
             if not (max(key_length, size) <= length and at + max(size, 0) <= end <= len(data)):
                 return -1
-            found[OFFSET, n], found[END_AT, n] = batch[BASE_OFFSET] + further, end
-            found[STAMP, n] = batch[TIMESTAMP] + (0 if batch[BROKER_STAMPED] else later)
-            n, at = n + (batch[START] <= found[OFFSET, n] < batch[STOP]), end
+            found[OFFSET, n], found[END_AT, n] = batch[FIRST] + further, end
+            found[STAMP, n] = batch[TIMESTAMP] + (0 if batch[FLAGS] & BROKER_STAMPED else later)
+            n, at = n + (found[OFFSET, n] >= starts[number]), end
     return n
 
 
 @kernel
-def whole(data: Bytes, most: int, stop: int) -> tuple[int, int, int]:
-    """Of a batch's records, those at the start of `data` that are whole, up to offset `stop`.
+def whole(data: Bytes, batches: Ints, stop: int) -> tuple[int, int, int, int]:
+    """Of these batches' records, those at the start of `data` that are whole, up to offset `stop`.
 
-    Returns their number, their size and the offset after them. Offsets count from the batch's.
+    Returns how many batches that finishes, how many records of the next it has, their size, and
+    the offset after them.
     """
     at = reached = 0
-    for n in range(most):
-        length, body = _varint(data, at)
-        if length <= 0 or body + length > len(data) or reached >= stop:
-            return n, at, reached
-        further, _ = _varint(data, _varint(data, body + 1)[1])
-        if further >= stop:
-            return n, at, stop
-        at, reached = body + length, further + 1
-    return most, at, reached
+    for finished, batch in enumerate(batches):
+        for n in range(batch[COUNT]):
+            length, body = _varint(data, at)
+            if length <= 0 or body + length > len(data):
+                return finished, n, at, min(reached, stop)
+            further, _ = _varint(data, _varint(data, body + 1)[1])
+            if batch[FIRST] + further >= stop:
+                return finished, n, at, stop
+            at, reached = body + length, batch[FIRST] + further + 1
+        reached = batch[AFTER]
+    return len(batches), 0, at, min(reached, stop)
 
 
 @inlined

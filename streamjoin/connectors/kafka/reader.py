@@ -16,7 +16,7 @@ from streamjoin.connectors.base import Bookmark, Fetch, LostInputError, Mark, Tr
 from streamjoin.connectors.kafka import protocol
 from streamjoin.connectors.kafka.client import FAILURES, RETRY_SECONDS, Connection, cause_if_passing
 from streamjoin.connectors.kafka.protocol import NO_EPOCH, Answer, Layout, PassingError, raise_for
-from streamjoin.connectors.kafka.records import Batches, Records
+from streamjoin.connectors.kafka.unpacking import Batches, Records
 from streamjoin.windows.durations import SECOND
 
 _BYTES_AT_ONCE = 4 << 20
@@ -171,7 +171,8 @@ class KafkaReader:
         raise LostInputError(self._topic, partition, offset)
 
     def _unpack(self, wanted: _Wanted, now: int) -> Fetch:
-        records, marks, epochs = Records(), {}, {}
+        in_hand = sum(self._fetched[each].left > 0 for each in self._fetched.keys() & wanted)
+        records, marks, epochs = Records(in_hand), {}, {}
         for partition in self._in_turn(wanted):
             batches = self._fetched.get(partition)
             if batches is None or (batches.left and records.full):

@@ -1,0 +1,170 @@
+"""Fetched record batches to arrays.
+
+aiokafka carries the batches. But it would make a Python object of each message, under the GIL,
+which costs more than all the rest of a job, and it would unpack a batch of any size at once.
+A sensor may send each message as a batch of its own, so nothing here is done batch by batch
+either: neighbours with one codec are unpacked as one stream.
+"""
+
+from functools import cached_property, partial
+from typing import Any
+
+import google_crc32c
+import numpy as np
+import pyarrow as pa
+
+from streamjoin.connectors.kafka import framing
+from streamjoin.connectors.kafka.framing import AT, COUNT, EPOCH, FIRST, LENGTH
+from streamjoin.connectors.kafka.protocol import NO_EPOCH, Answer
+from streamjoin.data import slices
+from streamjoin.data.batch import OFFSET_BITS
+from streamjoin.errors import RunError
+from streamjoin.kernels.arrays import Bytes, Ints
+
+_SNAPPY, _STREAMS = 2, {1: "gzip", 3: "lz4", 4: "zstd"}
+# A fetch takes about this much, unless a single message is more.
+_UNPACKED_BYTES = 4 << 20
+# The least part of that for one partition.
+_MOST_SHARES = 16
+
+
+def _stream(data: Bytes, batches: Ints, codec: int) -> Any:
+    """The records of batches that have this codec."""
+    joined = np.empty(batches[:, LENGTH].sum() + 5, np.uint8)
+    if codec == _SNAPPY:
+        size, unpacked = framing.join_snappy(data, batches, joined)
+        return pa.BufferReader(pa.decompress(joined[: max(size, 0)], unpacked, "snappy"))
+    payloads = pa.BufferReader(joined[: framing.join_payloads(data, batches, joined)])
+    return pa.CompressedInputStream(payloads, _STREAMS[codec]) if codec else payloads
+
+
+class _Run:
+    """Neighbouring batches with one codec, unpacked a piece at a time."""
+
+    def __init__(self, stream: Any, batches: Ints) -> None:
+        self.batches, self._stream = batches, stream
+        self._rest, self.is_read = _joined([]), False
+
+    def piece(self, size: int, stop: int) -> tuple[Bytes, Ints, int]:
+        """Whole records, the batches that they are of, and the offset after them."""
+        while True:
+            self._read(size)
+            finished, more, used, reached = framing.whole(self._rest, self.batches, stop)
+            if reached:
+                break
+            if self.is_read:
+                raise EOFError
+            size *= 2
+        taken, self.batches = self.batches[: finished + 1].copy(), self.batches[finished:]
+        taken[finished:, COUNT] = more
+        self.batches[:1, COUNT] -= more
+        data, self._rest = self._rest[:used], self._rest[used:]
+        return data, taken[: finished + (more > 0) or 1], reached
+
+    def _read(self, size: int) -> None:
+        if not self.is_read and (lacking := size - len(self._rest)) > 0:
+            more = np.frombuffer(self._stream.read_buffer(lacking), np.uint8)
+            self._rest, self.is_read = _joined([self._rest, more]), len(more) < lacking
+
+
+def _joined(pieces: list[Bytes]) -> Bytes:
+    """Read-only, since kernels are compiled for each kind of array."""
+    pieces = [each for each in pieces if len(each)] or [np.empty(0, np.uint8)]
+    joined = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    joined.flags.writeable = False
+    return joined
+
+
+class Batches:
+    """What a broker sent of one partition. Its committed messages go into one or more fetches."""
+
+    def __init__(self, answer: Answer, start: int) -> None:
+        self.position, self.epoch, self.end = start, NO_EPOCH, answer.end
+        self._answer, self._data = answer, np.frombuffer(answer.batches, np.uint8)
+        self._run: _Run | None = None
+        # The bytes that are not yet unpacked.
+        self.left = len(self._data)
+
+    @cached_property
+    def _waiting(self) -> Ints:
+        """The batches that are in no run yet."""
+        batches = np.empty((len(self._data) // framing.HEADER, len(framing.BATCH_FIELDS)), np.int64)
+        checked = np.empty(len(self._data), np.uint8)
+        count, size = framing.list_batches(self._data, batches, checked)
+        if count < 0 or google_crc32c.value(checked[:size]):
+            raise RunError(f"a batch after offset {self.position} is damaged, or from Kafka 0.10")
+        if self._answer.aborted:
+            framing.skip_aborted(batches[:count], np.array(self._answer.aborted, np.int64))
+        return batches[:count]
+
+    def unpack(self, records: "Records", stop: int) -> None:
+        """Add the messages from `position` to `stop`, or as many as are its share of `records`."""
+        start, room = self.position, records.share
+        try:
+            while self.left and room > 0 and self.position < stop and (run := self._next(stop)):
+                data, batches, reached = run.piece(room, stop)
+                if reached > start:
+                    records.add(data, batches, self._answer.partition << OFFSET_BITS, start)
+                    self.position, self.epoch = reached, int(batches[-1, EPOCH])
+                    room = 0 if len(run.batches) else room - len(data)
+        except (EOFError, KeyError, OSError, pa.ArrowInvalid):
+            raise RunError(f"a batch after offset {self.position} cannot be unpacked") from None
+        self._note_what_is_left(stop)
+
+    def _next(self, stop: int) -> _Run | None:
+        if not (self._run and len(self._run.batches)):
+            count, codec = framing.codec_run(self._waiting, stop)
+            batches, self._waiting = self._waiting[:count], self._waiting[count:]
+            self._run = _Run(_stream(self._data, batches, codec), batches) if count else None
+        return self._run
+
+    def _note_what_is_left(self, stop: int) -> None:
+        run = self._run if self._run and len(self._run.batches) else None
+        # Past `stop` it is fetched again if it is wanted, unless that means unpacking much again.
+        if not self.left or (self.position >= stop and (not run or run.is_read)):
+            self.left = 0
+            return
+        batches = run.batches if run else self._waiting
+        self.left = len(self._data) - int(batches[0, AT]) + framing.HEADER if len(batches) else 0
+
+
+class Records:
+    """Messages gathered from the partitions of one fetch."""
+
+    def __init__(self, partitions: int) -> None:
+        self.share = _UNPACKED_BYTES // min(max(partitions, 1), _MOST_SHARES)
+        self._payloads: list[Bytes] = []
+        self._batches = [np.empty((0, len(framing.BATCH_FIELDS)), np.int64)]
+        self._starts = [0]
+        self._unpacked = 0
+
+    @property
+    def full(self) -> bool:
+        return self._unpacked >= _UNPACKED_BYTES
+
+    def add(self, payload: Bytes, batches: Ints, base: int, start: int) -> None:
+        """A position is an offset plus `base`. Messages before `start` are not wanted."""
+        batches[:, FIRST] += base
+        self._payloads.append(payload)
+        self._batches.append(batches)
+        self._starts.append(base + start)
+        self._unpacked += len(payload)
+
+    def arrays(self, *, keys: bool, headers: bool = False) -> tuple[Any, Ints, Ints, Any, Any]:
+        """The values, positions, timestamps and, if wanted, keys and headers."""
+        data = _joined(self._payloads)
+        batches = np.concatenate(self._batches)
+        starts = np.repeat(self._starts, [len(each) for each in self._batches])
+        found = np.empty((len(framing.RECORD_FIELDS), batches[:, COUNT].sum()), np.int64)
+        if (count := framing.find(data, batches, starts, found)) < 0:
+            raise RunError("the broker sent a batch whose records do not fit it")
+        positions, stamps, key_at, key_length, value_at, value_length, end = found[:, :count]
+
+        gathered = partial(slices.gathered, data)
+        return (
+            gathered(value_at, value_length),
+            positions,
+            stamps,
+            gathered(key_at, key_length) if keys else None,
+            gathered(at := value_at + value_length.clip(0), end - at) if headers else None,
+        )
