@@ -91,6 +91,20 @@ def test_a_row_that_is_commented_out_does_not_count(first, tmp_path):
     assert ([row["v"] for row in rows], rejects) == ([0, 2, 4], [])
 
 
+@pytest.mark.parametrize("above", ["Report,,\n,,\n", "Details,,Values\n"])
+def test_a_spreadsheets_title_is_no_header_where_no_column_is_named(above, tmp_path):
+    path = write(tmp_path / "in.csv", f"{above}ts,room,v\n{T},lab,1\n")
+    assert read(path, tmp_path) == ([{"ts": T, "room": "lab", "v": 1}], [])
+
+
+def test_a_time_with_a_space_in_it_between_spaces(tmp_path):
+    path = write(tmp_path / "in.txt", "time room v\n" + "2026-01-05 09:00 lab 2\n" * 3)
+    with pytest.raises(sj.RunError, match="wrong number of fields"):
+        run("reduce", path, "--key", "room", "--time", "time", *DAY, "sum:v")
+    options = ["--header", "date,time,room,v", "--key", "room", "--time", "date,time"]
+    assert [row["v_sum"] for row in run("reduce", path, *options, *DAY, "sum:v")[0]] == [6]
+
+
 def test_a_header_that_shares_no_name_starts_a_table(tmp_path):
     text = f"ts,room,v\n{T},lab,1\nerror,lab,offline\n{T},lab,2\n{T},lab,3\n"
     path = write(tmp_path / "in.csv", text + f"Time,place,humidity\n{T},lab,50\n")
@@ -140,6 +154,8 @@ def test_hour_24_is_the_next_midnight_and_digits_are_never_split_wrongly(layout,
         (";", "1 023,5", 1023.5),
         (";", "1\u202f023\u202f000", 1023000),
         ("\t", "1\u00a0023,5", 1023.5),
+        (";", "\u22121 023,5", -1023.5),
+        (",", "\u2212.5", -0.5),
         (",", '"1,02.5"', None),
         (";", "1.023.5", None),
     ],
@@ -153,7 +169,7 @@ def test_grouped_digits_that_are_not_ambiguous(separator, cell, value, tmp_path)
 def test_grouping_changes_no_code_and_settles_no_doubt(tmp_path):
     path = write(tmp_path / "in.csv", "ip;phone\n192.168.100.200;555 123\n")
     assert read(path, tmp_path)[0] == [{"ip": "192.168.100.200", "phone": "555 123"}]
-    for cells in (["1,023.5", "1,023"], ["1.023,5", "1.023"]):
+    for cells in (["1,023.5", "1,023"], ["1.023,5", "1.023"], ["998", "1.023"]):
         write(path, "ts;v\n" + "".join(f"{T};{cell}\n" for cell in cells))
         with pytest.raises(sj.JobError, match="--decimal"):
             run("reduce", path, "--time", "ts", *DAY, "sum:v")

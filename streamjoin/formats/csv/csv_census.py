@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from streamjoin.errors import JobError
 from streamjoin.formats.csv import csv_scan
-from streamjoin.formats.csv.csv_scan import COMMA_NUMBER, NUMBER, TEXT
+from streamjoin.formats.csv.csv_scan import COMMA_NUMBER, NUMBER, TEXT, WHOLE
 from streamjoin.formats.source import Reading
 from streamjoin.kernels.arrays import Ints
 
@@ -34,11 +34,16 @@ class Census:
     def foresees(self, name: str, counts: Ints) -> bool:
         """Whether a column with these cells is read as its start was, whatever else follows."""
         known = self.counts[name] > 0
-        commas = self.doubts and known[COMMA_NUMBER]
+        commas = (self.doubts and known[COMMA_NUMBER]) or self._seems_grouped(name)
         unclear = commas or name in self.unread or (known[TEXT] and known[NUMBER:].any())
         return not ((counts > 0) & ~known)[TEXT:].any() and (
             name in self.reading.texts or not unclear
         )
+
+    def _seems_grouped(self, name: str) -> bool:
+        """Between semicolons, as 998 and 1.023 do where no number has another count of decimals."""
+        counts = self.counts[name]
+        return name in self.doubts and bool(counts[WHOLE]) and not counts[NUMBER]
 
     def is_numbers(self, name: str) -> bool:
         return self.mode(name) == csv_scan.AS_NUMBERS and not self.counts[name][TEXT]
@@ -64,3 +69,9 @@ class Census:
                         "--decimal point; or else --decimal either"
                     )
                 self.counts[name][TEXT] += name in self.doubts
+        elif not any(self.counts[name][NUMBER] for name in numeric):
+            for name in filter(self._seems_grouped, self.reading.named.intersection(numeric)):
+                raise JobError(
+                    f"{self.doubts[name]} may group thousands, since the column's other numbers "
+                    "are whole: if so give --decimal comma, or else --decimal point"
+                )

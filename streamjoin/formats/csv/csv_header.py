@@ -122,10 +122,12 @@ def _best(
     for first in range(min(len(split[0].raw), _LINES_SEARCHED)):
         found = ((lines, *next(lines.rows(first), ([], first))) for lines in split)
         lines, cells, stop = min(found, key=lambda each: _rank(each[1], reading))
-        if not any(cells) or (best and _rank(cells, reading)[0] > best[0][0]):
+        is_empty = not any(cell.strip(",;") for cell in cells)
+        if is_empty or (best and _rank(cells, reading)[0] > best[0][0]):
             continue
         header = lines.header(cells, first, stop, reading)
-        if with_numbers and not (header.fits and csv_lines.anchor(header.sample) is not None):
+        is_table = header.fits and csv_lines.anchor(header.sample) is not None
+        if with_numbers and not (is_table or (reading.needed[1:] and not header.missing)):
             continue
         lacks, is_title = len(header.missing), header.is_title
         if best and not reading.needed and csv_lines.has_numbers(cells):

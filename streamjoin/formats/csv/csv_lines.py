@@ -41,9 +41,16 @@ def anchor(rows: Sequence[Row]) -> int | None:
 
 
 def is_title(cells: Row, rows: Sequence[Row]) -> bool:
-    """Whether a line is a logger's own first one, or a comment with more words below it."""
+    """Whether a line is a logger's own first one, or has the header below it.
+
+    So has a comment with more words below it, and a line with fewer words than the next.
+    """
     if cells[0] in LOGGER_FORMATS:
         return True
+    if rows and sum(map(bool, rows[0])) > sum(map(bool, cells)) and not _has_digits(rows[0]):
+        below = [row for row in rows[1:] if len(row) == len(rows[0])]
+        if any(rows[0][place] not in MISSING for place in _numeric(below)):
+            return True
     return cells[0].startswith("#") and cells[0] != "#" and not (rows and _has_digits(rows[0]))
 
 

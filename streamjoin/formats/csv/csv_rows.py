@@ -79,7 +79,7 @@ class Table:
         """As a `Cut`, and whether another table's header comes next."""
         # A record ends in a control character, and a row takes a byte for each cell at least.
         width, most = len(self._names), int(np.count_nonzero(data <= ord("\r"))) + 2
-        spans = np.empty((min(most, len(data) // width + 2), width, 2), np.int64)
+        spans = np.empty((min(most, len(data) // width + 2), width, 2), np.int32)
         offsets, lines, faults = np.empty((3, most), np.int64)
         separator = ord(self._header.delimiter)
         count, rows = csv_scan.split(data, last, separator, spans, offsets, lines, faults)
@@ -153,7 +153,10 @@ class Table:
         is_comment = is_comment and not (header.text.startswith(b"#") and self._heads(cells))
         if is_comment or (cells[0] in csv_lines.LOGGER_FORMATS and header.units):
             return "skipped"
-        return "header" if self._heads(cells) else "row"
+        if not self._heads(cells):
+            return "row"
+        # `--header` stands in for one that has too few names, as for a date and a time with one.
+        return "header" if header.text or len(cells) >= len(header.cells) else "skipped"
 
     def _heads(self, cells: Sequence[str]) -> bool:
         header = self._header
@@ -170,7 +173,7 @@ class Table:
                 raise not_utf8(f"{self._label}, line {lines[strays.argmax()]},") from None
             faults[strays] = _NOT_UTF8
 
-    def _empty_missing(self, data: Bytes, spans: Ints) -> None:
+    def _empty_missing(self, data: Bytes, spans: csv_scan.Spans) -> None:
         """Before the cells are counted, so that `n/a` does not make a column text."""
         reading = self._census.reading
         for column, name in enumerate(self._names if reading.missing else ()):
@@ -178,12 +181,12 @@ class Table:
                 cells = self._columns(True, data, spans, [name], 0, len(spans))[0]
                 spans[missing.among(cells, reading.missing), column] = 0
 
-    def _tally(self, data: Bytes, spans: Ints) -> tuple[Ints, Ints]:
+    def _tally(self, data: Bytes, spans: csv_scan.Spans) -> tuple[Ints, Ints]:
         counts, examples = np.zeros((2, len(self._names), len(csv_scan.KINDS)), np.int64)
         csv_scan.tally(data, spans, self._marks, counts, examples)
         return counts, examples
 
-    def _count(self, data: Bytes, spans: Ints, lines: Ints) -> None:
+    def _count(self, data: Bytes, spans: csv_scan.Spans, lines: Ints) -> None:
         counts, examples = self._tally(data, spans)
         reading = self._census.reading
 
@@ -215,7 +218,13 @@ class Table:
         ]
 
     def _columns(
-        self, surveying: bool, data: Bytes, spans: Ints, names: Sequence[str], start: int, stop: int
+        self,
+        surveying: bool,
+        data: Bytes,
+        spans: csv_scan.Spans,
+        names: Sequence[str],
+        start: int,
+        stop: int,
     ) -> list[pl.Series]:
         made, spans, census = [], spans[start:stop], self._census
         for name in names:

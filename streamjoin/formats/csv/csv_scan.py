@@ -5,11 +5,15 @@ the line nor the text of a row that is rejected later. Here a damaged row ends w
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamjoin.data.json_text import MISSING_WORDS
 from streamjoin.kernels.arrays import Bytes, Flags, Ints
 from streamjoin.kernels.bytewise import byte_at, digits_end, word
 from streamjoin.kernels.compiling import inlined, kernel
+
+# For each row and column, where the cell starts and ends. Narrow, since every pass reads them all.
+Spans = NDArray[np.int32]
 
 BLANK, RAGGED, UNCLOSED = 1, -1, -2
 _CUT_SHORT = -3
@@ -17,8 +21,9 @@ _CUT_SHORT = -3
 # Bits for the decimal marks that a number may have, and for whether the other groups thousands.
 # Where the job NEEDS_NUMBER, 1 023 and 1,234,567 are numbers too, which elsewhere may be codes.
 POINT, COMMA, GROUPING, NEEDS_NUMBER = 1, 2, 4, 8
-# What a cell is. A GROUPED one, such as 1.234, is a number that could be read in two ways.
-MISSING, TEXT, NUMBER, COMMA_NUMBER, GROUPED = KINDS = range(5)
+# What a cell is. A GROUPED one, such as 1.234, is a number that could be read in two ways. Where
+# either mark may be decimal, a WHOLE one is counted apart, since it does not tell which is.
+MISSING, TEXT, NUMBER, COMMA_NUMBER, GROUPED, WHOLE = KINDS = range(6)
 # How a column is copied: as it is; with missing values null; with its numbers respelt too.
 AS_KEY, AS_TEXT, AS_NUMBERS = range(3)
 
@@ -26,6 +31,8 @@ _QUOTE, _SPACE, _NEWLINE, _RETURN, _MINUS, _PLUS, _DOT, _COMMA, _ZERO, _NINE = b
 _E, _TAB, _APOSTROPHE, _HASH = b"e\t'#"
 # The spaces that do not break a line, in UTF-8, which French and other locales group digits with.
 _NO_BREAK, _NARROW = (int.from_bytes(each.encode(), "little") for each in "\u00a0\u202f")
+# The minus sign of Swedish, Finnish and other locales.
+_LONG_MINUS = int.from_bytes("\u2212".encode(), "little")
 # Among text, other spellings are more likely names, such as Na and Nan.
 _MISSING_TEXTS = tuple(int.from_bytes(each, "little") for each in (b"NA", b"NaN", b"nan"))
 
@@ -84,7 +91,7 @@ def _cell(data: Bytes, at: int, separator: int) -> tuple[int, int, int, int]:
 
 @kernel
 def split(
-    data: Bytes, last: bool, separator: int, spans: Ints, offsets: Ints, lines: Ints, faults: Ints
+    data: Bytes, last: bool, separator: int, spans: Spans, offsets: Ints, lines: Ints, faults: Ints
 ) -> tuple[int, int]:
     """Returns how many records and rows are whole. `spans[row, column]` is a start and an end."""
     at = records = rows = line = 0
@@ -139,7 +146,7 @@ def delimit(data: Bytes) -> None:
 
 @kernel
 def suspects(
-    data: Bytes, offsets: Ints, faults: Ints, spans: Ints, anchor: int, found: Flags
+    data: Bytes, offsets: Ints, faults: Ints, spans: Spans, anchor: int, found: Flags
 ) -> None:
     """Records that may be no rows: they are damaged, begin with #, or have a word as `anchor`."""
     row = 0
@@ -201,10 +208,13 @@ def _kind(data: Bytes, at: int, end: int, marks: int) -> tuple[int, int]:
     """
     if at == end:
         return MISSING, at
-    if byte_at(data, at) > _NINE:
-        is_missing = end - at < 4 and np.int64(word(data, at, end - at)) in MISSING_WORDS
-        return MISSING if is_missing else TEXT, at
     start = at + (byte_at(data, at) == _MINUS)
+    if byte_at(data, at) > _NINE:
+        if end - at < 4:
+            return MISSING if np.int64(word(data, at, end - at)) in MISSING_WORDS else TEXT, at
+        if np.int64(word(data, at, 3)) != _LONG_MINUS:
+            return TEXT, at
+        start = at + 3
     at, kind = digits_end(data, start, end), NUMBER
     whole, zero = at - start, at > start and byte_at(data, start) == _ZERO
     may_group = 0 < whole <= 3 and not zero
@@ -218,6 +228,8 @@ def _kind(data: Bytes, at: int, end: int, marks: int) -> tuple[int, int]:
         elif may_group and places == 3 and start + whole + 4 == end:
             kind = GROUPED
         at += 1 + places
+    elif kind == NUMBER and marks & POINT and marks & COMMA:
+        kind = WHOLE
     if at < end and byte_at(data, at) | 0x20 == _E:
         start = at + 1 + (at + 1 < end and byte_at(data, at + 1) in (_PLUS, _MINUS))
         at = digits_end(data, start, end) if digits_end(data, start, end) > start else at
@@ -237,7 +249,7 @@ def _inside(data: Bytes, start: int, end: int) -> tuple[int, int]:
 
 
 @kernel
-def tally(data: Bytes, spans: Ints, marks: Ints, counts: Ints, examples: Ints) -> None:
+def tally(data: Bytes, spans: Spans, marks: Ints, counts: Ints, examples: Ints) -> None:
     """For each column and kind: how many cells there are, and the row of the last."""
     for row in range(len(spans)):
         for column in range(spans.shape[1]):
@@ -250,11 +262,12 @@ def tally(data: Bytes, spans: Ints, marks: Ints, counts: Ints, examples: Ints) -
 @inlined
 def _copy_number(data: Bytes, start: int, point: int, end: int, out: Bytes, n: int) -> int:
     """As JSON spells it: a point, with a digit on each side, and no grouping."""
-    first = n + (byte_at(data, start) == _MINUS)
+    out[np.uint64(n)] = _MINUS
+    first = n = n + (byte_at(data, start) == _MINUS or byte_at(data, start) > _NINE)
     for at in range(start, point):
         byte = byte_at(data, at)
         out[np.uint64(n)] = byte
-        n += _ZERO <= byte <= _NINE or byte == _MINUS
+        n += _ZERO <= byte <= _NINE
     if n == first:
         out[n] = _ZERO
         n += 1
@@ -269,7 +282,7 @@ def _copy_number(data: Bytes, start: int, point: int, end: int, out: Bytes, n: i
 
 
 @kernel
-def room(spans: Ints, column: int) -> int:
+def room(spans: Spans, column: int) -> int:
     """What `copy` needs: a byte more than each cell takes."""
     total = len(spans)
     for row in range(len(spans)):
@@ -280,7 +293,7 @@ def room(spans: Ints, column: int) -> int:
 @kernel
 def copy(
     data: Bytes,
-    spans: Ints,
+    spans: Spans,
     column: int,
     mode: int,
     marks: int,
