@@ -1,0 +1,27 @@
+"""The workloads on field input, of whose dozen fields they use three."""
+
+import polars as pl
+
+import streamjoin as sj
+
+a, b, c = (
+    sj.source(name, key="sensor", time="ts").select("sensor", "ts", value=pl.col("reading.value"))
+    for name in "abc"
+)
+
+
+def windows(rows: sj.Stream, value: str) -> sj.Stream:
+    return rows.reduce(
+        window="60s",
+        slide="10s",
+        count=sj.count(),
+        value_mean=sj.mean(value),
+        value_min=sj.min(value),
+        value_max=sj.max(value),
+    )
+
+
+join = sj.Job("join", {"out": sj.join(a, b, within="500ms")})
+join3 = sj.Job("join3", {"out": sj.join(a, b, c, within="500ms")})
+window = sj.Job("window", {"out": windows(a, "value")})
+join_window = sj.Job("join-window", {"out": windows(sj.join(a, b, within="500ms"), "a_value")})
