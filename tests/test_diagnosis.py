@@ -8,6 +8,8 @@ import polars as pl
 import pytest
 
 import streamjoin as sj
+from streamjoin.runtime.silence import Silence
+from streamjoin.windows.durations import SECOND
 from tests.serving import paired
 from tests.support import T
 
@@ -110,6 +112,16 @@ async def test_the_pauses_of_slow_sensors_are_no_silence():
             assert "silence" not in dict(told(topics))
         await topics.advance("15m")
         assert "no rows since 2026-01-01T12:15:00" in dict(told(topics))["silence"]
+
+
+def test_an_outage_is_no_silence_and_no_usual_pause():
+    silence = Silence(60 * SECOND, 0)
+    for second in (1, 2, 3):
+        silence.hear(second * SECOND, 0)
+    silence.hear(3 * SECOND, 30 * SECOND)
+    assert not silence.is_unusual(35 * SECOND) and silence.is_unusual(41 * SECOND)
+    silence.hear(42 * SECOND, 30 * SECOND)
+    assert silence.is_unusual(53 * SECOND)
 
 
 async def test_an_input_that_never_has_rows_is_silent_after_idle():

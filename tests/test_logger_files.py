@@ -254,6 +254,12 @@ def test_a_misspelt_declaration_is_named(tmp_path):
             run("join", first, second, "--key", "k", "--columns", declared)
 
 
+def test_peek_names_the_format_that_it_seems_to_be(tmp_path):
+    path = write(tmp_path / "in.json", '[{"bn": "a", "bt": 1767225600, "v": 1}]')
+    assert peek(path)[-1].endswith("--format senml")
+    assert 'key="n", time="t", format="senml"' in peek(path, "--format", "senml")[-2]
+
+
 def test_peek_shows_the_latest_rows_and_a_command_that_runs(tmp_path):
     text = "Logger 7\nDate;Time;Sensor ID;Temp, °C\n"
     text += "".join(f"24.03.2026;08:{i:02};s\x1b{i % 2};{i},5\n" for i in range(20))

@@ -1,8 +1,10 @@
 """Debezium, Kafka Connect, SenML, line protocol, `decode=`, and what a message has besides."""
 
+import base64
 import json
 import random
 import struct
+from decimal import Decimal
 
 import polars as pl
 import pytest
@@ -75,6 +77,28 @@ async def test_connects_envelope_is_taken_off_values_and_keys():
     stream = sj.source("in", format="connect").select("v", "_key.id")
     rows, rejects = await through(sent, stream, {"key": enveloped({"id": 7})})
     assert (rows, rejects) == ([{"v": v, "_key.id": 7} for v in (1, 2)], ["not a JSON object"])
+
+
+async def test_connects_decimals_are_numbers():
+    def event(units, scale, spelt=None):
+        scale = str(scale)
+        kind = {
+            "name": "org.apache.kafka.connect.data.Decimal",
+            "parameters": {"scale": f"{scale}"},
+        }
+        fields = [{"field": "v", "type": "bytes", **kind}, {"field": "note", "type": "string"}]
+        origin = {"name": "io.debezium.connector.mysql.Source", "fields": [{"field": "v"}]}
+        schema = {"fields": [{"field": "after", "fields": fields}, {"field": "source", **origin}]}
+        raw = units.to_bytes(units.bit_length() // 8 + 1, signed=True)
+        after = {"v": spelt or base64.b64encode(raw).decode(), "note": '"v":"C7g="'}
+        return {"schema": schema, "payload": change("c", after=after)}
+
+    rng = random.Random(0)
+    given = [(rng.randrange(-(9**n), 9**n), rng.choice([0, 2, 5, -1])) for n in range(15)]
+    sent = [*(event(*each) for each in given), event(0, 2, 7.5), event(0, 2, "?"), enveloped(None)]
+    rows, rejects = await through(sent, format="debezium")
+    expected = [float(Decimal(units).scaleb(-scale)) for units, scale in given]
+    assert (rows, rejects) == ([{"v": v, "note": '"v":"C7g="'} for v in [*expected, 7.5, "?"]], [])
 
 
 async def test_senml_resolves_each_pack_alone():

@@ -354,6 +354,7 @@ async def test_each_workers_page_shows_the_whole_job_and_an_outage(page, broker,
                 await expect(figure(page, "Rows in").last).to_have_text("42 in all")
                 await expect(figure(page, "Rows out").last).to_have_text("20 in all")
                 await expect(cells(page, "partitions", 1)).to_have_text(["a", "b"])
+                await expect(page.get_by_text("holds the watermark")).to_have_count(1)
                 await expect(page.locator("#rejects code")).to_have_count(2)
                 for name in ("a", "b", "join"):
                     await box(page, name).click()

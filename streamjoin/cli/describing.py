@@ -19,7 +19,7 @@ from streamjoin.runtime.stats import printable
 
 _WIDEST_CELL, _MOST_COLUMNS, _DEEPEST = 32, 100, 3
 _METADATA = re.compile(r"_timestamp|_topic|_key(\..+)?|_headers\..+")
-_KEY_WORDS = re.compile(r"(?i)(^|[\W_])(id|key|n|name)$|device|sensor|station|room|site|host|meter")
+_KEY_WORDS = re.compile(r"(?i)(^|[\W_])(id|key|name)$|device|sensor|station|room|site|host|meter")
 _TIME_WORDS = re.compile(r"(?i)time|date|stamp|(^|[\W_])(t|ts|at)$")
 _LAYOUTS = [
     f"{date}{clock}"
@@ -33,7 +33,8 @@ _KINDS = {
     columns.OBJECT: "object",
     columns.ARRAY: "array",
 }
-# The columns by which a format shows when it is read as plain JSON.
+# How line protocol begins; and the columns by which a format shows when it is read as plain JSON.
+_POINT = rb"[^\s{]+ [^\s=]+=\S"
 _SIGNS = {"debezium": {"op", "after"}, "connect": {"schema", "payload"}, "senml": {"bn"}}
 
 
@@ -53,6 +54,8 @@ def report(found: Sample, count: int, name: str, places: Sequence[str], options:
             f"  such as {printable(found.example[:200].decode(errors='backslashreplace'))}"
         )
     if not len(found.rows):
+        if re.match(_POINT, found.example):
+            lines.append("This looks like influx-line: add --format influx-line")
         return "\n".join(lines or [f"{name} has no rows"])
     listed = [each for column in found.rows for each in _described(column)][:_MOST_COLUMNS]
     shown = [_cells(column.tail(count)) for column in found.rows[:, :_MOST_COLUMNS]]
@@ -155,10 +158,12 @@ def _start(
     texts = [c for c in listed if c.name not in time and c.type in ("text", "number", "Int64")]
     texts = [c for c in texts if c.name != "_topic" or c.values.n_unique() > 1]
     keys = [c.name for c in texts if _KEY_WORDS.search(c.name) and not _METADATA.fullmatch(c.name)]
+    keys = ["n"] if given.get("format") == "senml" else keys
     keys += [c.name for c in texts if c.name.startswith("_key.")]
     keys += [c.name for c in texts if c.type == "text" and c.values.n_unique() <= len(c.values) / 2]
     amounts = [c for c in listed if re.match("number|Float|U?Int|Decimal", c.type)]
     amounts = [c for c in amounts if c.name not in (*keys[:1], *time)]
+    amounts = [c for c in amounts if not _METADATA.fullmatch(c.name)]
     # A row's number is no reading.
     amounts.sort(key=lambda c: bool((np.diff(columns.numbers(c.values)[0]) == 1).all()))
     amounts.sort(key=lambda c: "value" not in c.name.lower())

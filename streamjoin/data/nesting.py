@@ -21,6 +21,16 @@ def members(column: pl.Series) -> tuple[pl.Series, Ints]:
     return column.explode(empty_as_null=False, keep_nulls=False), offsets
 
 
+def tokens(values: pl.Series) -> tuple[pl.Series, Ints]:
+    """The pieces of compact JSON: a name with its colon, a string, a mark, or any other value."""
+    token = r'"(?:[^"\\]|\\.)*":?|[\[\]{},]|[^"\[\]{},]+'
+    return members(values.cast(pl.String).str.extract_all(token))
+
+
+def untokenised(pieces: pl.Series, offsets: Ints) -> pl.Series:
+    return lists(pieces, offsets).list.join("").cast(columns.JSON)
+
+
 def joined(members: pl.Series, offsets: Ints, brackets: str) -> pl.Series:
     """Members are JSON: values for `[]`, and for `{}` each a name, a colon and a value."""
     inside = lists(members.cast(pl.String).fill_null("null"), offsets).list.join(",")

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
+from streamjoin.formats import connect_decimals
 from streamjoin.formats.decoded import Decoded
 from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Ints
@@ -35,7 +36,11 @@ def unwrapped(messages: Any) -> Any:
     envelopes = np.flatnonzero(alone & wrapped[decoded.message])
     sources = np.arange(len(given))
     sources[decoded.message[envelopes]] = len(given) + envelopes
-    return pl.concat([given, columns.to_json(rows[_PAYLOAD])]).gather(sources).to_arrow()
+    payloads = columns.to_json(rows[_PAYLOAD])
+    if given.bin.contains(connect_decimals.NAME.encode()).any():
+        schemas = columns.to_json(decoded.take(["schema"], 0, len(decoded))["schema"])
+        payloads = connect_decimals.as_numbers(payloads, schemas)
+    return pl.concat([given, payloads]).gather(sources).to_arrow()
 
 
 def changes(events: Decoded) -> Iterator[Decoded]:

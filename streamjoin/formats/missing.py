@@ -10,9 +10,6 @@ from streamjoin.data import columns, nesting, numbers
 from streamjoin.formats.decoded import Decoded
 from streamjoin.kernels.arrays import Flags
 
-# A name with its colon, a string, a mark, or any other value.
-_TOKEN = r'"(?:[^"\\]|\\.)*":?|[\[\]{},]|[^"\[\]{},]+'
-
 
 def among(column: pl.Series, words: Sequence[str]) -> Flags:
     """A word is met in any letter case, and a number however it is spelt."""
@@ -63,8 +60,7 @@ def _nulled(column: pl.Series, path: str, words: Sequence[str], kept: Collection
 
 def _within(column: pl.Series, words: Sequence[str], kept: Sequence[str]) -> pl.Series:
     """`kept` are the names of fields that stay, as JSON spells them."""
-    tokens, offsets = nesting.members(column.cast(pl.String).str.extract_all(_TOKEN))
+    tokens, offsets = nesting.tokens(column)
     stays = tokens.str.ends_with('":') | tokens.shift(1, fill_value="").is_in(kept)
     gone = among(tokens.cast(columns.JSON), words) & ~stays.to_numpy()
-    joined = nesting.lists(tokens.set(pl.Series(gone), "null"), offsets).list.join("")
-    return joined.cast(columns.JSON).alias(column.name)
+    return nesting.untokenised(tokens.set(pl.Series(gone), "null"), offsets).alias(column.name)

@@ -67,9 +67,14 @@ def places(task: Task) -> Iterator[Place]:
 def holder(task: Task) -> Place | None:
     """The partition whose time is the watermark, if this task reads it."""
     low = task.coordinator.summary.low
-    if low == END or any(peer.low < low for peer in task.coordinator.peers.values()):
-        return None
-    for feed in task.inputs:
+    is_lowest = all(peer.low >= low for peer in task.coordinator.peers.values())
+    return slowest(task) if is_lowest else None
+
+
+def slowest(task: Task) -> Place | None:
+    """The one of this task's partitions that would hold the watermark if no other task's did."""
+    low = task.coordinator.summary.low
+    for feed in task.inputs if low < END else ():
         lowest = [
             Place(feed.source.origin.source, number, partition)
             for number, partition in feed.partitions.items()
@@ -121,7 +126,8 @@ class Diagnosis:
         task, now = self._task, self._task.context.clusters.now()
         for output, feeds in self._feeds.items():
             heard = (task.coordinator.heard(feed.name) for feed in feeds)
-            self._silences[output].hear(max(heard, default=START))
+            in_touch_since = max((feed.in_touch_since for feed in feeds), default=START)
+            self._silences[output].hear(max(heard, default=START), in_touch_since)
         # Bounded input has no clock, and is judged at its end.
         if task.done or (now and now >= self._due and not self._is_cut_off()):
             self._due = now + _BETWEEN_LOOKS

@@ -96,6 +96,8 @@ class InputFeed(Feed[Arrival]):
         self.unbounded, self.grows = source.unbounded, source.unbounded and until is Until.STOPPED
         # The clock when it last had messages, whatever became of them.
         self.heard_at = START
+        # Since when it has been read without a break, such as an outage.
+        self.in_touch_since = START
 
     def owns(self, number: int) -> bool:
         return number in self.share
@@ -149,6 +151,7 @@ class InputFeed(Feed[Arrival]):
         fetch = arrival.fetch
         if self.unbounded:
             self.heard_at = fetch.at if len(fetch.positions) else self.heard_at
+            self.in_touch_since = fetch.in_touch_since
             self.update(fetch, self.follow(fetch, arrival.sightings, self._idle, watermark))
         else:
             watermark = watermark if self.lateness is not None else START

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from streamjoin.data.batch import Batch
 from streamjoin.kernels.compiling import is_compiling
 from streamjoin.plan.corrections import advice
-from streamjoin.runtime.diagnosis import holder, places
+from streamjoin.runtime.diagnosis import places, slowest
 from streamjoin.runtime.task import Task
 from streamjoin.runtime.traffic import LATEST_ROWS
 from streamjoin.service import cells
@@ -142,13 +142,14 @@ class Observer:
     def _report(self, task: Task) -> Json:
         status, now = self._context.stats.tasks[task.index], self._clock()
         rates = self._rates.get(task, {})
-        holding, idle = holder(task), nanoseconds(task.plan.idle, "idle")
+        holding, idle = slowest(task), nanoseconds(task.plan.idle, "idle")
         return {
             "task": task.index,
             "totals": vars(task.totals),
             "rates": {name: rate.per_second(now) for name, rate in rates.items()},
             "heard": {feed.name: known(feed.heard_at) for feed in task.inputs},
             "watermark": known(status["watermark"]),
+            "low": task.coordinator.summary.low,
             **{n: status[n] for n in ("state", "spilled", "why", "horizon", "history", "lag")},
             "correct_for": task.plan.horizon,
             "advice": {name: advice(task.plan, name) for name in task.plan.outputs},

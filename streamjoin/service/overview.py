@@ -129,7 +129,13 @@ def _reasons(reports: Sequence[Json]) -> list[Json]:
 
 def _partitions(reports: Sequence[Json]) -> Json:
     """Those furthest behind, if there are many."""
-    rows = [row | {"task": report["task"]} for report in reports for row in report["partitions"]]
+    # What a task has heard of the others is a moment old, so each would think another slower.
+    slowest = min(reports, key=lambda report: report["low"], default=None)
+    rows = [
+        row | {"task": report["task"], "holds": row["holds"] and report is slowest}
+        for report in reports
+        for row in report["partitions"]
+    ]
     behind = sorted(rows, key=lambda row: (not row["holds"], row["idle"], row["time"] or START))
     shown = sorted(behind[:_PARTITIONS_SHOWN], key=lambda row: (row["source"], row["number"]))
     return {"partitions": shown, "more_partitions": len(rows) - len(shown)}
