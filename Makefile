@@ -5,7 +5,7 @@ SEED ?= 1
 BIN := .venv/bin
 KERNEL_TESTS := $(addprefix tests/test_,scanners.py join_properties.py window_properties.py)
 
-.PHONY: demo test bounds lint broker faults bench
+.PHONY: demo test bounds lint broker servers faults bench
 
 demo: .venv/installed
 	@$(BIN)/streamjoin demo
@@ -27,8 +27,12 @@ lint: .venv/installed
 broker:
 	@exec $(PYTHON) -m tools.broker $(PORT)
 
+servers:
+	@exec $(PYTHON) -m tools.servers
+
 faults: .venv/installed
 	$(BIN)/python -m tests.faults $(FAULTS) $(SEED)
+	$(BIN)/python -m tests.connector_faults $(FAULTS) $(SEED)
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,5 +1,7 @@
 # Kafka, simulated sensors and two workers that share one job: `docker compose up --build`.
 # The workers' pages are at http://localhost:8080 and :8081, and Kafka is at localhost:9092.
+# MQTT to PostgreSQL, with no Kafka: `docker compose --profile mqtt up --build mqtt-worker`.
+# Its page is at http://localhost:8082, mosquitto at localhost:1883 and PostgreSQL at localhost:5432.
 name: streamjoin
 
 x-streamjoin: &streamjoin
@@ -79,5 +81,45 @@ services:
     <<: *worker
     ports: ["127.0.0.1:8081:8080"]
 
+  mosquitto:
+    profiles: [mqtt]
+    image: eclipse-mosquitto:2
+    command: mosquitto -c /mosquitto-no-auth.conf
+    restart: unless-stopped
+    ports: ["127.0.0.1:1883:1883"]
+
+  postgres:
+    profiles: [mqtt]
+    image: postgres:17
+    restart: unless-stopped
+    ports: ["127.0.0.1:5432:5432"]
+    volumes: ["postgres:/var/lib/postgresql/data"]
+    environment:
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-streamjoin}
+
+  mqtt-sensors:
+    <<: *streamjoin
+    profiles: [mqtt]
+    command: simulate temperature --rooms 12 --disorder 1s -o mqtt://mosquitto:1883/plant/{room}
+    restart: unless-stopped
+    depends_on: [mosquitto]
+
+  # It waits for its servers by itself.
+  mqtt-worker:
+    <<: *worker
+    profiles: [mqtt]
+    command: >-
+      reduce mqtt://mosquitto:1883/plant/+ --key room,sensor --time ts --drop-duplicates
+      --window 5s --lateness 2s --agg count,mean:value --state state --http 0.0.0.0:8080
+      -o postgresql://postgres@postgres:5432/postgres?table=temperature
+    environment:
+      STREAMJOIN_LOG_FORMAT: json
+      PGPASSWORD: ${POSTGRES_PASSWORD:-streamjoin}
+    ports: ["127.0.0.1:8082:8080"]
+    volumes: ["state:/home/streamjoin/state"]
+    depends_on: [mosquitto, postgres, mqtt-sensors]
+
 volumes:
   kafka:
+  postgres:
+  state:

@@ -1,15 +1,28 @@
 """The ways in which a run ends badly. Each message is one line, meant for the user."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Real
 
+_PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(password=)[^&\s']+")
 
-class JobError(ValueError):
+
+def without_passwords(text: str) -> str:
+    return _PASSWORD.sub(r"\1\2***", text)
+
+
+class _ShownError(Exception):
+    def __init__(self, message: str) -> None:
+        """It may repeat an argument of the user's, which may be an address with a password."""
+        super().__init__(without_passwords(message))
+
+
+class JobError(_ShownError, ValueError):
     """A mistake in the job or the call. The command line exits with status 2."""
 
 
-class RunError(RuntimeError):
+class RunError(_ShownError, RuntimeError):
     """A job that is right could not go on. The command line exits with status 1."""
 
 

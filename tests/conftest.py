@@ -4,6 +4,9 @@ import uuid
 import pytest
 
 from tools.broker import Broker, UnavailableError
+from tools.servers import S3, Mosquitto, Postgres
+
+PASSWORD = "open-sesame"
 
 
 def started(broker):
@@ -13,7 +16,7 @@ def started(broker):
     except UnavailableError as error:
         if os.environ.get("CI") == "true":
             raise
-        pytest.skip(f"no Kafka broker can start here: {error}")
+        pytest.skip(f"the server cannot start here: {error}")
     yield broker
     broker.__exit__()
 
@@ -21,6 +24,28 @@ def started(broker):
 @pytest.fixture(scope="session")
 def broker():
     yield from started(Broker(settings={"log.cleaner.backoff.ms": 100}))
+
+
+@pytest.fixture(scope="session")
+def mosquitto():
+    yield from started(Mosquitto())
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    yield from started(Postgres(password=PASSWORD))
+
+
+@pytest.fixture(scope="session")
+def _s3():
+    yield from started(S3())
+
+
+@pytest.fixture
+def s3(_s3, monkeypatch):
+    for name, value in _s3.environment.items():
+        monkeypatch.setenv(name, value)
+    return _s3
 
 
 @pytest.fixture

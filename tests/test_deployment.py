@@ -12,7 +12,8 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
-from tests.conftest import started
+from tests.conftest import PASSWORD, started
+from tests.connecting import sql
 from tests.serving import ended, get
 from tests.support import COMMAND, ENV, ROOT, consume, wait_until
 from tools.broker import POM, Broker, free_port
@@ -21,7 +22,7 @@ SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
 
 
 def on_loopback(text, ports):
-    pattern = rf"(?:kafka|0\.0\.0\.0|127\.0\.0\.1)?:({'|'.join(ports)})\b"
+    pattern = rf"(?:kafka|mosquitto|postgres|0\.0\.0\.0|127\.0\.0\.1)?:({'|'.join(ports)})\b"
     return re.sub(pattern, lambda found: f"127.0.0.1:{ports[found[1]]}", str(text))
 
 
@@ -74,3 +75,18 @@ def test_the_services_make_results_and_an_outage_fails_the_health_check(kafka):
         broker.stop()
         wait_until(lambda: "has not answered" in said("worker-2"))
         assert not healthy("worker-2")
+
+
+def test_the_mqtt_profile_fills_its_table(mosquitto, postgres, tmp_path):
+    ports = {"1883": mosquitto.port, "5432": postgres.port, "8080": free_port()}
+    with ExitStack() as stack:
+        for service in SERVICES["mqtt-sensors"], SERVICES["mqtt-worker"]:
+            words = shlex.split(on_loopback(service["command"], ports))
+            environment = ENV | {
+                name: re.sub(r"\$\{POSTGRES_PASSWORD.*\}", PASSWORD, value)
+                for name, value in service["environment"].items()
+            }
+            process = subprocess.Popen([*COMMAND, *words], cwd=tmp_path, env=environment)
+            stack.enter_context(ended(process))
+        rooms = "SELECT DISTINCT room FROM temperature WHERE value_mean BETWEEN 10 AND 30"
+        wait_until(lambda: len(sql(postgres, rooms)) == 12, 120)

@@ -7,11 +7,13 @@ from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 import numpy as np
 import polars as pl
 import pytest
+from deltalake import write_deltalake
 
 import streamjoin as sj
 from streamjoin.connectors.base import NO_STOP, FencedError, read_range, send_each
 from streamjoin.connectors.files.sinks import FrameSink
 from streamjoin.connectors.kafka.cluster import KafkaCluster
+from streamjoin.connectors.local.cluster import LocalCluster
 from streamjoin.connectors.memory import MemoryCluster
 from streamjoin.connectors.places import Connectors
 from streamjoin.connectors.topics import Clusters
@@ -19,13 +21,17 @@ from streamjoin.errors import RunError
 from streamjoin.formats import chunks, python_rows
 from streamjoin.runtime.options import Options
 from streamjoin.runtime.requests import requests
+from tests.connecting import publish, sql, table
 from tests.support import T
 
 
-@pytest.fixture(params=["memory", "kafka"])
-async def cluster(request):
+@pytest.fixture(params=["memory", "folder", "kafka"])
+async def cluster(request, tmp_path):
     if request.param == "memory":
         yield MemoryCluster(time.time_ns())
+    elif request.param == "folder":
+        async with LocalCluster(tmp_path) as opened:
+            yield opened
     else:
         async with KafkaCluster(request.getfixturevalue("broker").address) as opened:
             yield opened
@@ -161,6 +167,8 @@ FRAME = pl.DataFrame(ROWS)
 WRITERS = {"jsonl": FRAME.write_ndjson, "csv": FRAME.write_csv, "parquet": FRAME.write_parquet}
 READERS = {"jsonl": pl.read_ndjson, "csv": pl.read_csv, "parquet": pl.read_parquet}
 KINDS = ["memory", "kafka", *WRITERS, "frame"]
+# Their sinks are outboxes, whose contract is in test_destination_contract.py.
+SOURCES = [*KINDS, "mqtt", "postgres", "delta"]
 
 
 def but(kinds, gap, reason):
@@ -171,13 +179,27 @@ def but(kinds, gap, reason):
 class Place:
     """Somewhere of one kind that rows can be put, read by a source and written by a sink."""
 
-    def __init__(self, kind, cluster, name, folder):
-        self.kind, self.cluster, self.name = kind, cluster, name
+    def __init__(self, kind, cluster, name, folder, server):
+        self.kind, self.cluster, self.name, self.server = kind, cluster, name, server
         self.given = f"kafka://brokers/{name}" if cluster else folder / f"{name}.{kind}"
         self.connectors = Connectors(Clusters(lambda *_: nullcontext(cluster)))
 
     async def fill(self):
-        if self.cluster:
+        if self.kind == "mqtt":
+            self.given = f"mqtt://{self.server.address}/{self.name}"
+            # The first run subscribes, and the second finds what the broker has kept.
+            async with self.source():
+                pass
+            publish(self.server, self.name, ROWS)
+        elif self.kind == "postgres":
+            self.given = table(self.server, self.name)
+            rows = "json_to_recordset(%s) AS r (k text, ts bigint, v int)"
+            sql(self.server, f"CREATE TABLE {self.name} AS SELECT * FROM {rows}", json.dumps(ROWS))
+        elif self.kind == "delta":
+            for rows in FRAME.iter_slices(15):
+                write_deltalake(self.given, rows, mode="append")
+            self.given = f"delta:{self.given}"
+        elif self.cluster:
             await self.cluster.create(self.name, 2)
             writer = await self.cluster.writer(None)
             await send_each(writer, self.name, [(r["v"] % 2, r["k"], json.dumps(r)) for r in ROWS])
@@ -193,6 +215,8 @@ class Place:
         job = sj.Job("j", {"out": sj.source("in", key="k", time="ts")})
         [request] = requests(job.plan, Options()).values()
         source = self.connectors.source(self.given, request)
+        if self.kind == "mqtt":
+            source.keep_in("brokers", self.name, live=False)
         async with AsyncExitStack() as stack:
             await source.open(stack)
             await source.discover(may_restart=False)
@@ -240,11 +264,15 @@ class Place:
 async def place(request, unique, tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 200)
     monkeypatch.setattr(chunks, "CHUNK_ROWS", 7)
-    cluster = nullcontext(MemoryCluster(time.time_ns()) if request.param == "memory" else None)
+    in_memory = request.param in ("memory", "mqtt")
+    cluster = nullcontext(MemoryCluster(time.time_ns()) if in_memory else None)
+    server = {"mqtt": "mosquitto", "postgres": "postgres"}.get(request.param)
     if request.param == "kafka":
         cluster = KafkaCluster(request.getfixturevalue("broker").address)
     async with cluster as opened:
-        yield Place(request.param, opened, unique, tmp_path)
+        yield Place(
+            request.param, opened, unique, tmp_path, server and request.getfixturevalue(server)
+        )
 
 
 async def fetches(source, split, start, stop):
@@ -263,7 +291,7 @@ async def rows_between(source, split, start, stop):
     return [row for _, rows in await fetches(source, split, start, stop) for row in rows]
 
 
-@pytest.mark.parametrize("place", KINDS, indirect=True)
+@pytest.mark.parametrize("place", SOURCES, indirect=True)
 async def test_a_source_resumed_at_any_position_gives_each_row_once(place):
     await place.fill()
     async with place.source() as first, place.source() as second:
@@ -280,7 +308,7 @@ async def test_a_source_resumed_at_any_position_gives_each_row_once(place):
             assert sorted(found, key=lambda row: row["v"]) == ROWS
 
 
-@pytest.mark.parametrize("place", KINDS, indirect=True)
+@pytest.mark.parametrize("place", SOURCES, indirect=True)
 async def test_a_source_gives_nothing_at_its_end_and_says_so(place):
     await place.fill()
     async with place.source() as source:
@@ -290,7 +318,7 @@ async def test_a_source_gives_nothing_at_its_end_and_says_so(place):
         assert (fetch.marks[0], source.chunk(fetch)) == ((end, end, end), None)
 
 
-@pytest.mark.parametrize("place", KINDS, indirect=True)
+@pytest.mark.parametrize("place", SOURCES, indirect=True)
 async def test_no_later_row_is_below_a_sources_floor(place):
     await place.fill()
     async with place.source() as source:
@@ -303,7 +331,9 @@ async def test_no_later_row_is_below_a_sources_floor(place):
 
 
 @pytest.mark.parametrize(
-    "place", but(KINDS, [*WRITERS, "frame"], "rows have no time of writing"), indirect=True
+    "place",
+    but(SOURCES, [*WRITERS, "frame", "postgres", "delta"], "rows have no time of writing"),
+    indirect=True,
 )
 async def test_a_source_can_start_after_all_that_is_written(place):
     await place.fill()

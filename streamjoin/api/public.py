@@ -4,6 +4,7 @@ from streamjoin.api.fusing import fuse
 from streamjoin.api.job import Job, Results, explain
 from streamjoin.api.joins import join
 from streamjoin.api.signals import diff, ewma, held, increase, lag, rate
+from streamjoin.api.sinks import sink
 from streamjoin.api.sources import Table, source, table
 from streamjoin.api.stream import Reduced, Stream, union
 from streamjoin.api.testing import MemoryTopics, in_memory
@@ -101,6 +102,7 @@ __all__ = [
     "r2",
     "rate",
     "regression",
+    "sink",
     "slope",
     "source",
     "std",

@@ -17,8 +17,9 @@ _M_ARENA_MAX = -8
 def command() -> None:
     """Join, window and aggregate sensor streams, on Kafka and on files.
 
-    IN and OUT are a path (.jsonl, .csv, .parquet), - for standard input or output, or
-    kafka://HOST:PORT/TOPIC. `streamjoin COMMAND --help` has examples; try `streamjoin demo`.
+    IN and OUT are a path (.jsonl, .csv, .parquet), - for standard input or output,
+    kafka://HOST:PORT/TOPIC, mqtt://HOST:PORT/FILTER, postgresql://HOST/DB?table=T or delta:PATH.
+    `streamjoin COMMAND --help` has examples; try `streamjoin demo`.
     """
     _share_one_heap()
 

@@ -14,7 +14,7 @@ import streamjoin as sj
 from streamjoin.cli import aggregates, options, reading
 from streamjoin.cli.execute import execute
 from streamjoin.cli.options import duration
-from streamjoin.connectors.locations import topic_at
+from streamjoin.connectors.locations import job_name, output_name
 from streamjoin.errors import JobError, checking
 from streamjoin.formats.names import listed, unquoted
 
@@ -22,11 +22,11 @@ from streamjoin.formats.names import listed, unquoted
 def _execute(
     outputs: Sequence[tuple[str, "sj.Stream"]], inputs: dict[str, Any], settings: dict[str, Any]
 ) -> None:
-    places = {out: out for out, _ in outputs}
+    places = {output_name(out): out for out, _ in outputs}
     if len(places) < len(outputs):
         raise JobError("each output needs a place of its own")
-    name = next((topic.name for topic in map(topic_at, places) if topic), "job")
-    execute(sj.Job(name, dict(outputs)), settings, inputs=inputs, outputs=places)
+    job = sj.Job(job_name(places.values()), {output_name(out): each for out, each in outputs})
+    execute(job, settings, inputs=inputs, outputs=places)
 
 
 def _take(settings: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -61,6 +61,8 @@ def execute(job: "Job", settings: dict[str, Any], **places: Any) -> None:
     elif workers == 1:
         patience = _SECONDS_TO_STORE if worker.context.binding.resumable else _SECONDS_TO_STOP
         run_until_stopped(lambda: serve(worker), worker.stop, patience)
+    elif "state" in given:
+        raise JobError("--state is one process's folder: for --workers, store the job in Kafka")
     elif worker.context.binding.resumable:
         sys.exit(_start_workers(workers, given["parallelism"], worker.address))
     else:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
@@ -12,7 +12,9 @@ import polars as pl
 from streamjoin.api.job import Job
 from streamjoin.api.stream import Stream
 from streamjoin.connectors.base import InterruptionError
-from streamjoin.connectors.places import Connectors, connect_kafka
+from streamjoin.connectors.destination import Destination, Layout
+from streamjoin.connectors.outage import UnavailableError
+from streamjoin.connectors.places import Connectors, connect_kafka, destination
 from streamjoin.connectors.sink import Encoded, Sink
 from streamjoin.connectors.topics import Clusters
 from streamjoin.errors import RunError
@@ -25,8 +27,37 @@ from streamjoin.windows.durations import SECOND
 _DUE = "(event time)"
 
 
+class _Publishing(Sink):
+    """Straight to an MQTT broker, as a device would."""
+
+    as_text = True
+
+    def __init__(self, broker: Destination) -> None:
+        self._broker, self._turn = broker, asyncio.Lock()
+
+    async def open(self, stack: AsyncExitStack, partitions: int | None) -> None:
+        stack.push_async_callback(self._broker.close)
+        await self._explained(self._broker.open(Layout(), ""))
+
+    def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded:
+        return Encoded(rows)
+
+    async def write(self, content: Any) -> None:
+        async with self._turn:
+            if rejects := await self._explained(self._broker.write(content, retracts=False)):
+                raise RunError(f"cannot publish a row: {rejects[0].reason}")
+
+    async def _explained(self, call: Awaitable[Any]) -> Any:
+        try:
+            return await call
+        except UnavailableError as error:
+            raise RunError(f"cannot write {self._broker}: {error}") from None
+
+
 def sink_at(place: object) -> tuple[Sink, Clusters]:
     connectors = Connectors(Clusters(connect_kafka))
+    if str(place).startswith(("mqtt://", "mqtts://")) and (broker := destination(place)):
+        return _Publishing(broker), connectors.clusters
     return connectors.sink(place), connectors.clusters
 
 

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import click
 
 from streamjoin.cli import compute, options
-from streamjoin.connectors.locations import Topic, topic_at
+from streamjoin.connectors.locations import topic_at
 from streamjoin.errors import JobError
 
 
@@ -38,30 +40,41 @@ _which_job = options.together(
     click.argument("job", required=False),
     click.option("--name", metavar="JOB", help="Instead of the argument."),
     click.option("--brokers", metavar="HOST:PORT,..."),
+    click.option("--state", metavar="DIR", type=Path, help="For a job that is stored there."),
 )
 
 
-def _find(job: str | None, name: str | None, brokers: str | None) -> Topic:
-    """A job is its name, its Python file, or the output topic that gave it its name."""
+def _find(
+    job: str | None, name: str | None, brokers: str | None, state: Path | None
+) -> tuple[str | Path, str]:
+    """Where it is stored, and its name. It may be given by its Python file or its output topic."""
     if place := topic_at(job or ""):
-        return Topic(place.brokers, name or place.name)
+        return place.brokers, name or place.name
     if job and ".py" in job and not name:
         name = compute.load_job(job).name
-    if not (brokers and (name := name or job)):
-        raise JobError("name a job and its --brokers, or give kafka://HOST:PORT/JOB")
-    return Topic(brokers, name)
+    name = name or job
+    if state and not name:
+        from streamjoin.connectors.local.cluster import jobs_in
+
+        if len(found := jobs_in(state)) != 1:
+            raise JobError(f"name a job: {state} has {', '.join(found) or 'none'}")
+        name = found[0]
+    if not ((home := state or brokers) and name):
+        raise JobError("name a job and its --brokers or --state, or give kafka://HOST:PORT/JOB")
+    return home, name
 
 
 @click.command()
 @_which_job
 @click.option("--json", "as_json", is_flag=True, help="A line of JSON for each task.")
-def status(as_json: bool, **which: str | None) -> None:
+def status(as_json: bool, **which: Any) -> None:
     """Show each task's owner, lag, watermark, state and rejects, and why it has no output.
 
     \b
     Examples:
       streamjoin status comfort --brokers localhost:9092
       streamjoin status kafka://localhost:9092/comfort --json
+      streamjoin status --state state
     """
     import asyncio
 
@@ -69,8 +82,7 @@ def status(as_json: bool, **which: str | None) -> None:
     from streamjoin.runtime.stats import lasting, moment
     from streamjoin.windows.durations import START
 
-    job = _find(**which)
-    tasks = asyncio.run(control.status(job.brokers, job.name))
+    tasks = asyncio.run(control.status(*_find(**which)))
     if as_json:
         click.echo("\n".join(map(json.dumps, tasks)))
         return
@@ -99,12 +111,18 @@ def status(as_json: bool, **which: str | None) -> None:
             click.echo(f"No output to {output}{whose}: {why['text']}")
         if not task["owner"] and task["lag"]:
             click.echo(f"No output{whose}: no worker is running it")
+    for each in tasks[0].get("destinations", {}).values():
+        behind = f"{each['waiting']:,} rows and {each['lag_seconds']:.0f} s behind"
+        rejected = f", and has rejected {each['rejected']:,}" * bool(each["rejected"])
+        click.echo(f"{each['place']} is {behind if each['waiting'] else 'up to date'}{rejected}.")
+        if each["trouble"] and tasks[0]["owner"]:
+            click.echo(f"The job waits for it: {each['trouble']}")
 
 
 @click.command()
 @_which_job
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
-def reset(yes: bool, **which: str | None) -> None:
+def reset(yes: bool, **which: Any) -> None:
     """Forget a job's state and offsets, so that it starts anew. Its outputs stay.
 
     \b
@@ -115,10 +133,11 @@ def reset(yes: bool, **which: str | None) -> None:
 
     from streamjoin.runtime import control
 
-    job = _find(**which)
+    home, name = _find(**which)
     question = (
-        f"Forget {job.name}? Its open windows are lost, and a new run writes its results again"
+        f"Forget {name}? Its open windows and undelivered rows are lost, and a new run writes its "
+        "results again"
     )
     if yes or click.confirm(question, abort=True, err=True):
-        asyncio.run(control.reset(job.brokers, job.name))
-        click.echo(f"{job.name} is forgotten.", err=True)
+        asyncio.run(control.reset(home, name))
+        click.echo(f"{name} is forgotten.", err=True)

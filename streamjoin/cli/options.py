@@ -102,6 +102,10 @@ running = together(
     click.option("--max-state", metavar="SIZE", help="Such as 4GB. Default: half the free memory."),
     click.option("--spill-dir", metavar="DIR", help="For more state. Default: a temporary folder."),
     click.option("--name", metavar="JOB", help="The identity under which the job resumes."),
+    click.option("--state", metavar="DIR", help="Store the job in this folder, not in Kafka."),
+    click.option(
+        "--follow", is_flag=True, help="Read standard input live: rows count as they come."
+    ),
     click.option("--from", "start", metavar="TIME|earliest|latest", help="Where a new job starts."),
     click.option("--until-end", is_flag=True, help="Stop at the topics' ends; finish the job."),
     click.option("--catch-up", is_flag=True, help="Stop at the topics' ends; resume later."),

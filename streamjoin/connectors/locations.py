@@ -1,14 +1,21 @@
-"""Where an input or an output is: a path, `-`, or `kafka://HOST:PORT/TOPIC`."""
+"""Where an input or an output is: a path, `-`, `kafka://HOST:PORT/TOPIC`, or a `Url`."""
 
 import glob
+import hashlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from streamjoin.connectors.urls import Url, is_url, plain_name
 from streamjoin.errors import JobError
 from streamjoin.formats.suffixes import uncompressed
 
 STANDARD = Path("-")
+# In place of brokers: the store in a job's `--state` folder, and one that lasts only for the run.
+LOCAL, TEMPORARY = "local.invalid", "temporary.invalid"
+# The endings of the topics in which a job keeps what it has received, and has yet to deliver.
+INBOX, OUTBOX = ".inbox", ".outbox"
 TOPIC_NAME = r"[A-Za-z0-9._-]{1,249}"
 # In an output's topic: a column whose value goes there.
 PLACEHOLDER = r"\{([^{}]+)\}"
@@ -55,12 +62,25 @@ class Topic:
         return f"kafka://{self.brokers}/{self.name}"
 
 
-def locate(place: str | Path | Topic) -> Path | Topic:
+def box_name(job: str, name: str, ending: str) -> str:
+    """Of an input's inbox or an output's outbox."""
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:30]
+    if plain != name:
+        plain += "-" + hashlib.sha256(name.encode()).hexdigest()[:8]
+    return f"{job}.{plain}{ending}"
+
+
+def locate(place: str | Path | Topic) -> Path | Topic | Url:
+    if isinstance(place, str) and is_url(place):
+        return Url.of(place)
     if not isinstance(place, str) or "://" not in place:
         return place if isinstance(place, Topic) else Path(place)
     scheme, _, rest = place.partition("://")
     if scheme != "kafka":
-        raise JobError(f"{scheme}:// is unknown: give a path, - or kafka://HOST:PORT/TOPIC")
+        raise JobError(
+            f"{scheme}:// is unknown: give a path, -, kafka://HOST:PORT/TOPIC, mqtt://..., "
+            "postgresql://... or delta:PATH"
+        )
     brokers, _, name = rest.partition("/")
     return Topic(brokers, name)
 
@@ -84,9 +104,29 @@ def expand(path: Path) -> list[Path]:
     raise JobError(f"there is no file {path}")
 
 
+def output_name(given: str) -> str:
+    """Of a command's output. It is shown and stored, so a server's has no password or host."""
+    if isinstance(place := locate(given), Url):
+        return str(place) if place.kind == "delta" else f"{place.kind} {place.target}"
+    return given.partition("?")[0] if "*" in given else given
+
+
+def job_name(outputs: Iterable[str]) -> str:
+    """Of a command's job: its first topic, or else the first other place that it can resume to."""
+    places = sorted(map(locate, outputs), key=lambda place: not isinstance(place, Topic))
+    for place in places:
+        if not isinstance(place, Path):
+            return place.name
+        if "*" in place.name:
+            return plain_name(str(place).partition("*")[0]) or "files"
+    return "job"
+
+
 def default_name(given: str) -> str:
     """A pattern is named by what comes before its first wildcard."""
     place = locate(given)
+    if isinstance(place, Url):
+        return place.name
     if isinstance(place, Topic):
         fixed = re.split(r"[^\w.-]", place.name.replace("\\.", "."))[0]
         return fixed.rstrip("._-") or "input" if place.is_pattern else place.name

@@ -172,12 +172,12 @@ class MemoryCluster:
 
     def membership(
         self, group: str, topic: str, parallelism: int, worker: str, version: str
-    ) -> "nullcontext[_OnlyWorker]":
-        return nullcontext(_OnlyWorker(parallelism))
+    ) -> "nullcontext[OnlyWorker]":
+        return nullcontext(OnlyWorker(parallelism))
 
 
-class _OnlyWorker:
-    """In memory there is no rebalancing: one worker has every task."""
+class OnlyWorker:
+    """Without Kafka there is no rebalancing: one worker has every task."""
 
     def __init__(self, parallelism: int) -> None:
         self.tasks, self.changed = set(range(parallelism)), asyncio.Event()

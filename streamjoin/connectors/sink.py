@@ -16,6 +16,7 @@ import polars as pl
 
 from streamjoin.connectors.base import Writer
 from streamjoin.connectors.locations import Topic
+from streamjoin.connectors.retractions import marked
 from streamjoin.data.batch import Rejects
 from streamjoin.kernels.arrays import Ints
 
@@ -35,6 +36,8 @@ class Sink(ABC):
     # Whether it writes times as text, which needs their offsets.
     as_text = False
     on_terminal = False
+    # Whether it can take no retraction even from a job that goes on.
+    final_only = False
     # Its topic, if it has one. What it writes is then part of the task's transaction.
     topic: Topic | None = None
     partitions = 1
@@ -70,6 +73,10 @@ class Sink(ABC):
     def encode_placed(self, rows: pl.DataFrame, keys: pl.Series | None, places: Ints) -> Encoded:
         """With each row's partition given."""
         return self.encode(rows, keys)
+
+    def encode_retractions(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded:
+        """A topic's go to a topic of their own, so only others need the mark."""
+        return self.encode(rows if self.topic else marked(rows), keys)
 
     @abstractmethod
     async def write(self, content: Any) -> None: ...

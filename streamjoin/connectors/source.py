@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from datetime import datetime
 
 import polars as pl
 
@@ -24,6 +25,7 @@ from streamjoin.formats.json import json_rows
 from streamjoin.formats.source import Reading
 from streamjoin.formats.source import Source as Declaration
 from streamjoin.kernels.arrays import Ints
+from streamjoin.plan.bounds import Bound
 from streamjoin.plan.schema import Demand
 from streamjoin.windows.durations import START
 
@@ -37,6 +39,9 @@ class Request:
     demand: Demand
     timezone: str
     key_text: KeyText
+    # For a source that can leave rows unread: `--from`, if it is a time, and the job's filters.
+    start: str | datetime | None = None
+    bounds: Sequence[Bound] = ()
 
     @property
     def needed(self) -> list[str]:
@@ -80,6 +85,8 @@ class Source(ABC):
     latest = START
     # Whether it may still raise RestartError.
     provisional = False
+    # Of an unbounded source that has been closed, as a pipe can be: where its one split ends.
+    end: int | None = None
 
     @abstractmethod
     def identities(self) -> Collection[Hashable]:
@@ -118,6 +125,9 @@ class Source(ABC):
 
     @abstractmethod
     async def reader(self) -> Reader: ...
+
+    async def release(self, positions: Mapping[int, int]) -> None:  # noqa: B027
+        """The job will never again read what is before these."""
 
     async def retractions(self) -> "Source | None":
         """After `discover`: the source of what retracts its rows, if there is one, discovered."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from copy import copy
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ import polars as pl
 
 from streamjoin.connectors import retractions
 from streamjoin.connectors.base import Cluster, Extent, Fetch, Reader, Writer
-from streamjoin.connectors.locations import Topic
+from streamjoin.connectors.locations import LOCAL, TEMPORARY, Topic
 from streamjoin.connectors.messages import MessageSource
 from streamjoin.connectors.retractions import Rows
 from streamjoin.connectors.sink import Encoded, Sink
@@ -29,12 +30,22 @@ _FRAMING = 128
 class Clusters(dict[str, Cluster]):
     """Those that a run has connected to, by their brokers."""
 
-    def __init__(self, connect: Connect, client_config: Any = None) -> None:
-        self._connect, self._config = connect, client_config
+    def __init__(
+        self, connect: Connect, client_config: Any = None, folder: Path | None = None, job: str = ""
+    ) -> None:
+        """The LOCAL cluster is that job's, in that folder."""
+        self._connect, self._config, self._folder, self._job = connect, client_config, folder, job
+
+    def _connected(self, brokers: str) -> AbstractAsyncContextManager[Cluster]:
+        if brokers not in (LOCAL, TEMPORARY):
+            return self._connect(brokers, self._config)
+        from streamjoin.connectors.local.cluster import LocalCluster
+
+        return LocalCluster(self._folder, self._job) if brokers == LOCAL else LocalCluster(None)
 
     async def open(self, brokers: str, stack: AsyncExitStack) -> Cluster:
         if brokers not in self:
-            self[brokers] = await stack.enter_async_context(self._connect(brokers, self._config))
+            self[brokers] = await stack.enter_async_context(self._connected(brokers))
         return self[brokers]
 
     def now(self) -> int:

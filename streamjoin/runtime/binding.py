@@ -6,15 +6,19 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import Enum, auto
+from pathlib import Path
 from typing import Any
 
-from streamjoin.connectors.locations import STANDARD, Topic
+from streamjoin.connectors.destination import Layout
+from streamjoin.connectors.inbox import InboxSource
+from streamjoin.connectors.locations import LOCAL, OUTBOX, STANDARD, TEMPORARY, Topic, box_name
 from streamjoin.connectors.patterns import splits_topic
-from streamjoin.connectors.places import Connectors
+from streamjoin.connectors.places import Connectors, destination
 from streamjoin.connectors.retractions import SUFFIX
 from streamjoin.connectors.routing import RoutingSink
 from streamjoin.connectors.sink import Sink
 from streamjoin.connectors.source import Request, Source
+from streamjoin.connectors.stdin import StdinSource
 from streamjoin.connectors.topics import Clusters
 from streamjoin.errors import JobError
 from streamjoin.formats import times
@@ -24,8 +28,10 @@ from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan
 from streamjoin.runtime.column_check import ColumnCheck
 from streamjoin.runtime.exchange import exchange_topic
+from streamjoin.runtime.home import store_of
 from streamjoin.runtime.journal import segment_topic, state_topic
 from streamjoin.runtime.options import Options
+from streamjoin.runtime.outbox import Outbox
 from streamjoin.runtime.requests import requests
 
 
@@ -85,7 +91,7 @@ class Binding:
     outputs: Mapping[str, Sink]
     rejects: Sink
     until: Until
-    # The brokers of its sinks' topics, and whether it also stores its state there.
+    # The brokers of its store or of its sinks' topics, and whether it has a store.
     home: str | None
     resumable: bool
     # For each topic output that may retract, once the run is open: where its retractions go.
@@ -157,7 +163,7 @@ class Binding:
 
 
 def bind(plan: Plan, options: Options, clusters: Clusters) -> Binding:
-    asked, connectors = requests(plan, options), Connectors(clusters)
+    asked, connectors = requests(plan, options), Connectors(clusters, follow=options.follow)
     names = dict.fromkeys(request.declared.name for request in asked.values())
     for kind, given, known in (
         ("input", options.inputs, names),
@@ -174,24 +180,34 @@ def bind(plan: Plan, options: Options, clusters: Clusters) -> Binding:
     if options.writes_avro:
         connectors.write_avro(options.registry_url, options.output_schema)
     inputs = {name: _input(request, options, connectors) for name, request in asked.items()}
-    outputs = {
-        name: connectors.sink(
-            _output(name, options, alone=len(plan.outputs) == 1),
-            avro_timezone=plan.timezone if options.writes_avro else None,
-        )
-        for name in plan.outputs
-    }
-    endless = [each.source.origin.source for each in inputs.values() if each.is_endless_stream]
+    outputs = {name: _sink(name, plan, options, connectors) for name in plan.outputs}
+    live = [each.source for each in inputs.values() if each.is_endless_stream]
+    endless = [source.origin.source for source in live]
     until = Until.CAUGHT_UP if options.catch_up else Until.STOPPED
     until = Until.END if options.until_end or not endless else until
-    resumable = bool(endless) and any(sink.topic for sink in outputs.values())
+    store = store_of(options, live, outputs.values())
+    resumable = bool(store)
+    for source in (each.source for each in inputs.values()):
+        if isinstance(source, InboxSource):
+            source.keep_in(store or TEMPORARY, plan.name, live=until is Until.STOPPED)
+    for name, sink in outputs.items():
+        if isinstance(sink, Outbox):
+            sink.log = Topic(store or TEMPORARY, box_name(plan.name, name, OUTBOX))
     by_preference = sorted(outputs.values(), key=lambda sink: not sink.topic)
     beside = next(filter(None, (sink.rejects_place() for sink in by_preference)), None)
+    if not beside and store and any(isinstance(sink, Outbox) for sink in outputs.values()):
+        name = f"{plan.name}.rejects"
+        beside = (
+            Path(options.state or "", f"{name}.jsonl") if store == LOCAL else Topic(store, name)
+        )
     rejects = connectors.rejects_sink(
         beside if options.rejects is None else options.rejects,
         endless=resumable or until is Until.STOPPED,
     )
     homes = {sink.topic.brokers for sink in (*outputs.values(), rejects) if sink.topic}
+    if homes and store == LOCAL:
+        raise JobError("with --state, rejects go to a file")
+    homes.update(filter(None, [store]))
     if len(homes) > 1:
         raise JobError(
             "outputs and rejects commit together, so their topics must have one --brokers"
@@ -227,6 +243,14 @@ def _input(request: Request, options: Options, connectors: Connectors) -> Input:
     return made(place, None if before is None else made(before))
 
 
+def _sink(name: str, plan: Plan, options: Options, connectors: Connectors) -> Sink:
+    given, node = _output(name, options, alone=len(plan.outputs) == 1), plan.outputs[name]
+    if place := destination(given):
+        timed = {column: each.time for column, each in node.schema.fields.items() if each.time}
+        return Outbox(place, Layout(node.key, timed, plan.timezone), connectors.clusters)
+    return connectors.sink(given, avro_timezone=plan.timezone if options.writes_avro else None)
+
+
 def _output(name: str, options: Options, *, alone: bool) -> Any:
     if name in options.outputs:
         return options.outputs[name]
@@ -245,15 +269,19 @@ def _check(plan: Plan, options: Options, binding: Binding, endless: list[str]) -
     if whole and binding.until is Until.STOPPED:
         raise JobError(
             f"{endless[0]} is a live topic, so {whole} would never be whole: "
-            "add --until-end, or write to a topic"
+            "add --until-end, or write to a topic, or to a series of files such as 'out/*.parquet'"
         )
+    if options.follow and not any(
+        isinstance(i.source, StdinSource) for i in binding.inputs.values()
+    ):
+        raise JobError("--follow is for a stream on standard input, which is written -")
     if options.retractions and not any(sink.topic for sink in outputs):
         raise JobError("--retractions is for outputs that are topics, and none is one")
     if whole and binding.resumable:
-        raise JobError(f"a job from topics to topics can resume, which {whole} could not")
+        raise JobError(f"a job that stores its state can resume, which {whole} could not")
     if options.parallelism > 1 and not binding.resumable:
         raise JobError(
-            "parallelism is for jobs from topics to topics; others use every core as it is"
+            "parallelism is for jobs that store their state; others use every core as it is"
         )
     if binding.until is not Until.END and any(
         isinstance(node, Join) and node.plan.window.kind == "bounded" for node in plan.names

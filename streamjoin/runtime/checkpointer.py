@@ -106,6 +106,7 @@ class Checkpointer:
         await self.segments.release(
             written.storing.result().obsolete, written.storing.result().kept
         )
+        await task.release(written.checkpoint)
         if task.exchange:
             position, *_ = written.checkpoint["partitions"][task.exchange.name][str(task.index)]
             await self._store.trim_exchange(task.index, position)

@@ -18,7 +18,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from streamjoin.connectors.base import Membership, Writer
-from streamjoin.connectors.retractions import marked
 from streamjoin.plan.corrections import advice
 from streamjoin.runtime import exchange, retractions
 from streamjoin.runtime.checkpointer import Checkpointer
@@ -140,8 +139,8 @@ class Committer:
     def _prepare_retractions(self, item: Result) -> Callable[[], Awaitable[None]]:
         output, batch = item.output, item.batch
         sink = (self._retractions.get(output) or self._sinks[output]).among(item.partitions)
-        rows = batch.rows if sink.topic else marked(batch.rows)
-        encoding = asyncio.get_running_loop().run_in_executor(None, sink.encode, rows, batch.key)
+        encode = partial(sink.encode_retractions, batch.rows, batch.key)
+        encoding = asyncio.get_running_loop().run_in_executor(None, encode)
 
         async def write() -> None:
             encoded = await encoding
@@ -273,6 +272,8 @@ class Committer:
         self._open, self.settled = _Open(), boundary
         if self.checkpointer:
             await self.checkpointer.committed()
+        elif boundary.moved:
+            await task.release(boundary.checkpoint)
 
     async def _record(self, writer: Writer, boundary: Boundary) -> None:
         checkpoint = boundary.checkpoint | {"totals": vars(self._task.totals)}

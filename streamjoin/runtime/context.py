@@ -42,7 +42,8 @@ class Context:
 
     @staticmethod
     def of(job: Plan, options: Options, connect: Connect = connect_kafka) -> "Context":
-        clusters = Clusters(connect, options.client_config)
+        state = None if options.state is None else Path(options.state)
+        clusters = Clusters(connect, options.client_config, state, job.name)
         declared = configured(job, options)
         job = optimise(declared, resumes=True)
         binding = bind(job, options, clusters)
@@ -94,7 +95,11 @@ class Context:
                 for each in binding.inputs.values()
                 if each.retracts and not each.is_table
             ],
-            [name for name, sink in binding.outputs.items() if ends and not sink.topic],
+            [
+                name
+                for name, sink in binding.outputs.items()
+                if sink.final_only or (ends and not sink.topic)
+            ],
             is_old,
             {name: sink.topic.name for name, sink in binding.outputs.items() if sink.topic},
         )

@@ -1,29 +1,43 @@
 """Looking at a stored job, and forgetting one."""
 
 import asyncio
-from contextlib import AsyncExitStack, nullcontext
+import re
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from streamjoin.connectors import patterns
+from streamjoin.connectors.base import Cluster
 from streamjoin.connectors.kafka.cluster import KafkaCluster
 from streamjoin.connectors.kafka.group import SESSION_SECONDS
-from streamjoin.connectors.locations import topic_at
+from streamjoin.connectors.local.cluster import LocalCluster, jobs_in
+from streamjoin.connectors.locations import INBOX, OUTBOX, box_name, topic_at
 from streamjoin.connectors.retractions import SUFFIX
 from streamjoin.errors import JobError, RunError
-from streamjoin.runtime import exchange, journal
+from streamjoin.runtime import exchange, journal, outbox
 from streamjoin.runtime.claim import foreign_topics, has_stored
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.journal import Journal, Json
 from streamjoin.runtime.stats import log, printable
 
 
-async def status(brokers: str, name: str) -> list[Json]:
-    """Each task's owner, lag, watermark, state size and totals, as last committed."""
-    async with KafkaCluster(brokers) as cluster:
+def _store(home: str | Path, name: str) -> AbstractAsyncContextManager[Cluster]:
+    """To look at: in Kafka at these brokers, or in this folder."""
+    if not isinstance(home, Path):
+        return KafkaCluster(home)
+    return LocalCluster(home, name, read_only=True) if name in jobs_in(home) else LocalCluster(None)
+
+
+async def status(home: str | Path, name: str) -> list[Json]:
+    """Each task's owner, lag, watermark, state size and totals, as last committed.
+
+    The first task also has the job's `destinations`.
+    """
+    async with _store(home, name) as cluster:
         record = await journal.read_record(cluster, name)
         if record is None:
-            raise JobError(f"there is no job {name} at {brokers}")
+            raise JobError(f"there is no job {name} at {home}")
         owners = (await cluster.group(name)).owners
         ends: dict[str, Any] = {}
         for feed, place in record["inputs"].items():
@@ -49,22 +63,40 @@ async def status(brokers: str, name: str) -> list[Json]:
             )
             told = latest.get("status", {}) | {"totals": latest.get("totals", {})}
             tasks.append(told | {"task": task, "owner": owners.get(task), "lag": lag})
+        for output in record.get("outputs", ()):
+            if backlog := await outbox.backlog(cluster, box_name(name, output, OUTBOX)):
+                tasks[0].setdefault("destinations", {})[output] = backlog
         return tasks
 
 
 async def rehearse(context: Context) -> list[str]:
     """What a run would do with the job's stored state, a line for each step. Nothing is written."""
     if not (context.binding.resumable and (home := context.binding.home)):
-        raise JobError("--dry-run is for jobs from topics to topics: no other stores state")
+        raise JobError("--dry-run is for jobs that store their state, in Kafka or in --state")
     async with AsyncExitStack() as stack:
-        await context.clusters.open(home, stack)
-        record = await journal.read_record(context.clusters[home], context.job.name)
+        name, folder = context.job.name, context.options.state
+        cluster = await (
+            context.clusters.open(home, stack)
+            if folder is None
+            else stack.enter_async_context(_store(Path(folder), name))
+        )
+        record = await journal.read_record(cluster, name)
     edit = context.edit(record) if record else replace(context.edit(None), stored={})
     return [*map(printable, edit.listed()), *["That takes --accept-changes."] * bool(edit.dropped)]
 
 
-async def reset(brokers: str, name: str) -> None:
+async def reset(home: str | Path, name: str) -> None:
     """Delete a job's state and offsets. What it has written stays."""
+    if not isinstance(home, Path):
+        await _reset_in_kafka(home, name)
+    elif name in jobs_in(home):
+        async with LocalCluster(home, name) as cluster:
+            cluster.erase()
+    else:
+        raise JobError(f"there is no job {name} at {home}")
+
+
+async def _reset_in_kafka(brokers: str, name: str) -> None:
     async with KafkaCluster(brokers) as cluster:
         has_topic = bool(await cluster.extents(journal.state_topic(name)))
         if not (has_topic or (await cluster.group(name)).signed):
@@ -88,6 +120,9 @@ async def reset(brokers: str, name: str) -> None:
             log.warning("The consumer group %s stays, since another application uses it", name)
         else:
             await cluster.delete_group(name)
+        boxes = rf"{re.escape(name)}\.[\w-]+({re.escape(INBOX)}|{re.escape(OUTBOX)})"
+        for topic in filter(re.compile(boxes).fullmatch, await cluster.partition_counts()):
+            await cluster.delete(topic)
         await cluster.delete(exchange.exchange_topic(name))
         await cluster.delete(patterns.splits_topic(name))
         await cluster.delete(journal.segment_topic(name))

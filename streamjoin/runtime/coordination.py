@@ -61,6 +61,7 @@ class Coordinator:
     def look(self) -> Summary:
         """What our partitions now are. Unlike `agree`, it runs where they are moved on."""
         ending, logs = self._ending or self.summary.ended, [f for f in self._streams if f.unbounded]
+        ending = ending or any(feed.is_closed for feed in logs)
         stops_at = min(feed.source.discovered_at for feed in logs) if self._goal else None
         return summarize(self._streams, self._idle, ending=ending, stops_at=stops_at)
 

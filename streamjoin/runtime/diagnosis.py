@@ -139,8 +139,9 @@ class Diagnosis:
         return self._why
 
     def _is_cut_off(self) -> bool:
-        """While Kafka does not answer, a lack of rows says nothing of the job or its producers."""
-        return any(cluster.outage() for cluster in self._task.context.clusters.values())
+        """While a server is down, a lack of rows says nothing of the job or its producers."""
+        context = self._task.context
+        return bool(context.stats.waits()) or any(c.outage() for c in context.clusters.values())
 
     def _reason(self, output: str, now: int) -> Reason | None:
         reason = self._look(output, now)

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from streamjoin.connectors.base import NO_STOP, Extent, Fetch, Reader
+from streamjoin.connectors.locations import TEMPORARY
 from streamjoin.data.batch import OFFSET_BITS
 from streamjoin.kernels.arrays import Flags, Ints
 from streamjoin.plan.nodes import Node
@@ -128,6 +129,12 @@ class InputFeed(Feed[Arrival]):
         )
 
     @property
+    def is_closed(self) -> bool:
+        """Whether its live source has ended, and ends its rows. A stored job's may go on later."""
+        topic = self.source.topic
+        return self.source.end is not None and bool(topic and topic.brokers == TEMPORARY)
+
+    @property
     def reloaded(self) -> bool:
         """A bounded table may be edited between runs, so its steps cannot be repeated."""
         return self.input.is_table and not self.unbounded
@@ -153,6 +160,8 @@ class InputFeed(Feed[Arrival]):
             self.heard_at = fetch.at if len(fetch.positions) else self.heard_at
             self.in_touch_since = fetch.in_touch_since
             self.update(fetch, self.follow(fetch, arrival.sightings, self._idle, watermark))
+            if self.is_closed and self.partitions[0].position == self.source.end:
+                self.partitions[0].stop = self.partitions[0].position
         else:
             watermark = watermark if self.lateness is not None else START
             floor = self.source.floor(fetch, arrival.columns, arrival.sightings.times, watermark)

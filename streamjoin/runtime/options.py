@@ -41,11 +41,15 @@ def _all(option: ByInput) -> list[str]:
 class Options:
     # Where an input or output that is not bound below is the topic of its own name.
     brokers: str | None = None
-    # By name: a path, "-" or "kafka://HOST:PORT/TOPIC". An input may also be a DataFrame,
-    # a pattern such as "logs/*.csv" or a list of paths.
-    inputs: Mapping[str, Any] = field(default_factory=dict)
-    outputs: Mapping[str, Any] = field(default_factory=dict)
+    # By name: a path, "-" or an address such as "kafka://HOST:PORT/TOPIC". An input may also be
+    # a DataFrame, a pattern such as "logs/*.csv" or a list of paths; and an output, an `sj.sink`.
+    inputs: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    outputs: Mapping[str, Any] = field(default_factory=dict, repr=False)
     rejects: Any = None
+    # A local folder in which the job is stored, in place of Kafka.
+    state: str | Path | None = None
+    # Read standard input as a live stream.
+    follow: bool = False
     # Where a topic's retractions go, for one output or by name. The default is TOPIC.retractions.
     retractions: ByInput = None
     # For sources that do not say: the unit of epoch times, the format of others, and the field
@@ -100,6 +104,8 @@ class Options:
             raise JobError(
                 "--until-end finishes a job and --catch-up leaves it to resume: give one"
             )
+        if self.follow and (self.until_end or self.catch_up):
+            raise JobError("--follow ends when standard input does: give it no other end")
         if not 1 <= self.parallelism <= KEY_GROUPS:
             raise JobError(f"parallelism is from 1 to {KEY_GROUPS}, not {self.parallelism}")
         if not self.correct_budget > 0:

@@ -15,11 +15,14 @@ from streamjoin.runtime import placement
 from streamjoin.runtime.claim import unsigned_topics
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.journal import FORMAT, Json
+from streamjoin.runtime.outbox import Outbox
 from streamjoin.runtime.stats import log, printable
 from streamjoin.runtime.store import Store
 from streamjoin.runtime.task import Task
 
 _TOPIC = "topic "
+# How the places begin whose readers count on having all of an output.
+_LASTING = (_TOPIC, "table ", "delta:")
 _LONGEST_TEXT = 300
 
 
@@ -71,6 +74,8 @@ def _place(sink: Sink) -> str:
     """Without the brokers, whose addresses may change."""
     if sink.topic:
         return _TOPIC + sink.topic.name
+    if isinstance(sink, Outbox):
+        return sink.destination.describe()
     return type(sink).__name__ if type(sink).__str__ is object.__str__ else str(sink)
 
 
@@ -120,11 +125,11 @@ async def check_record(context: Context, stored: Json | None, *, tell: bool = Fa
 
 
 def _is_redirected(was: Json, now: Json) -> bool:
-    """Whether results that went to a topic now go elsewhere. Adding or removing outputs is not."""
-    if any(was[name].startswith(_TOPIC) and was[name] != now[name] for name in was.keys() & now):
+    """Whether a topic's or table's results now go elsewhere. Adding or removing outputs is not."""
+    if any(was[name].startswith(_LASTING) and was[name] != now[name] for name in was.keys() & now):
         return True
     left, new = set(was.values()) - set(now.values()), set(now.values()) - set(was.values())
-    return bool(new) and any(place.startswith(_TOPIC) for place in left)
+    return bool(new) and any(place.startswith(_LASTING) for place in left)
 
 
 def _output_changes(was: Json, now: Json) -> list[str]:

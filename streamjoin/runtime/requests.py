@@ -7,6 +7,7 @@ from streamjoin.connectors.source import Request
 from streamjoin.errors import JobError
 from streamjoin.formats import declared
 from streamjoin.formats.source import Reading
+from streamjoin.plan.bounds import bounds
 from streamjoin.plan.nodes import Node, Scan
 from streamjoin.plan.optimiser import rebuilt
 from streamjoin.plan.plan import Plan
@@ -78,5 +79,10 @@ def requests(plan: Plan, options: Options) -> dict[str, Request]:
             listed_for(options.header, source.name),
             listed_for(options.missing, source.name),
         )
-        made[name] = Request(source, reading, demand, plan.timezone, plan.key_text)
+        start = (
+            None if source.is_table or options.start in ("earliest", "latest") else options.start
+        )
+        made[name] = Request(
+            source, reading, demand, plan.timezone, plan.key_text, start, bounds(plan, node)
+        )
     return made

@@ -10,6 +10,7 @@ import polars as pl
 
 from streamjoin.connectors.base import Fetch, Reader
 from streamjoin.connectors.headers import header_names
+from streamjoin.connectors.inbox import InboxSource
 from streamjoin.connectors.source import Request, Source
 from streamjoin.data import columns
 from streamjoin.plan.plan import Plan
@@ -18,6 +19,7 @@ from streamjoin.runtime.options import Options
 
 # More than are shown, so that a sparse column is met too.
 _ROWS_SAMPLED = 1_000
+_SECONDS_TO_LISTEN = 5
 _STAMP = "_timestamp"
 
 
@@ -35,6 +37,8 @@ async def sample(plan: Plan, options: Options, count: int) -> Sample:
     context = Context.of(plan, replace(options, until_end=True))
     [bound] = context.binding.inputs.values()
     source, found, count = bound.source, Sample(), max(count, _ROWS_SAMPLED)
+    if isinstance(source, InboxSource):
+        source.listen_seconds = _SECONDS_TO_LISTEN
     async with AsyncExitStack() as stack:
         await source.open(stack)
         await source.discover(may_restart=False)

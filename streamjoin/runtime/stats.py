@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from streamjoin.connectors.outage import Outage
 from streamjoin.data.batch import Batch, Rejects
+from streamjoin.runtime.delivery_status import DeliveryStatus
 from streamjoin.windows.durations import END, SECOND, START, UNITS, spell
 
 log = logging.getLogger("streamjoin")
@@ -94,6 +96,9 @@ class Stats:
         # A few for each reason, so that a frequent one hides no other. Committed or not.
         self.latest_rejects: dict[str, deque[dict[str, Any]]] = {}
         self.rejects_place = rejects_place
+        # By output and by input: the destinations and the servers that this worker attends to.
+        self.deliveries: dict[str, DeliveryStatus] = {}
+        self.receivers: dict[str, Outage] = {}
         self._lateness, self._late_by = lateness, 0
         # The commonest words that stood where a number was needed.
         self._words: Counter[str] = Counter()
@@ -136,6 +141,10 @@ class Stats:
     def stepped(self, task: int) -> None:
         for listener in self.step_listeners:
             listener(task)
+
+    def waits(self) -> list[Outage]:
+        """The destinations and the servers of inputs that are down."""
+        return [e for e in (*self.deliveries.values(), *self.receivers.values()) if e.trouble]
 
     def rejected(self, rejects: Rejects, rows: pl.DataFrame) -> None:
         reason, operator, source = (rows.item(0, n) for n in ("reason", "operator", "source"))

@@ -234,6 +234,12 @@ class Task:
             "lineage": sorted(self.graph.renewal.repeatable.values()),
         }
 
+    async def release(self, checkpoint: Json) -> None:
+        """Let the sources drop what came before a checkpoint that no recovery will go behind."""
+        for feed in self.inputs:
+            stored = checkpoint["partitions"][feed.name]
+            await feed.source.release({int(number): at for number, (at, *_) in stored.items()})
+
     def resume(self, checkpoint: Json) -> None:
         self.coordinator.summary = Summary(ended=checkpoint["ended"])
         self.coordinator.peers = {int(n): Summary.of(s) for n, s in checkpoint["peers"].items()}

@@ -5,7 +5,7 @@ import hashlib
 import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from streamjoin.connectors.base import (
     FencedError,
@@ -21,6 +21,7 @@ from streamjoin.runtime import retractions
 from streamjoin.runtime.agents import Agents
 from streamjoin.runtime.backfill import first_partitions
 from streamjoin.runtime.binding import Until
+from streamjoin.runtime.bridges import Bridges
 from streamjoin.runtime.checkpointer import Checkpointer
 from streamjoin.runtime.claim import claim
 from streamjoin.runtime.committer import Committer
@@ -124,6 +125,8 @@ class Worker:
                 opening.cancel()
                 await asyncio.wait([opening])
             finished = not opening.cancelled() and await self._work(opening.result(), stopped)
+            if not opening.cancelled():
+                await self._bridges.finish(stopped)
             if not (finished or context.binding.resumable or until is Until.STOPPED):
                 raise RunError("stopped before the end of the input")
         counts = context.stats.counts
@@ -143,6 +146,7 @@ class Worker:
         binding.introduce(context.job.name)
         await binding.open(stack, repeatable=not (self._calls or context.stats.listeners))
         await retractions.check_inputs(context, record)
+        self._bridges = Bridges(context, record, stack)
         self.opened = True
         if not (binding.resumable and binding.home):
             return None
@@ -164,8 +168,11 @@ class Worker:
         assigned = member.changed if member else asyncio.Event()
         lost = asyncio.create_task(member.failure() if member else asyncio.Event().wait())
         done: set[int] = set()
-        mine = set() if member else {0}
+        mine, bridges = set() if member else {0}, self._bridges
+        exhausted = asyncio.create_task(bridges.exhausted(self.working, self.stop))
         try:
+            if not member:
+                await bridges.lead(True)
             while not stopped.done():
                 if member and assigned.is_set():
                     assigned.clear()
@@ -176,23 +183,27 @@ class Worker:
                         f"running tasks {sorted(mine)}" if mine else "standing by",
                     )
                     await self._end_tasks(self._running.keys() - mine)
+                    await bridges.lead(0 in mine)
                 if mine and mine <= done:
                     return True
                 for index in mine - done - self._running.keys():
                     self._running[index] = asyncio.create_task(self._supervise(index, member))
                 waiting = asyncio.create_task(assigned.wait())
+                events: list[asyncio.Future[Any]] = [stopped, lost, bridges.failure, waiting]
                 await asyncio.wait(
-                    [stopped, lost, waiting, *self._running.values()], return_when="FIRST_COMPLETED"
+                    [*events, *self._running.values()], return_when="FIRST_COMPLETED"
                 )
                 waiting.cancel()
-                if lost.done():
-                    lost.result()
+                for failure in (lost, bridges.failure):
+                    if failure.done():
+                        failure.result()
                 for index in [index for index, task in self._running.items() if task.done()]:
                     if self._running.pop(index).result():
                         done.add(index)
                     else:
                         mine -= {index}
                         done.clear()
+            await bridges.release()
             return await self._end_tasks(set(self._running))
         except JobError:
             await self._cancel_tasks()
@@ -200,6 +211,7 @@ class Worker:
             raise
         finally:
             lost.cancel()
+            exhausted.cancel()
             await self._cancel_tasks()
 
     async def _end_tasks(self, indexes: set[int]) -> bool:

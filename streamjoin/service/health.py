@@ -34,9 +34,12 @@ class Health:
     def problem(self) -> str | None:
         """Why the job is stuck, if it is. Quiet input, a backlog and standing by are not that."""
         outage, stuck = self.outage(), self._stuck_task()
-        # A task that waits for Kafka is stuck because of that.
+        # A task that waits for Kafka, or for a destination, is stuck because of that.
         if outage and (stuck or outage.seconds > self._stuck_seconds):
             return str(outage)
+        for each in self.worker.context.stats.waits():
+            if stuck or each.trouble_seconds > self._stuck_seconds:
+                return str(each)
         return stuck
 
     def _stuck_task(self) -> str | None:

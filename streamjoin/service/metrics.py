@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 from prometheus_client.core import (
@@ -95,5 +96,15 @@ class Metrics(Collector):
         yield self._family("no_output", "1 while no rows go out.", "task output cause", quiet)
         waited = outage.seconds if (outage := self._health.outage()) else 0
         yield self._family("outage_seconds", "How long Kafka has not answered.", "", {(): waited})
+        stats = self._context.stats
+        for name, text, read in (
+            ("lag_seconds", "The age of the oldest undelivered row.", attrgetter("lag_seconds")),
+            ("waiting_rows", "Rows committed and not yet delivered.", attrgetter("waiting")),
+            ("outage_seconds", "How long it has been down.", attrgetter("trouble_seconds")),
+        ):
+            values = {output: read(each) for output, each in stats.deliveries.items()}
+            yield self._family(f"destination_{name}", text, "output", values)
+        down = {name: each.trouble_seconds for name, each in stats.receivers.items()}
+        yield self._family("input_outage_seconds", "How long its server is down.", "input", down)
         yield self._family("tasks", "Tasks at work here.", "", {(): len(worker.working)})
         yield self._family("healthy", "0 if stuck.", "", {(): not self._health.problem()})

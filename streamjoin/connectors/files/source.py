@@ -56,7 +56,7 @@ class FileReader:
         self._chunks = iter(())
 
 
-class _Chunked(Source):
+class ChunkedSource(Source):
     unbounded = False
     _files: Files
 
@@ -99,7 +99,7 @@ class _Chunked(Source):
         return int(times.max(initial=START))
 
 
-class FrameSource(_Chunked):
+class FrameSource(ChunkedSource):
     def __init__(self, frame: pl.DataFrame, request: Request) -> None:
         super().__init__(request)
         self._frame = frame
@@ -108,7 +108,7 @@ class FrameSource(_Chunked):
         self._files = Files(lambda _: chunks.frame_rows(self._frame))
 
 
-class FileSource(_Chunked):
+class FileSource(ChunkedSource):
     """Several files are read as if end to end, each with its own header."""
 
     def __init__(self, paths: Sequence[Path], request: Request) -> None:

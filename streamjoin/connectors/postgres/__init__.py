@@ -1,0 +1,1 @@
+"""PostgreSQL, and so TimescaleDB: tables as destinations and as inputs."""

@@ -1,0 +1,162 @@
+"""A table's columns: making and widening them, and spelling values for them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+from psycopg import errors, sql
+
+from streamjoin.connectors import column_types
+from streamjoin.connectors.column_types import EXACT, INSTANT
+from streamjoin.connectors.destination import Layout
+from streamjoin.connectors.postgres.connection import Connection
+from streamjoin.data import columns, numbers
+from streamjoin.formats import times
+from streamjoin.kernels.arrays import Flags
+
+# Comments on the columns that we made, and may change. The second is text until a value comes.
+_OURS, _UNDECIDED = "Typed by streamjoin", "To be typed by streamjoin"
+_LONGEST_NAME = 63
+_NAMES: dict[pl.DataType, str] = {
+    pl.Int64(): "bigint",
+    pl.Float64(): "double precision",
+    EXACT: "numeric",
+    pl.Boolean(): "boolean",
+    pl.String(): "text",
+    INSTANT: "timestamp with time zone",
+    columns.JSON(): "jsonb",
+}
+_DTYPES = {name: dtype for dtype, name in _NAMES.items()} | {
+    "integer": pl.Int64(),
+    "smallint": pl.Int64(),
+    "real": pl.Float64(),
+    "json": columns.JSON(),
+}
+
+
+class Column(NamedTuple):
+    type: str
+    comment: str | None
+
+
+def stored_name(name: str) -> str:
+    """As PostgreSQL would shorten it. It takes no empty name."""
+    return name.encode()[:_LONGEST_NAME].decode(errors="ignore") or "_"
+
+
+def _type_name(dtype: pl.DataType) -> str:
+    if dtype in _NAMES:
+        return _NAMES[dtype]
+    if dtype.is_decimal() or dtype in (pl.UInt64, pl.Int128, pl.UInt128):
+        return "numeric"
+    if isinstance(dtype, pl.Datetime):
+        return _NAMES[INSTANT]
+    if dtype.is_numeric():
+        return "bigint" if dtype.is_integer() else "double precision"
+    others: dict[Any, str] = {pl.Date: "date", pl.Time: "time", pl.Duration: "interval"}
+    return "jsonb" if dtype.is_nested() else others.get(dtype.base_type(), "text")
+
+
+class Table:
+    def __init__(self, connection: Connection, name: sql.Identifier, layout: Layout) -> None:
+        self._connection, self.name, self._layout = connection, name, layout
+        # None while there is no such table.
+        self.columns: dict[str, Column] | None = None
+
+    async def load(self) -> None:
+        found = await self._connection.execute(
+            """SELECT attname, format_type(atttypid, NULL), col_description(attrelid, attnum)
+               FROM pg_attribute WHERE attrelid = to_regclass(%s) AND NOT attisdropped
+               AND (attnum > 0 OR attname = 'tableoid') ORDER BY attnum""",
+            [self.name.as_string()],
+        )
+        rows = await found.fetchall()
+        self.columns = {n: Column(*rest) for n, *rest in rows if n != "tableoid"} if rows else None
+
+    async def _run(self, template: str, *parts: sql.Composable) -> Any:
+        return await self._connection.execute(sql.SQL(template).format(*parts))
+
+    async def extend(self, rows: pl.DataFrame) -> None:
+        """Make the table and the columns that these rows need."""
+        known = self.columns or {}
+        if self.columns is None:
+            await self._run("CREATE TABLE {} ()", self.name)
+        for column in rows:
+            own = known.get(name := stored_name(column.name))
+            if own and (own.comment != _UNDECIDED or column.null_count() == len(column)):
+                continue
+            dtype = column_types.natural(column, self._layout)
+            kind, named = sql.SQL(_type_name(dtype)), sql.Identifier(name)
+            if own:
+                await self._retype(name, _type_name(dtype))
+            else:
+                await self._run("ALTER TABLE {} ADD {} {}", self.name, named, kind)
+            note = sql.Literal(_UNDECIDED if dtype == pl.Null else _OURS)
+            await self._run("COMMENT ON COLUMN {}.{} IS {}", self.name, named, note)
+            self.columns = None
+        if self.columns is None:
+            await self.load()
+
+    async def widen(self, column: pl.Series) -> bool:
+        """For values of which some do not fit. Returns whether it did."""
+        assert self.columns is not None
+        own = self.columns[name := stored_name(column.name)]
+        if own.comment != _OURS or not (dtype := _DTYPES.get(own.type)):
+            return False
+        wider = column_types.widened(dtype, column, self._layout)
+        if dtype == pl.Int64 and wider == pl.Float64:
+            large = await self._run(
+                "SELECT FROM {} WHERE abs({}::numeric) > {} LIMIT 1",
+                self.name,
+                sql.Identifier(name),
+                sql.Literal(numbers.EXACT_FLOATS),
+            )
+            wider = EXACT if large.rowcount else wider
+        if wider == dtype or not await self._retype(name, _NAMES[wider]):
+            return False
+        await self.load()
+        return True
+
+    async def _retype(self, name: str, kind: str) -> bool:
+        """Not if a view depends on the column, or the table has become another's."""
+        try:
+            async with self._connection.transaction():
+                await self._run(
+                    "ALTER TABLE {0} ALTER {1} TYPE {2} USING {1}::text::{2}",
+                    self.name,
+                    sql.Identifier(name),
+                    sql.SQL(kind),
+                )
+        except (errors.FeatureNotSupported, errors.InsufficientPrivilege, errors.DataError):
+            return False
+        return True
+
+    def spelt(self, rows: pl.DataFrame) -> tuple[pl.DataFrame, Mapping[str, Flags]]:
+        """Values as the server reads them, and by column, those that it would change or refuse."""
+        assert self.columns is not None
+        made, unfit = [], dict[str, Flags]()
+        for column in rows:
+            name = stored_name(column.name)
+            values, flagged = _spelt(column, self.columns[name].type, self._layout)
+            made.append(values.alias(name))
+            unfit |= {column.name: flagged} if flagged.any() else {}
+        return columns.frame(made, len(rows)), unfit
+
+    def reason(self, name: str) -> str:
+        assert self.columns is not None
+        return f"not {self.columns[stored_name(name)].type}: {name}"
+
+
+def _spelt(column: pl.Series, kind: str, layout: Layout) -> tuple[pl.Series, Flags]:
+    none, dtype = np.zeros(len(column), np.bool_), _DTYPES.get(kind, pl.String())
+    if column.name in layout.times and kind.startswith(("timestamp", "date")):
+        instants, unfit = column_types.fitted(column, INSTANT, layout)
+        values = instants.to_physical().fill_null(0).to_numpy() * 1_000
+        texts = times.write(column.name, values, "iso", layout.timezone)
+        return columns.without(texts, instants.is_null().to_numpy()), unfit
+    if column.dtype == pl.Duration:
+        return column.dt.total_microseconds().cast(pl.String) + " microseconds", none
+    if dtype in (pl.String, INSTANT) or (dtype == EXACT and column.dtype.is_numeric()):
+        return columns.text(column.fill_nan(None) if column.dtype.is_float() else column), none
+    return column_types.fitted(column, dtype, layout)
