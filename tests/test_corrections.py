@@ -364,6 +364,21 @@ async def test_retractions_reach_another_job(parallelism):
 
 
 @pytest.mark.parametrize("parallelism", [1, 2])
+async def test_a_job_that_starts_before_the_one_that_feeds_it_takes_retractions(parallelism):
+    async with sj.in_memory(hourly(), now=NOW, parallelism=parallelism) as later:
+        first = sj.in_memory(energy(), now=NOW)
+        first.cluster = later.cluster
+        async with first:
+            await meter(first)
+            await first.send("a", clock(100))
+            await first.send("a", clock(200))
+        await later.settle()
+        assert of(later.latest("hours"), "kwh") == [25]
+        assert of(later.latest("copy"), "kwh") == [10, 15]
+        assert later.rejects() == []
+
+
+@pytest.mark.parametrize("parallelism", [1, 2])
 async def test_a_table_takes_the_retractions_of_another_job(parallelism):
     """Its versions are the quarters with an odd total, which come, go, and come back."""
     odd = job_of(source().reduce("15m", kwh=sj.sum("v")).filter(pl.col("kwh") % 2 == 1))

@@ -63,6 +63,34 @@ async def test_a_changed_aggregate_is_dropped_only_if_accepted_and_is_never_mixe
         assert found(topics, "out", "n", "mean") == [(1, 140), (2, None)]
 
 
+async def test_an_option_of_an_aggregates_expression_is_part_of_its_definition():
+    def inside(closed):
+        return job(out=A.reduce("1m", n=sj.sum(V.is_between(10, 70, closed).cast(int))))
+
+    async with sj.in_memory(inside("both"), now=NOW) as topics:
+        await topics.send("a", rows(10))
+        with pytest.raises(sj.JobError, match="would drop"):
+            await topics.restart(inside("none"))
+        await topics.restart(inside("none"), accept_changes=True)
+        await topics.send("a", rows(20, 60, 70))
+        await topics.advance("10m")
+        assert [row["n"] for row in topics.rows("out")] == [None, 1]
+
+
+async def test_a_filters_listed_values_count_in_an_edit_and_their_order_does_not():
+    def among(*totals):
+        return job(out=A.reduce("1m", s=sj.sum("v")).filter(pl.col("s").is_in(totals)))
+
+    async with sj.in_memory(among(*range(50)), now=NOW) as topics:
+        await topics.send("a", rows(10, 70, 200))
+        await topics.restart(among(*reversed(range(50))))
+        await topics.send("a", rows(20))
+        assert standing(topics, "out", "s") == [(30,)]
+        await topics.restart(among(*range(49), 70))
+        await topics.send("a", rows(71))
+        assert standing(topics, "out", "s") == [(30,)]
+
+
 async def test_a_step_is_inserted_before_a_window_and_an_id_outlasts_any_edit():
     def counts(stream, output, **named):
         return job(**{output: stream.reduce("1m", n=sj.count(), **named)})

@@ -1,12 +1,13 @@
 """Retractions on a real broker: in Avro, in another place, and without transactions."""
 
+import asyncio
 from collections import Counter
 
 import pytest
 
 import streamjoin as sj
 from tests.registry import Registry
-from tests.support import T, consume, create_topic, messages, parse, produce
+from tests.support import T, consume, create_topic, messages, parse, produce, wait_until
 from tests.test_avro import deserialized
 from tests.test_corrections import at, clock, of
 
@@ -55,6 +56,19 @@ def test_retractions_go_to_the_topic_that_is_named(broker, unique, guarantee):
     first, second = (each for each in messages(broker, unique) if each.key() == b"x")
     assert retraction.value() == first.value() and not messages(broker, f"{unique}.retractions")
     assert first.offset() < int(retraction.headers()[0][1].split(b":")[1]) <= second.offset()
+
+
+async def test_a_running_job_finds_retractions_that_begin_after_it(broker, unique):
+    create_topic(broker, unique)
+    copy = sj.Job(
+        f"{unique}.copy", {f"{unique}.copy": sj.source(unique, key="k", time="window_end")}
+    )
+    async with copy.start(brokers=broker.address):
+        await asyncio.to_thread(runs, broker, unique, [at(1, 5), *clock(20)], [at(2, 1)])
+        gone = await asyncio.to_thread(
+            wait_until, lambda: consume(broker, f"{unique}.copy.retractions")
+        )
+    assert of(gone, "kwh") == [5]
 
 
 def test_retractions_go_to_a_file_across_runs(broker, unique, tmp_path):

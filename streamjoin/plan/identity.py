@@ -9,13 +9,19 @@ from dataclasses import dataclass, field
 from itertools import product
 from types import CodeType
 
+from streamjoin.plan import terms
 from streamjoin.plan.arrays import Readings
 from streamjoin.plan.events import Process
 from streamjoin.plan.joins import Join
 from streamjoin.plan.keyed import Apply, Reduce, part_of
 from streamjoin.plan.nodes import Node, digest, in_order
 from streamjoin.plan.plan import Plan, is_table
-from streamjoin.plan.provenance import aggregates_behind, aggregates_read, is_carried
+from streamjoin.plan.provenance import (
+    aggregates_behind,
+    aggregates_read,
+    expressions_of,
+    is_carried,
+)
 from streamjoin.plan.rowwise import KeyBy, Map, WithColumns
 from streamjoin.plan.schema import Demand
 from streamjoin.plan.signals import PREFIX, Signals
@@ -120,9 +126,13 @@ def identities(plan: Plan, place_of: Callable[[Node], str]) -> dict[Node, Identi
 
 
 def _reads(node: Node) -> dict[str, list[str]]:
-    read = {}
+    read: dict[str, set[str]] = {}
     if isinstance(node, Reduce):
-        read = {part_of(a): aggregates_read(node, a) for a in node.spec.aggregates.values()}
+        for each in node.spec.aggregates.values():
+            part, own = part_of(each), aggregates_read(node, each)
+            # The states of those that are only spelt alike are told apart by their order.
+            before = read.get(part, own)
+            read[part] = own if before == own else {repr([sorted(before), sorted(own)])}
     elif isinstance(node, Signals):
         read = {name.removeprefix(PREFIX): aggregates_behind(node, name) for name in node.signals}
     return {part: sorted(map(digest, own)) for part, own in read.items() if own}
@@ -166,11 +176,11 @@ def _computes(node: Node, wanted: Demand, ordered: bool) -> list[str]:
             code = _spelled(node.spec.function)
         elif node.source and (read_by := node.source.decode or node.source.format):
             code = _spelled(read_by)
-        return [node.kind, node.text, code, *map(str, node.terms)]
+        return [node.kind, node.text, code, *map(terms.exact, node.terms)]
     # A new total counts from the edit, which it would not if earlier rows were gone through again.
     every = wanted.rest or node.spec.window.size == "all"
     aggregates = [
-        f"{name}={each} {part_of(each)}"
+        f"{name}={each} {part_of(each)} {expressions_of(each)}"
         for name, each in node.spec.aggregates.items()
         if every or any(column.startswith(name) for column in wanted.names)
     ]

@@ -3,7 +3,9 @@
 With it, an edit tells a column that was only renamed from one that now means something else.
 """
 
-from streamjoin.plan import uses
+from collections.abc import Sequence
+
+from streamjoin.plan import terms, uses
 from streamjoin.plan.keyed import Reduce, part_of
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.rowwise import WithColumns
@@ -12,6 +14,8 @@ from streamjoin.windows.aggregates import Aggregate, Column
 
 
 def aggregates_behind(node: Node, column: str) -> set[str]:
+    if isinstance(node, Signals) and column in node.signals:
+        return _read(node.inputs[0], [node.signals[column].column])
     if isinstance(node, Reduce):
         return {
             each
@@ -29,12 +33,25 @@ def aggregates_read(node: Reduce, aggregate: Aggregate) -> set[str]:
     rows = node.inputs[0]
     if node.spec.rollup and isinstance(rows, Reduce):
         return aggregates_read(rows, aggregate)
-    used = (column for part in aggregate.parts for column in part.columns)
-    return {each for c in used for name in _names(c) for each in aggregates_behind(rows, name)}
+    return _read(rows, _columns(aggregate))
 
 
-def _names(column: Column) -> list[str]:
-    return [column] if isinstance(column, str) else column.meta.root_names()
+def _read(rows: Node, used: Sequence[Column]) -> set[str]:
+    """With the expressions in full, since the text that a part is known by leaves options out."""
+    names = (n for c in used for n in ([c] if isinstance(c, str) else c.meta.root_names()))
+    return {each for name in names for each in aggregates_behind(rows, name)} | set(_exact(used))
+
+
+def expressions_of(aggregate: Aggregate) -> list[str]:
+    return _exact(_columns(aggregate))
+
+
+def _columns(aggregate: Aggregate) -> list[Column]:
+    return [column for part in aggregate.parts for column in part.columns]
+
+
+def _exact(used: Sequence[Column]) -> list[str]:
+    return [terms.exact(terms.parse(each)) for each in used if not isinstance(each, str)]
 
 
 def is_carried(node: Node, column: str) -> bool:
@@ -51,8 +68,6 @@ def is_carried(node: Node, column: str) -> bool:
 def _made_of(node: Node, column: str) -> list[tuple[Node, str]]:
     if isinstance(node, WithColumns) and column in node.made:
         return [(node.inputs[0], name) for name in node.made[column].expression.meta.root_names()]
-    if isinstance(node, Signals) and column in node.signals:
-        return [(node.inputs[0], name) for name in _names(node.signals[column].column)]
     if len(node.inputs) == 1:
         # A function is taken to pass a column on under its name.
         return [(node.inputs[0], column)]

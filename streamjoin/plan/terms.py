@@ -107,6 +107,15 @@ class Term:
         return f"{each[0]}.{name}({', '.join(shown)})"
 
 
+def exact(term: Term) -> str:
+    """As its text, but with every option and every listed value. It is not for showing."""
+    detail = term.detail
+    if isinstance(detail, dict):
+        # Not the JSON of its arguments, which may differ between versions of Polars.
+        detail = {n: each for n, each in detail.items() if n not in _SLOTS.get(term.operation, ())}
+    return f"{term.operation}({detail!r}, {', '.join(map(exact, term.arguments))})"
+
+
 def _operand(term: Term) -> str:
     return f"({term})" if term.operation in _SYMBOLS else str(term)
 
@@ -164,6 +173,9 @@ def _term(expression: pl.Expr, serialised: Any, arguments: tuple[Term, ...]) -> 
         if operation.endswith("Expr") or operation in ("Boolean", "Pow", "Trigonometry"):
             name, detail = _tagged(detail)
             operation = f"{operation}.{name}"
+        if operation == "Boolean.IsIn" and isinstance(listed := arguments[1].detail, list):
+            # They may have come of a set, whose order differs between processes.
+            listed.sort(key=lambda each: (isinstance(each, int | float) and each, str(each)))
     elif operation == "AnonymousFunction":
         operation, detail, serialised = "Function", None, None
     return Term(expression, operation, arguments, detail, serialised)

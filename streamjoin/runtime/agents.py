@@ -6,7 +6,7 @@ encoding run on threads and mostly without the GIL, so they overlap and heartbea
 
 import asyncio
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 
@@ -18,6 +18,7 @@ from streamjoin.runtime.diagnosis import Diagnosis
 from streamjoin.runtime.exchange import Received
 from streamjoin.runtime.feeds import AnyFeed
 from streamjoin.runtime.graph import Emitted, Rejected, Watermarks
+from streamjoin.runtime.retractions import Lookout
 from streamjoin.runtime.stats import Counts
 from streamjoin.runtime.step_size import StepSize
 from streamjoin.runtime.task import Step, Task
@@ -48,8 +49,11 @@ def pull(emitted: Iterator[Emitted]) -> tuple[list[Emitted], bool]:
 
 
 class Agents:
-    def __init__(self, task: Task, committer: Committer, size: StepSize) -> None:
-        self.task, self.committer, self._size = task, committer, size
+    def __init__(
+        self, task: Task, committer: Committer, size: StepSize, reopen: Callable[[], None]
+    ) -> None:
+        """It asks its worker to `reopen` the job once an input has retractions that it lacks."""
+        self.task, self.committer, self._size, self._reopen = task, committer, size, reopen
         self._queues: dict[AnyFeed, asyncio.Queue[asyncio.Future[Arrival | Received]]] = {
             feed: asyncio.Queue(_FETCHES_IN_HAND) for feed in task.feeds.values()
         }
@@ -82,6 +86,7 @@ class Agents:
 
     async def _read(self, feed: AnyFeed) -> None:
         partitions, reader = feed.partitions, await feed.reader()
+        lookout = Lookout(self.task.context, self.task.plan, feed)
         try:
             while True:
                 wanted = self.task.wanted(feed)
@@ -94,6 +99,9 @@ class Agents:
                 fetch = await reader.fetch(
                     wanted, _HASTY_SECONDS if len(wanted) < unread else _PATIENT_SECONDS
                 )
+                if await lookout.sees_any(fetch):
+                    self._reopen()
+                    return
                 for number, mark in fetch.marks.items():
                     partitions[number].cursor = mark.next
                 decoding = asyncio.get_running_loop().run_in_executor(None, feed.decode, fetch)

@@ -137,16 +137,27 @@ class Binding:
                 await sink.open(stack, None)
         unseen = all(sink.discardable for sink in self.sinks)
         await self._discover(repeatable and unseen and not any(s.unbounded for s in sources))
-        for name, each in list(self.inputs.items()):
-            takes = each.is_endless_stream or (each.is_table and each.request.declared.time)
-            if takes and (other := await each.source.retractions()):
-                self.inputs[f"{name} retractions"] = replace(
-                    each, source=other, history=None, retracts=name
-                )
+        await self.add_retractions()
         widest = max(len(source.splits) for source in sources)
         for sink in self.sinks:
             if sink.topic:
                 await sink.open(stack, 1 if sink is self.rejects else widest)
+
+    def lacks_retractions(self, name: str) -> bool:
+        """Whether it is an input that would take retractions, if its topic had any."""
+        if (
+            not (own := self.inputs.get(name))
+            or own.retracts
+            or _retractions_of(name) in self.inputs
+        ):
+            return False
+        return own.is_endless_stream or (own.is_table and bool(own.request.declared.time))
+
+    async def add_retractions(self) -> None:
+        for name, each in list(self.inputs.items()):
+            if self.lacks_retractions(name) and (other := await each.source.retractions()):
+                own = replace(each, source=other, history=None, retracts=name)
+                self.inputs[_retractions_of(name)] = own
 
     async def restart(self) -> None:
         """Drop all that was written, since a provisional source has asked for that."""
@@ -160,6 +171,10 @@ class Binding:
     def length(self) -> int:
         """About where the streams of a bounded run stop, summed over their splits."""
         return sum(s.length() for i in self.inputs.values() if not i.is_table for s in i.sources)
+
+
+def _retractions_of(name: str) -> str:
+    return f"{name} retractions"
 
 
 def bind(plan: Plan, options: Options, clusters: Clusters) -> Binding:

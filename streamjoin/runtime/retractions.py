@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from streamjoin.connectors import retractions
-from streamjoin.connectors.base import Reader, Writer
+from streamjoin.connectors.base import Fetch, Reader, Writer
 from streamjoin.connectors.locations import Topic, locate
 from streamjoin.connectors.routing import RoutingSink
 from streamjoin.connectors.sink import Sink
@@ -20,12 +20,14 @@ from streamjoin.plan.plan import CORRECT_FOR, Plan
 from streamjoin.runtime.binding import Input, Until, check_apart
 from streamjoin.runtime.context import Context, began_in_format_1
 from streamjoin.runtime.decoder import Arrival
-from streamjoin.runtime.feeds import InputFeed
+from streamjoin.runtime.feeds import AnyFeed, InputFeed
 from streamjoin.runtime.graph import Emitted, Graph, Rejected
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.options import for_input
 from streamjoin.runtime.stats import log
-from streamjoin.windows.durations import END, START
+from streamjoin.windows.durations import END, SECOND, START, nanoseconds
+
+_BETWEEN_LOOKS = 10 * SECOND
 
 
 async def open_places(context: Context, record: Json | None, stack: AsyncExitStack) -> None:
@@ -37,6 +39,8 @@ async def open_places(context: Context, record: Json | None, stack: AsyncExitSta
     for name, sink in binding.outputs.items():
         given = for_input(context.options.retractions, name)
         if not sink.topic or plan.outputs[name] not in plan.retracting:
+            continue
+        if isinstance(binding.retractions.get(name), Sink):
             continue
         place = retractions.topic_of(sink.topic) if given is None else locate(given)
         if not isinstance(place, Topic):
@@ -137,6 +141,41 @@ async def withdraw_rejects(context: Context, writer: Writer | None, rejected: Re
         rejects = replace(rejects, reason=f"retracted: {rejects.reason}")
     own = sink.within(writer)
     await own.write(own.encode(rejects.rows(rejected.operator), None).content)
+
+
+class Lookout:
+    """Notices an input's retractions topic that is made while the job runs.
+
+    A job makes it before its first result, so a look at the first message comes in time.
+    """
+
+    def __init__(self, context: Context, plan: Plan, feed: AnyFeed) -> None:
+        self._context, self._name = context, feed.name
+        takes = nanoseconds(plan.correct_for, "correct_for") > 0
+        self._looks = takes and feed.grows and context.binding.lacks_retractions(feed.name)
+        self._due, self._has_heard = START, False
+
+    async def sees_any(self, fetch: Fetch) -> bool:
+        """Whether the job must be opened anew before it takes this fetch."""
+        is_first = bool(len(fetch.positions)) and not self._has_heard
+        if not self._looks or not (is_first or fetch.at >= self._due):
+            return False
+        self._due, self._has_heard = fetch.at + _BETWEEN_LOOKS, self._has_heard or is_first
+        binding = self._context.binding
+        if not await (source := binding.inputs[self._name].source).retractions():
+            return False
+        self._looks = False
+        if binding.resumable:
+            log.info(
+                "%s has begun to take retractions, which are read from now on", source.describe()
+            )
+        else:
+            log.warning(
+                "%s has begun to take retractions. Until this is started again, it counts both a "
+                "corrected row and its replacement",
+                source.describe(),
+            )
+        return binding.resumable
 
 
 class RetractionFeed(InputFeed):

@@ -5,6 +5,7 @@ import hashlib
 import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from streamjoin.connectors.base import (
@@ -91,7 +92,7 @@ class Worker:
         # The tasks that have recovered and are at work.
         self.working: dict[int, Agents] = {}
         self._running: dict[int, asyncio.Task[bool]] = {}
-        self._stopping = asyncio.Event()
+        self._stopping, self._is_outdated = asyncio.Event(), False
         self._store: Store | None = None
         self._made_the_job = False
         self._calls = any(node.kind in _CALLING for node in context.job.names)
@@ -124,8 +125,9 @@ class Worker:
             finally:
                 opening.cancel()
                 await asyncio.wait([opening])
-            finished = not opening.cancelled() and await self._work(opening.result(), stopped)
+            finished = False
             if not opening.cancelled():
+                finished = await self._work(opening.result(), stopped, stack)
                 await self._bridges.finish(stopped)
             if not (finished or context.binding.resumable or until is Until.STOPPED):
                 raise RunError("stopped before the end of the input")
@@ -163,7 +165,9 @@ class Worker:
             store.membership(options.parallelism, context.worker, version)
         )
 
-    async def _work(self, member: Membership | None, stopped: asyncio.Task[bool]) -> bool:
+    async def _work(
+        self, member: Membership | None, stopped: asyncio.Task[bool], stack: AsyncExitStack
+    ) -> bool:
         """Keep the assigned tasks running. Returns whether they all came to their end."""
         assigned = member.changed if member else asyncio.Event()
         lost = asyncio.create_task(member.failure() if member else asyncio.Event().wait())
@@ -184,6 +188,8 @@ class Worker:
                     )
                     await self._end_tasks(self._running.keys() - mine)
                     await bridges.lead(0 in mine)
+                if self._is_outdated:
+                    await self._reopen(stack)
                 if mine and mine <= done:
                     return True
                 for index in mine - done - self._running.keys():
@@ -213,6 +219,21 @@ class Worker:
             lost.cancel()
             exhausted.cancel()
             await self._cancel_tasks()
+
+    def _ask_to_reopen(self, member: Membership | None) -> None:
+        assert member
+        self._is_outdated = True
+        member.changed.set()
+
+    async def _reopen(self, stack: AsyncExitStack) -> None:
+        """With an input's retractions, which may make other outputs retract."""
+        assert self._store
+        await self._end_tasks(set(self._running))
+        self._is_outdated = False
+        context, record = self.context, await self._store.record()
+        await context.binding.add_retractions()
+        await retractions.check_inputs(context, record)
+        await retractions.open_places(context, record, stack)
 
     async def _end_tasks(self, indexes: set[int]) -> bool:
         """Returns whether they had all come to their end anyway."""
@@ -259,7 +280,7 @@ class Worker:
                         self._resume(index, stack) if member else self._start(stack)
                     )
                     committer = Committer(task, writer, own, member, size.held_bytes)
-                    agents = Agents(task, committer, size)
+                    agents = Agents(task, committer, size, partial(self._ask_to_reopen, member))
                     self.working[index] = agents
                     await agents.run(snapshot_first=changed)
                     return agents.task.done
