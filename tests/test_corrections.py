@@ -566,6 +566,16 @@ async def test_a_job_that_cannot_take_retractions_says_so():
             await topics.restart(sj.Job("untimed", {"untimed": untimed}))
 
 
+async def test_a_file_that_catches_up_has_only_the_rows_that_stand(tmp_path):
+    path = tmp_path / "copy.jsonl"
+    async with sj.in_memory(energy(), now=NOW) as topics:
+        await meter(topics)
+        copy = sj.Job("copy", {"copy": sj.source("out", key="k", time="window_start")})
+        await topics.restart(copy, catch_up=True, outputs={"copy": path})
+        await topics.finished()
+    assert of(parse(path.read_text()), "kwh", "_retracted") == [(10, None), (15, None)]
+
+
 async def test_standard_output_marks_retractions(capfd):
     async with sj.in_memory(energy(), now=NOW, outputs={"out": "-"}) as topics:
         await meter(topics)

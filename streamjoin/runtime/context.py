@@ -87,7 +87,7 @@ class Context:
     def plan_for(self, record: Json | None) -> Plan:
         """The plan that tasks run, given the job's stored record if it has one."""
         binding, is_old = self.binding, bool(record and began_in_format_1(record))
-        ends = binding.until is Until.END and not binding.resumable
+        ends = binding.until is not Until.STOPPED and not binding.resumable
         run = corrections.Run(
             [name for name, each in binding.inputs.items() if each.source.unbounded],
             [

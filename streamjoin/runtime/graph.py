@@ -10,6 +10,7 @@ from streamjoin.data.batch import Batch, Rejects
 from streamjoin.operators.base import Operator, Output, Setup, State, Stateful
 from streamjoin.operators.corrections.base import PREFIX, Remembering
 from streamjoin.operators.corrections.build import build
+from streamjoin.operators.corrections.ledger import FinalRows
 from streamjoin.operators.corrections.operator import Corrected
 from streamjoin.operators.corrections.rows import only
 from streamjoin.operators.projection import Projection
@@ -250,6 +251,12 @@ class Graph:
             yield from self._results(name, netting.flush())
         for check in self.column_checks.values() if self.ended else ():
             check.conclude()
+
+    def release(self) -> Iterator[Emitted]:
+        """The results that are held until they are final, once nothing more will be read."""
+        for node in self.plan.outputs.values():
+            if isinstance(operator := self.operators.get(node), FinalRows):
+                yield from self._route(node, operator.release())
 
     @property
     def ended(self) -> bool:

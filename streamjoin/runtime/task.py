@@ -171,6 +171,8 @@ class Task:
             self.context.stats.holds(self.plan.horizon, held, by_budget=horizon.is_over_budget)
         if now and reached.job < END:
             yield from self.graph.tick(now)
+        if self.coordinator.caught_up and not self.context.binding.resumable:
+            yield from self.graph.release()
         self._check_size()
 
     def counting(self, step: Step, emitted: Iterator[Emitted]) -> Iterator[Emitted]:

@@ -196,10 +196,11 @@ class Worker:
                     self._running[index] = asyncio.create_task(self._supervise(index, member))
                 waiting = asyncio.create_task(assigned.wait())
                 events: list[asyncio.Future[Any]] = [stopped, lost, bridges.failure, waiting]
-                await asyncio.wait(
-                    [*events, *self._running.values()], return_when="FIRST_COMPLETED"
-                )
-                waiting.cancel()
+                events += self._running.values()
+                try:
+                    await asyncio.wait(events, return_when="FIRST_COMPLETED")
+                finally:
+                    waiting.cancel()
                 for failure in (lost, bridges.failure):
                     if failure.done():
                         failure.result()

@@ -58,7 +58,10 @@ class FinalRows(Ledger):
     def advance(self, watermark: int) -> Output:
         self.watermark = watermark
         if watermark == END:
-            yield from self._settle(END)
+            yield from self.release()
+
+    def release(self) -> Output:
+        return self._settle(END)
 
     def _settle(self, horizon: int) -> Output:
         for rows in self._rows.release(horizon):
