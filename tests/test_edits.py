@@ -5,7 +5,7 @@ import pytest
 
 import streamjoin as sj
 from streamjoin.state import store
-from tests.support import T, cli, consume, create_topic, produce, spawn, wait_until
+from tests.support import T, cli, consume, create_topic, parse, produce, spawn, wait_until
 from tests.test_correction_properties import messages
 from tests.test_live_time import NOW
 
@@ -401,6 +401,22 @@ async def test_the_rows_that_a_join_holds_follow_an_aggregates_name_and_meaning(
         await topics.restart(joined(y=sj.sum("v"), count=sj.count(), z=sj.min("v")))
         await topics.send("b", rows(210))
         assert found(topics, "out", "a_x", "a_y", "a_count", "a_z") == [(None, 30, 2, None)]
+
+
+async def test_results_that_wait_to_be_final_are_not_lost_in_an_edit(tmp_path):
+    def minutes(output, **timing):
+        return sj.Job("edited", {output: A.reduce("1m", s=sj.sum("v"))}, **timing)
+
+    files = f"{tmp_path}/*.jsonl"
+    async with sj.in_memory(minutes("out"), now=NOW, outputs={"out": files}) as topics:
+        await topics.send("a", rows(10, 70, 200))
+        await topics.send("a", rows(20))
+        with pytest.raises(sj.JobError, match="holds results of its output out"):
+            await topics.restart(minutes("renamed"), outputs={"renamed": files})
+        await topics.restart(minutes("out", correct_for="0"), outputs={"out": files})
+        await topics.send("a", rows(400))
+    written = [row["s"] for path in tmp_path.glob("*.jsonl") for row in parse(path.read_text())]
+    assert sorted(written) == [30, 70, 200]
 
 
 async def test_a_new_fuse_does_not_know_its_sensors_in_a_window_that_began_before_it():

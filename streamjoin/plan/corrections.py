@@ -45,6 +45,8 @@ class Run:
     began_in_format_1: bool = False
     # Where each output goes.
     places: Mapping[str, str] = field(default_factory=dict)
+    # The outputs for which the stored job holds results back, whether or not it still corrects.
+    held: Collection[str] = ()
 
 
 def live(plan: Plan, run: Run) -> Plan:
@@ -88,8 +90,9 @@ def live(plan: Plan, run: Run) -> Plan:
     outputs, names = dict(plan.outputs), dict(plan.names)
     for name, end in sorted(plan.outputs.items()):
         exact = _is_retracted_exactly(end, corrected) or not _is_timed(end)
-        if end in retracting and (name in run.final or not exact):
-            ledger = outputs[name] = Ledger((end,), name in run.final)
+        holds = name in run.final and (end in retracting or name in run.held)
+        if holds or (end in retracting and not exact):
+            ledger = outputs[name] = Ledger((end,), holds)
             names[ledger] = LEDGER_OF + quote(name, safe="")
             retracting.update([] if ledger.holds else [ledger])
     return replace(
@@ -101,6 +104,10 @@ def live(plan: Plan, run: Run) -> Plan:
         retracting=frozenset(retracting),
         places=run.places,
     )
+
+
+def held_outputs(plan: Plan) -> list[str]:
+    return sorted(n for n, end in plan.outputs.items() if isinstance(end, Ledger) and end.holds)
 
 
 def _is_timed(node: Node) -> bool:

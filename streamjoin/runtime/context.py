@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from streamjoin.connectors.places import connect_kafka
+from streamjoin.connectors.sink import Sink
 from streamjoin.connectors.topics import Clusters, Connect
 from streamjoin.data.keys import key_text_of_format_1
 from streamjoin.errors import RunError
@@ -20,6 +21,7 @@ from streamjoin.runtime.edits import Edit
 from streamjoin.runtime.fingerprint import check_unchanged
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.options import Options
+from streamjoin.runtime.outbox import Outbox
 from streamjoin.runtime.requests import configured
 from streamjoin.runtime.stats import Stats
 from streamjoin.state.budget import Budget
@@ -101,11 +103,19 @@ class Context:
                 if sink.final_only or (ends and not sink.topic)
             ],
             is_old,
-            {name: sink.topic.name for name, sink in binding.outputs.items() if sink.topic},
+            {name: _place(sink) for name, sink in binding.outputs.items()},
+            record.get("held", ()) if record else (),
         )
         plan = corrections.live(self.job, run)
         plan = replace(plan, partitions=record.get("partitions", {})) if record else plan
         return replace(plan, key_text=key_text_of_format_1) if is_old else plan
+
+
+def _place(sink: Sink) -> str:
+    """Where the rows that it has written stay, if they do."""
+    if isinstance(sink, Outbox):
+        return sink.destination.describe()
+    return sink.topic.name if sink.topic else ""
 
 
 def began_in_format_1(record: Json) -> bool:

@@ -11,6 +11,7 @@ from difflib import SequenceMatcher
 from streamjoin.connectors.base import Bookmark, Writer
 from streamjoin.connectors.sink import Sink
 from streamjoin.errors import JobError, RunError
+from streamjoin.plan.corrections import held_outputs
 from streamjoin.runtime import placement
 from streamjoin.runtime.claim import unsigned_topics
 from streamjoin.runtime.context import Context
@@ -52,6 +53,7 @@ async def describe(context: Context, stored: Json | None) -> Json:
         "outputs": {name: _place(sink) for name, sink in binding.outputs.items()},
         "rejects": _place(binding.rejects),
         "partitions": placement.recorded(partition_counts(context, stored), stored),
+        "held": held_outputs(context.plan_for(stored)),
         "steps": [f"{node.kind} ({_short(node.text)})" for node in context.job.names],
         "unsigned": unsigned_topics(stored) if stored else [],
     }
@@ -111,6 +113,13 @@ async def check_record(context: Context, stored: Json | None, *, tell: bool = Fa
             f"a job named {name} has already read some of this input, and {'; '.join(outputs)}. "
             "If this is another job, give it its own --name. To send the old one's results there "
             "from now on, give --accept-changes"
+        )
+    lost = [output for output in stored.get("held", ()) if output not in now["held"]]
+    if lost and not context.options.accept_changes:
+        raise JobError(
+            f"{name} holds results of its output {lost[0]} until they are final, and would drop "
+            "them. Run it once as it was with --correct-for 0, which writes them, and then go on "
+            "with --accept-changes"
         )
     changes = outputs + _step_changes(stored["steps"], now["steps"])
     if stored["rejects"] != now["rejects"]:
