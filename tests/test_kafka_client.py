@@ -75,7 +75,7 @@ def test_any_changed_byte_that_a_checksum_covers_is_noticed():
 
     def values(data):
         answer = SimpleNamespace(batches=data, partition=0, end=1, aborted=())
-        Batches(answer, 0).unpack(records := Records(1), NO_STOP)
+        Batches(answer, 0).unpack(records := Records(1_000, 1), NO_STOP)
         return records.arrays(keys=False)[0].to_pylist()
 
     assert values(one * 3 + one[:30]) == [b"value"] * 3

@@ -8,7 +8,8 @@ from contextlib import AsyncExitStack
 import pytest
 
 from streamjoin.connectors.base import NO_STOP, read_range, send_each
-from streamjoin.connectors.kafka import contact, protocol, unpacking
+from streamjoin.connectors.kafka import contact, protocol
+from streamjoin.connectors.kafka import reader as kafka_reader
 from streamjoin.connectors.kafka.cluster import KafkaCluster
 from streamjoin.errors import RunError
 from tests.support import admin, create_topic, messages, produce, producer
@@ -86,7 +87,8 @@ async def test_a_large_message_does_not_wait_for_a_busy_partition(
 async def test_any_range_of_compressed_batches_comes_in_bounded_pieces(
     broker, unique, reader, monkeypatch, codec
 ):
-    monkeypatch.setattr(unpacking, "_UNPACKED_BYTES", 10_000)
+    monkeypatch.setattr(kafka_reader, "_LARGEST_FETCH", 10_000)
+    reader._size = 10_000
     create_topic(broker, unique)
     chance = random.Random(codec)
     sent = [b"%d" % n + b"." * chance.choice([0, 9, 200, 200, 900]) for n in range(1_500)]
@@ -122,7 +124,7 @@ async def test_one_batch_of_sixty_megabytes_is_not_unpacked_at_once(broker, uniq
     numbers = []
     while len(numbers) < 6_000:
         fetch = await reader.fetch({0: (len(numbers), NO_STOP)}, 1)
-        assert fetch.content.nbytes < 9_000_000
+        assert fetch.content.nbytes < 16_000_000
         numbers += [int(value[-9:]) for value in fetch.content.to_pylist()]
     assert numbers == list(range(6_000))
 

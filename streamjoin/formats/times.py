@@ -15,9 +15,9 @@ import polars as pl
 
 from streamjoin.data import columns
 from streamjoin.errors import JobError
-from streamjoin.formats import time_scan
+from streamjoin.formats import iso, time_scan
 from streamjoin.kernels.arrays import Flags, Ints
-from streamjoin.windows.durations import EARLIEST, END, LATEST, UNITS
+from streamjoin.windows.durations import EARLIEST, END, LATEST, SECOND, UNITS
 
 Unit = Literal["s", "ms", "us", "ns"]
 EPOCH_UNITS: tuple[str, ...] = get_args(Unit)
@@ -222,10 +222,10 @@ def write(name: str, times: Ints, form: str | None, timezone: str) -> pl.Series:
         _, unit, zone = form.split(" ")
         local = instants.dt.convert_time_zone(zone or timezone).dt.cast_time_unit(unit)
         return local if zone else local.dt.replace_time_zone(None)
-    # Formatting is slow, and results come in runs of equal times.
-    changes = np.diff(times, prepend=times[:1] - 1) != 0
-    different = instants.filter(changes).dt.convert_time_zone(timezone)
-    return different.dt.to_string("%Y-%m-%dT%H:%M:%S%.f%:z").gather(np.cumsum(changes) - 1)
+    walls = instants.dt.convert_time_zone(timezone).dt.replace_time_zone(None).to_physical()
+    zones, seconds = (walls.to_numpy() - times) // (60 * SECOND), times // SECOND
+    parts = iso.DATE | iso.CLOCK | iso.OFFSET | iso.MILLISECONDS
+    return columns.text(iso.texts(seconds, times - seconds * SECOND, parts, zones)).alias(name)
 
 
 def _epoch(times: Ints, unit: int) -> pl.Series:

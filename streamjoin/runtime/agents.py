@@ -18,6 +18,7 @@ from streamjoin.runtime.diagnosis import Diagnosis
 from streamjoin.runtime.exchange import Received
 from streamjoin.runtime.feeds import AnyFeed
 from streamjoin.runtime.graph import Emitted, Rejected, Watermarks
+from streamjoin.runtime.progress import Summary
 from streamjoin.runtime.retractions import Lookout
 from streamjoin.runtime.stats import Counts
 from streamjoin.runtime.step_size import StepSize
@@ -35,6 +36,9 @@ _SECONDS_TO_FETCH_A_STEP = 0.002
 # or when there are many new segments.
 _SNAPSHOT_SHARE = 0.05
 _LONGEST_UNSAVED_SECONDS = 240.0
+# Much of what a correction costs is the same for one late row as for thousands. So in a backlog,
+# it and the watermark wait for more steps, up to this many rows or this long.
+_MOST_ROWS_POSTPONED, _LONGEST_POSTPONED_SECONDS = 500_000, 0.7
 
 
 def pull(emitted: Iterator[Emitted]) -> tuple[list[Emitted], bool]:
@@ -66,6 +70,8 @@ class Agents:
         self._turn = 0
         # The feeds whose last fetch did not reach their end.
         self._behind: set[AnyFeed] = set()
+        self._postponed_since: float | None = None
+        self._rows_postponed = 0
         self.latest: Boundary | None = None
 
     def stop(self) -> None:
@@ -135,6 +141,11 @@ class Agents:
             if feed := self._next_feed():
                 arrival = await self._queues[feed].get_nowait()
                 await self._take(feed, arrival)
+            elif self._postponed_since:
+                try:
+                    await asyncio.wait_for(self._fetched.wait(), _LONGEST_POSTPONED_SECONDS / 4)
+                except TimeoutError:
+                    await self._step(Step())
             elif not self._behind and (segment := unloaded_segment(task.graph.stores.values())):
                 # Now there is time, and a late row will not have to wait for it.
                 await asyncio.to_thread(segment.load)
@@ -157,7 +168,11 @@ class Agents:
         taken = task.take(step, feed, arrival)
         # From the end of a bounded input on, recovery need not read it.
         snapshot = not feed.unbounded and feed.finished
-        await self._step(step, taken, counts, recorded=recorded, snapshot=snapshot)
+        marks = arrival.fetch.marks.items()
+        more = any(mark.next < min(mark.end, feed.partitions[n].stop) for n, mark in marks)
+        await self._step(
+            step, taken, counts, recorded=recorded, snapshot=snapshot, more=more and feed.unbounded
+        )
         self._size.took(feed.name, len(arrival.fetch.positions), time.monotonic() - began)
         self._warn_of_columns()
 
@@ -170,10 +185,12 @@ class Agents:
         recorded: bool = True,
         snapshot: bool = False,
         last: bool = False,
+        more: bool = False,
     ) -> None:
+        """`more` says that its feed has a backlog."""
         task, began = self.task, time.monotonic()
         self.stepping = True
-        advanced = task.advance(step, task.coordinator.look(), task.context.clusters.now())
+        advanced = self._advance(step, task.coordinator.look(), task.context.clusters.now(), more)
         emitted = task.counting(step, chain(taken, advanced))
         ended = False
         while not ended:
@@ -194,9 +211,12 @@ class Agents:
         checkpoint = task.checkpoint() | {"status": self._diagnosis.status()}
         task.context.stats.stepped(task.index)
         summary, ended = task.coordinator.summary, last and task.done
-        self.latest = Boundary(step, counts, checkpoint, summary, moved, last, ended)
+        postponed = self._postponed_since is not None
+        self.latest = Boundary(
+            step, counts, checkpoint, summary, moved, last, ended, None, postponed
+        )
         checkpointer = self.committer.checkpointer
-        if checkpointer and (snapshot or self._snapshot_due(checkpointer)):
+        if checkpointer and not postponed and (snapshot or self._snapshot_due(checkpointer)):
             storing = await checkpointer.take_snapshot(wait=snapshot)
             self._replay_seconds, self._unsaved_since = 0.0, None
             self.latest = replace(self.latest, snapshot=storing)
@@ -204,6 +224,21 @@ class Agents:
         self.stepping = False
         if checkpointer:
             await checkpointer.keep_pace()
+
+    def _advance(self, step: Step, own: Summary, now: int, more: bool) -> Iterator[Emitted]:
+        task, since = self.task, self._postponed_since or time.monotonic()
+        self._rows_postponed += step.rows["in"]
+        if (
+            more
+            and any(each.has_corrections for each in task.graph.horizon.steps.values())
+            and self._rows_postponed < _MOST_ROWS_POSTPONED
+            and time.monotonic() - since < _LONGEST_POSTPONED_SECONDS
+        ):
+            self._postponed_since = since
+            task.coordinator.postpone(own)
+        else:
+            self._postponed_since, self._rows_postponed = None, 0
+            yield from task.advance(step, own, now)
 
     def _warn_of_columns(self) -> None:
         task = self.task

@@ -50,6 +50,8 @@ class Boundary:
     last: bool = False
     ended: bool = False
     snapshot: asyncio.Task[Stored] | None = None
+    # Whether the step has left its corrections to a later one, and so must commit with that.
+    postponed: bool = False
 
 
 class _Pending(NamedTuple):
@@ -189,6 +191,9 @@ class Committer:
                 await self._release()
                 boundary = self._reach(item)
             assert boundary
+            if boundary.postponed:
+                self._open.boundary = None
+                continue
             urgent = boundary.last or boundary.snapshot or not (self._open.dirty and self._writer)
             if urgent or item is None or time.monotonic() >= self._commit_due:
                 await self._commit(boundary)

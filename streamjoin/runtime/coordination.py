@@ -27,6 +27,7 @@ class Coordinator:
         # The latest summary from each task, through the exchange, and the latest of our own.
         self.peers: dict[int, Summary] = {}
         self.summary = Summary()
+        self._due = START
         # Where the run stops, if it only catches up.
         self._goal = {
             (feed.name, number): extent.stable_end
@@ -52,7 +53,12 @@ class Coordinator:
         """How far the job has got, for holding back the partitions that are ahead."""
         # A partition that has caught up holds the watermark, but must not hold the reading.
         lowest_unread = min(each.pace for each in self._summaries()) if self._goal else START
-        return max(self._graph.watermark, lowest_unread)
+        return max(self._graph.watermark, lowest_unread, self._due)
+
+    def postpone(self, own: Summary) -> None:
+        """The watermark stays for now, but the reading goes on as if it had moved."""
+        lows = [each.floor for each in (self._summaries() if self._tasks > 1 else [own])]
+        self._due = min(lows)
 
     def heard(self, feed: str) -> int:
         """The clock when any task last had messages of an input."""
@@ -67,7 +73,7 @@ class Coordinator:
 
     def agree(self, own: Summary, now: int) -> Watermarks:
         """How far the graph may advance."""
-        self.summary = self._completed(own)
+        self.summary, self._due = self._completed(own), START
         summaries, before = self._summaries(), self._graph.watermark
         watermark = max(before, self._clock.watermark(summaries, before, now))
         return Watermarks(watermark, lowest([each.edges for each in summaries]))

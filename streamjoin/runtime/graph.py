@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from streamjoin.data.batch import Batch, Rejects
 from streamjoin.operators.base import Operator, Output, Setup, State, Stateful
+from streamjoin.operators.corrections.additive import AdditiveJoin
 from streamjoin.operators.corrections.base import PREFIX, Remembering
 from streamjoin.operators.corrections.build import build
 from streamjoin.operators.corrections.ledger import FinalRows
@@ -204,7 +205,7 @@ class Graph:
         self.traffic.enters(node, port, batch)
         self.rows_kept += len(batch) if node.stateful else 0
         operator, corrects = self.operators[node], batch.corrects
-        if corrects and not isinstance(operator, Corrected):
+        if corrects and not isinstance(operator, Corrected | AdditiveJoin):
             # It may hold the rows, and emit them in their time.
             batch = replace(batch, corrects=False)
         output = operator.process(port, batch)

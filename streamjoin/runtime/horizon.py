@@ -91,7 +91,7 @@ class Horizon:
         return int(sum(size for _, size in self._chunks()))
 
     def _chunks(self) -> list[tuple[int, float]]:
-        return [c for step in self.steps.values() for h in step.histories() for c in h.chunks()]
+        return [chunk for step in self.steps.values() for chunk in step.chunks()]
 
     def _affordable(self) -> int:
         chunks = self._chunks()

@@ -39,4 +39,4 @@ def recorded(now: Mapping[str, int], record: Json | None, since: int | None = No
 def after_results(graphs: Iterable[Graph]) -> int:
     """A time after every result so far. Those of a stream without a time all have zero."""
     steps = (step for graph in graphs for step in graph.horizon.steps.values())
-    return max([0, *(history.latest() for step in steps for history in step.histories())]) + 1
+    return max([0, *(step.latest() for step in steps)]) + 1

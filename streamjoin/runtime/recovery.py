@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from streamjoin.connectors.base import InterruptionError, Reader
 from streamjoin.errors import JobError, RunError
+from streamjoin.operators.corrections.additive import AdditiveJoin
 from streamjoin.operators.corrections.operator import Corrected
 from streamjoin.operators.window import migration
 from streamjoin.runtime import backfill, journal, snapshots
@@ -87,7 +88,7 @@ async def _restore(task: Task, snapshot: bytes, segments: SegmentLog, edit: Edit
     stored_in: int = meta.get("format", 1)
     if stored_in == 1:
         steps = task.graph.stateful.items()
-        plain = {name: op.inner if isinstance(op, Corrected) else op for name, op in steps}
+        plain = {n: op.inner if isinstance(op, Corrected | AdditiveJoin) else op for n, op in steps}
         states = await asyncio.to_thread(migration.from_format_1, plain, states)
     watermarks = Watermarks.of(meta["watermarks"])
     edited = renamings(task.graph, edit) if edit and states else {}

@@ -7,6 +7,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
+from streamjoin.operators.corrections.additive import AdditiveJoin
 from streamjoin.operators.corrections.base import Remembering
 from streamjoin.operators.corrections.operator import Corrected
 from streamjoin.plan.identity import output_lineage
@@ -65,9 +66,9 @@ class Renewal:
             step.refuse_before(self._wanted_from(node))
         return bool(changed or stale)
 
-    def _last_shared(self, node: Node) -> Iterator[Corrected]:
+    def _last_shared(self, node: Node) -> Iterator[Remembering]:
         """The steps that keep their history, and whose corrections come straight to this node."""
-        if not isinstance(step := self._steps.get(node), Corrected):
+        if not isinstance(step := self._steps.get(node), Corrected | AdditiveJoin):
             yield from (found for each in node.inputs for found in self._last_shared(each))
         elif not step.is_stale:
             yield step

@@ -26,18 +26,25 @@ _ROWS_AN_ENTRY = 4
 
 def ordering(hashes: Ints, times: Ints) -> Ints:
     """The stable order by hash and then by time."""
-    # Sorting values is several times faster than sorting their places.
-    packed = np.sort(hashes << 32 | np.arange(len(hashes)))
-    order, hashes = packed & 0xFFFFFFFF, packed >> 32
-    times = times[order]
+    order = _stable_order(hashes)
+    hashes, times = hashes[order], times[order]
     same = hashes[1:] == hashes[:-1]
     if (backwards := same & (times[1:] < times[:-1])).any():
         stretch = np.concatenate([[0], np.cumsum(~same)])
         unsorted = np.zeros(len(order), np.bool_)
         unsorted[stretch[1:][backwards]] = True
         rows = np.flatnonzero(unsorted[stretch])
-        order[rows] = order[rows[np.lexsort((times[rows], hashes[rows]))]]
+        by_time = _stable_order(times[rows])
+        order[rows] = order[rows[by_time[_stable_order(hashes[rows[by_time]])]]]
     return order
+
+
+def _stable_order(values: Ints) -> Ints:
+    """Sorting values is several times faster than sorting their places."""
+    bits, low = len(values).bit_length(), int(values.min(initial=END))
+    if (int(values.max(initial=low)) - low) >> 63 - bits:
+        return np.argsort(values, kind="stable")
+    return np.sort(values - low << bits | np.arange(len(values))) & (1 << bits) - 1
 
 
 def hashed(rows: pl.DataFrame, hashes: Ints) -> tuple[pl.DataFrame, Ints]:

@@ -5,8 +5,10 @@ So nothing that an operator emits or passes on may depend on it.
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Protocol
 
+from streamjoin.errors import RunError
 from streamjoin.state.budget import Budget
 from streamjoin.state.lazy import LazySegment
 from streamjoin.state.segment import Segment
@@ -31,6 +33,7 @@ class StateStore:
         self.budget = budget or Budget()
         self.usage = self.budget.add()
         self.tables: dict[str, StateTable] = {}
+        self.most_hot_bytes = _MOST_HOT_BYTES if self.budget.checkpointed else self.budget.limit
         # A hot part of up to this size would only come back if it were evicted.
         self._floor = 0
         self._taken = 0
@@ -62,7 +65,7 @@ class StateStore:
             # One batch needed most of it, as in a join without a key, and so will the next.
             self._floor = size * 5 // 4
         # What was taken back is in use.
-        too_large = self.budget.checkpointed and size > _MOST_HOT_BYTES + _EXPANSION * self._taken
+        too_large = size > self.most_hot_bytes + _EXPANSION * self._taken
         if size > self._floor and (too_large or self.budget.is_crowded(self.usage)):
             self.evict(hot)
         elif self.usage.segments or any(self.tables.values()):
@@ -71,6 +74,16 @@ class StateStore:
 
     def segments(self) -> Iterator[Segment]:
         return (each for table in self.tables.values() for each in table.segments())
+
+    def rest(self, before: int) -> None:
+        """Only a late row will read the rows before this time, so they leave memory."""
+        for table in self.tables.values():
+            table.resting = before
+        for segment in self.segments():
+            if segment.latest < before and not segment.is_spilled:
+                with suppress(RunError):
+                    segment.spill(self.budget.folder)
+                    self.usage.segments -= segment.nbytes
 
     def prepare_checkpoint(self, hot: HotPart) -> None:
         if hot.size() > _SMALL_HOT_BYTES:

@@ -8,7 +8,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import numpy as np
 import polars as pl
@@ -24,7 +24,7 @@ from streamjoin.state.segment import ALL_KEYS, HASH, KeySpan, Segment, hashed, o
 from streamjoin.windows.durations import END, START
 
 _SAMPLES_A_PIECE = 32
-_RUNS_BEHIND = 24
+_RUNS_BEHIND, _MOST_RESTING_RUNS = 24, 256
 
 
 class Lookup:
@@ -83,6 +83,8 @@ class StateTable:
         self.runs: list[Run] = []
         # Rows before this time have expired.
         self.horizon = START
+        # Rows before this time are seldom read, and so not worth merging until runs are many.
+        self.resting = START
         # The bytes that were taken out since its operator last evicted.
         self.taken = 0
         self._merging: tuple[list[Run], Run] | None = None
@@ -160,14 +162,15 @@ class StateTable:
 
     def catch_up(self) -> None:
         """Hold appends up for merging, the more the further that has fallen behind."""
-        for _ in range((len(self.runs) - _RUNS_BEHIND + 1) // 2):
+        for _ in range((len(self.runs) - self._left_alone() - _RUNS_BEHIND + 1) // 2):
             self.compact()
 
     def compact(self) -> bool:
         """Do a segment's worth of merging. Returns whether any was due."""
         size = self.budget.segment_bytes
-        if not self._merging and (chosen := merging.choose(self.runs, size)):
-            self._merging = self.runs[chosen], []
+        runs = self.runs[self._left_alone() :]
+        if not self._merging and (chosen := merging.choose(runs, size)):
+            self._merging = runs[chosen], []
         if not self._merging:
             return self._shrink()
         sources, target = self._merging
@@ -179,6 +182,11 @@ class StateTable:
         self.prune()
         self._merging = self._merging if any(sources) else None
         return True
+
+    def _left_alone(self) -> int:
+        """How many of the first runs."""
+        resting = takewhile(lambda run: max(s.latest for s in run) < self.resting, self.runs)
+        return count if (count := len(list(resting))) <= _MOST_RESTING_RUNS else 0
 
     def _shrink(self) -> bool:
         """Rewrite a segment that is mostly holes."""

@@ -19,7 +19,8 @@ from streamjoin.connectors.kafka.protocol import NO_EPOCH, Answer, Layout, Passi
 from streamjoin.connectors.kafka.unpacking import Batches, Records
 from streamjoin.windows.durations import SECOND
 
-_BYTES_AT_ONCE = 4 << 20
+# Each fetch has a cost of its own, so it takes this many messages, within these sizes.
+_MESSAGES_AT_ONCE, _SMALLEST_FETCH, _LARGEST_FETCH = 50_000, 4 << 20, 14 << 20
 _LEAST_BYTES = 16 << 10
 # Longer than this between two answers, and it is we who were away.
 _LONGEST_GAP_SECONDS = 5
@@ -53,7 +54,7 @@ class KafkaReader:
         self._cause, self._returned = "", 0.0
         self._last_answer = self._in_touch_since = 0
         self._served: dict[int, int] = {}
-        self._turns = count(1)
+        self._turns, self._size = count(1), _SMALLEST_FETCH
 
     async def fetch(self, wanted: _Wanted, wait: float) -> Fetch:
         self._connection.check()
@@ -95,13 +96,13 @@ class KafkaReader:
         self._layout = await self._connection.layout(self._topic, fresh=stale) or self._layout
         in_hand = sum(self._fetched[p].left for p in self._fetched.keys() & wanted)
         by_node: dict[int, dict[int, tuple[int, int]]] = {}
-        for partition in self._unanswered.keys() - resting if in_hand < _BYTES_AT_ONCE else ():
+        for partition in self._unanswered.keys() - resting if in_hand < self._size else ():
             if (node := self._layout.leaders.get(partition, -1)) < 0:
                 leaderless = f"partition {partition} of {self._topic} has no leader"
                 self._fail(PassingError(leaderless), partition)
             elif node not in self._asking:
                 by_node.setdefault(node, {})[partition] = wanted[partition]
-        if in_hand >= _BYTES_AT_ONCE:
+        if in_hand >= self._size:
             self._unanswered.clear()
         for node, own in by_node.items():
             request = self._client.send(node, self._request(own, 0 if in_hand else wait))
@@ -117,7 +118,7 @@ class KafkaReader:
             self._collect(*self._asking.pop(node), wanted)
 
     def _request(self, wanted: _Wanted, wait: float) -> protocol.FetchCommitted:
-        share = max(_BYTES_AT_ONCE // len(wanted), 1 << 20)
+        share = max(self._size // len(wanted), 1 << 20)
         spans = []
         # The broker fills its answer in this order, and only the first may exceed its share.
         for partition in self._in_turn(wanted):
@@ -125,7 +126,7 @@ class KafkaReader:
             size = min(share, max((stop - start) << 10, _LEAST_BYTES))
             spans.append((partition, start, self._epoch_before(partition, start), size))
         return protocol.FetchCommitted(
-            self._topic, self._layout, spans, int(wait * 1000), _BYTES_AT_ONCE
+            self._topic, self._layout, spans, int(wait * 1000), self._size
         )
 
     def _in_turn(self, wanted: _Wanted) -> list[int]:
@@ -172,7 +173,7 @@ class KafkaReader:
 
     def _unpack(self, wanted: _Wanted, now: int) -> Fetch:
         in_hand = sum(self._fetched[each].left > 0 for each in self._fetched.keys() & wanted)
-        records, marks, epochs = Records(in_hand), {}, {}
+        records, marks, epochs = Records(self._size, in_hand), {}, {}
         for partition in self._in_turn(wanted):
             batches = self._fetched.get(partition)
             if batches is None or (batches.left and records.full):
@@ -189,6 +190,9 @@ class KafkaReader:
         content, positions, stamps, keys, headers = records.arrays(
             keys=self._keys, headers=self._headers
         )
+        if len(positions):
+            fitting = _MESSAGES_AT_ONCE * records.unpacked // len(positions)
+            self._size = min(max(fitting, _SMALLEST_FETCH), _LARGEST_FETCH)
         return Fetch(
             marks,
             content,

@@ -22,8 +22,6 @@ from streamjoin.errors import RunError
 from streamjoin.kernels.arrays import Bytes, Ints
 
 _SNAPPY, _STREAMS = 2, {1: "gzip", 3: "lz4", 4: "zstd"}
-# A fetch takes about this much, unless a single message is more.
-_UNPACKED_BYTES = 4 << 20
 # The least part of that for one partition.
 _MOST_SHARES = 16
 
@@ -131,16 +129,17 @@ class Batches:
 class Records:
     """Messages gathered from the partitions of one fetch."""
 
-    def __init__(self, partitions: int) -> None:
-        self.share = _UNPACKED_BYTES // min(max(partitions, 1), _MOST_SHARES)
+    def __init__(self, size: int, partitions: int) -> None:
+        """It takes about `size` bytes, unless a single message is more."""
+        self._size, self.share = size, size // min(max(partitions, 1), _MOST_SHARES)
         self._payloads: list[Bytes] = []
         self._batches = [np.empty((0, len(framing.BATCH_FIELDS)), np.int64)]
         self._starts = [0]
-        self._unpacked = 0
+        self.unpacked = 0
 
     @property
     def full(self) -> bool:
-        return self._unpacked >= _UNPACKED_BYTES
+        return self.unpacked >= self._size
 
     def add(self, payload: Bytes, batches: Ints, base: int, start: int) -> None:
         """A position is an offset plus `base`. Messages before `start` are not wanted."""
@@ -148,7 +147,7 @@ class Records:
         self._payloads.append(payload)
         self._batches.append(batches)
         self._starts.append(base + start)
-        self._unpacked += len(payload)
+        self.unpacked += len(payload)
 
     def arrays(self, *, keys: bool, headers: bool = False) -> tuple[Any, Ints, Ints, Any, Any]:
         """The values, positions, timestamps and, if wanted, keys and headers."""

@@ -13,7 +13,8 @@ import polars as pl
 import pyarrow as pa
 
 from streamjoin.data import columns, json_objects, nesting, slices
-from streamjoin.formats.binary import iso, scan
+from streamjoin.formats import iso
+from streamjoin.formats.binary import scan
 from streamjoin.formats.binary.fields import Field, Schema
 from streamjoin.formats.decoded import Decoded
 from streamjoin.formats.json import json_rows

@@ -47,8 +47,25 @@ class Remembering(Stateful):
         self._keeping = keeping
         self._floors = [START] * streams
 
+    @property
+    def has_corrections(self) -> bool:
+        """Whether the next `advance` has keys to work out again."""
+        return False
+
     @abstractmethod
     def histories(self) -> Sequence[History]: ...
+
+    def chunks(self) -> list[tuple[int, float]]:
+        """For each part of its history that expires whole: the time at which, and its bytes."""
+        return [chunk for history in self.histories() for chunk in history.chunks()]
+
+    def latest(self) -> int:
+        """No row in its history is later."""
+        return max(history.latest() for history in self.histories())
+
+    def emitted_until(self) -> int:
+        """Every result so far is earlier, and so is any that a late row would have made."""
+        return max(self.watermark, self.latest() + 1)
 
     @abstractmethod
     def _settle(self, horizon: int) -> Output:

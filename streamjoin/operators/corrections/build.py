@@ -43,6 +43,10 @@ def build(
     inner = build_plain(node, setup)
     assert isinstance(inner, Stateful)
 
+    if corrections.only_adds(node, plan) and (reach := reach_of(node, setup.timezone)):
+        assert isinstance(inner, Join)
+        return AdditiveJoin(inner, reach, setup.state, keeping)
+
     def replica(store: StateStore, rolled_up: bool) -> Stateful:
         own = replace(setup, state=store, watched=True, rolled_up=rolled_up, ticks=False)
         made = build_plain(node, own)
@@ -53,6 +57,4 @@ def build(
 
     finer = earlier[node.inputs[0]] if node.kind == "rollup" else None
     assert finer is None or isinstance(finer, Corrected)
-    adds = corrections.only_adds(node, plan) and reach_of(node, setup.timezone)
-    kind = AdditiveJoin if adds else Corrected
-    return kind(node, inner, replica, setup, keeping, finer)
+    return Corrected(node, inner, replica, setup, keeping, finer)

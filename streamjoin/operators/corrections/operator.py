@@ -98,6 +98,10 @@ class Corrected(Remembering):
         )
         self._inputs, self._base = self._replay.inputs, self._replay.base
 
+    @property
+    def has_corrections(self) -> bool:
+        return bool(self._marks)
+
     def histories(self) -> Sequence[History]:
         replay = self._replay
         return [*replay.inputs, replay.results, replay.final, replay.rejects]
@@ -237,10 +241,6 @@ class Corrected(Remembering):
         elif self._replay.reach and not self._is_lookup:
             latest = max(each.latest() for each in self._replay.live.chain)
             self.complete_from = self._replay.reach.at(latest)[2]
-
-    def emitted_until(self) -> int:
-        """Every result so far is earlier, and so is any that a late row would have made."""
-        return max(self.watermark, *(history.latest() + 1 for history in self.histories()))
 
     def stale_tables(self) -> Sequence[int]:
         return self.inner.stale_tables()

@@ -1,6 +1,5 @@
 """Working keys out again from a step's history, and finding what differs."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -134,17 +133,6 @@ class Replay:
         yield from self._differences(changed, made)
         if isinstance(self.node, Merge):
             yield from verdicts.differences(self.rejects, changed, judged)
-        self.adopt(again, changed)
-
-    def holding(self, needed: Ranges) -> Replica:
-        """One that has been given these stored rows, whose results are of no interest."""
-        again = self._replica()
-        batches = self._introduce(again, [history.read(needed) for history in self.inputs])
-        deque(_feed(again, batches, END), 0)
-        return again
-
-    def adopt(self, again: Replica, changed: Ranges) -> None:
-        """Give the operator a replica's state of the keys that it has followed to the present."""
         if not self._is_lookup and (present := changed.high == END).any():
             keys = changed.keys.filter(present) if self.by_key else None
             self.live.last.replace(keys, *again.last.copy(keys))

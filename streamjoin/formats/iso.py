@@ -9,14 +9,16 @@ from streamjoin.data import columns
 from streamjoin.kernels.arrays import Bytes, Flags, Ints
 from streamjoin.kernels.compiling import inlined, kernel
 
-DATE, CLOCK, OFFSET = 1, 2, 4
+# A fraction has 6 or 9 digits, or with MILLISECONDS also 3.
+DATE, CLOCK, OFFSET, MILLISECONDS = 1, 2, 4, 8
 _LONGEST = 56
 _QUOTE, _MINUS, _PLUS, _COLON, _DOT, _T, _ZERO = b'"-+:.T0'
 
 
-def texts(seconds: Ints, nanoseconds: Ints, parts: int) -> pl.Series:
-    """As JSON. `parts` has the bits of what to write."""
-    fill = partial(_write, seconds, nanoseconds, parts)
+def texts(seconds: Ints, nanoseconds: Ints, parts: int, zones: Ints | None = None) -> pl.Series:
+    """As JSON. `parts` has the bits of what to write, and `zones` the minutes ahead of UTC."""
+    zones = np.zeros(len(seconds), np.int64) if zones is None else zones
+    fill = partial(_write, seconds, nanoseconds, zones, parts)
     return columns.filled(len(seconds), _LONGEST * len(seconds), fill)
 
 
@@ -51,11 +53,17 @@ def _date(days: int, out: Bytes, n: int) -> int:
 
 @kernel
 def _write(
-    seconds: Ints, nanoseconds: Ints, parts: int, out: Bytes, offsets: Ints, valid: Flags
+    seconds: Ints,
+    nanoseconds: Ints,
+    zones: Ints,
+    parts: int,
+    out: Bytes,
+    offsets: Ints,
+    valid: Flags,
 ) -> None:
     n = offsets[0] = 0
     for row in range(len(seconds)):
-        days, second = divmod(seconds[row], 86_400)
+        days, second = divmod(seconds[row] + 60 * zones[row], 86_400)
         if parts & DATE:
             n = _date(days, out, n)
         if parts & CLOCK:
@@ -63,10 +71,13 @@ def _write(
             n = _put(_COLON, second % 60, 2, out, _put(_COLON, second // 60 % 60, 2, out, n))
             if nanoseconds[row] % 1_000:
                 n = _put(_DOT, nanoseconds[row], 9, out, n)
-            elif nanoseconds[row]:
+            elif nanoseconds[row] % 1_000_000 or (nanoseconds[row] and not parts & MILLISECONDS):
                 n = _put(_DOT, nanoseconds[row] // 1_000, 6, out, n)
+            elif nanoseconds[row]:
+                n = _put(_DOT, nanoseconds[row] // 1_000_000, 3, out, n)
         if parts & OFFSET:
-            n = _put(_COLON, 0, 2, out, _put(_PLUS, 0, 2, out, n))
+            n = _put(_MINUS if zones[row] < 0 else _PLUS, abs(zones[row]) // 60, 2, out, n)
+            n = _put(_COLON, abs(zones[row]) % 60, 2, out, n)
         out[n] = _QUOTE
         n += 1
         offsets[row + 1], valid[row] = n, True
