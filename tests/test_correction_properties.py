@@ -17,7 +17,10 @@ from streamjoin.data import json_objects
 from streamjoin.data.batch import Origin
 from streamjoin.plan import corrections
 from streamjoin.plan.optimiser import optimise
+from streamjoin.runtime import agents
+from streamjoin.runtime.coordination import Coordinator
 from streamjoin.runtime.graph import Graph, Rejected
+from streamjoin.runtime.step_size import StepSize
 from streamjoin.windows.durations import END
 from tests.driver import MS, assert_same, batch_of, budget_for, drive, restored
 from tests.support import T, parse, write_jsonl
@@ -246,6 +249,46 @@ def test_live_equals_batch(seed, tmp_path):
     out = tmp_path / "out.jsonl"
     job.run(inputs=as_files(counted, topics, tmp_path), outputs={"out": out})
     assert_same(without_nulls(latest), without_nulls(parse(out.read_text())))
+
+
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + SEEDS // 3))
+def test_a_backlog_s_postponed_corrections_survive_crashes(seed, tmp_path, monkeypatch):
+    rng, postponed, postpone = random.Random(seed), [], Coordinator.postpone
+    monkeypatch.setattr(
+        StepSize,
+        "limited",
+        lambda _, __, wanted: {n: (a, min(b, a + 8)) for n, (a, b) in wanted.items()},
+    )
+    monkeypatch.setattr(agents, "_MOST_ROWS_POSTPONED", 40)
+    monkeypatch.setattr(Coordinator, "postpone", lambda *a: postponed.append(postpone(*a)))
+    a, b = (sj.source(name, key="k", time="ts") for name in "ab")
+    pairs = sj.join(a, b, within="2s").select(v=pl.col("a_v") * pl.col("b_v"))
+    job = sj.Job("job", {"out": pairs.reduce("10s", slide="5s", v=sj.sum("v"))}, lateness="2s")
+    sends = traffic(rng, "ab")
+    sends = sends[12:16] + sends[:12] + sends[16:]
+
+    async def live():
+        options = {"partitions": PARTITIONS, "now": NOW, "parallelism": 1 + seed % 2}
+        async with sj.in_memory(job, **options) as topics:
+            # The first sends move the watermark, so that many in the backlog are late.
+            for topic, partition, rows in sends[:4]:
+                await topics.send(topic, rows, partition=partition)
+            with monkeypatch.context() as patch:
+                patch.setattr(topics, "settle", lambda: asyncio.sleep(0))
+                for topic, partition, rows in sends[4:]:
+                    await topics.send(topic, rows, partition=partition)
+                for _ in range(3):
+                    await asyncio.sleep(rng.uniform(0.05, 0.3))
+                    await topics.restart(crash=True)
+            await topics.restart(until_end=True)
+            await topics.finished()
+            assert not topics.rejects()
+            return topics.latest("out")
+
+    out = tmp_path / "out.jsonl"
+    job.run(inputs=as_files(sends, "ab", tmp_path), outputs={"out": out})
+    assert_same(without_nulls(asyncio.run(live())), without_nulls(parse(out.read_text())))
+    assert postponed
 
 
 def without_rejected(sends, rejects):
