@@ -11,6 +11,7 @@ PARTS = (
     "state",
     "corrections",
     "formats",
+    "connectors",
     "service",
     "analytics",
     "wide",

@@ -264,5 +264,6 @@ async def send_each(
 ) -> None:
     """Send a few (partition, key, value) messages."""
     partitions, keys, values = zip(*messages, strict=True)
-    packed = writer.pack(np.array(partitions), pl.Series(keys), pl.Series(values), limit)
+    contents = pa.array(values, pa.large_binary())
+    packed = writer.pack(np.array(partitions), pl.Series(keys), contents, limit)
     await writer.send(topic, packed)

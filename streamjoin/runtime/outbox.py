@@ -24,7 +24,7 @@ from streamjoin.data import columns
 from streamjoin.runtime import journal, parts
 
 ROWS, NOTES = 0, 1
-_ROWS_A_MESSAGE = 65_536
+_ROWS_A_MESSAGE, _LONGEST_PART = 65_536, 8 << 20
 
 
 class Entry(NamedTuple):
@@ -149,7 +149,7 @@ class Outbox(Sink):
 
     async def write(self, content: Any) -> None:
         if content:
-            await parts.send(self.cluster, self._writer, self.log.name, content)
+            await parts.send(self.cluster, self._writer, self.log.name, content, _LONGEST_PART)
 
     async def prepare(self, *, ended: bool) -> None:
         if ended and not self.is_kept:

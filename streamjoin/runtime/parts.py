@@ -36,9 +36,15 @@ _BYTES_AT_ONCE = 8 << 20
 _PATIENCE = 30
 
 
-async def send(cluster: Cluster, writer: Writer, topic: str, messages: Sequence[Envelope]) -> int:
+async def send(
+    cluster: Cluster,
+    writer: Writer,
+    topic: str,
+    messages: Sequence[Envelope],
+    most_bytes: int = _MOST_BYTES,
+) -> int:
     """Returns how many it sent, counting each part."""
-    limit = min(await cluster.batch_limit(topic), _MOST_BYTES)
+    limit = min(await cluster.batch_limit(topic), most_bytes)
     waiting: list[Envelope] = []
     count = size = 0
     for part in (part for each in messages for part in _split(*each, limit)):

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from datetime import date, datetime, timedelta
 from typing import Any, NamedTuple
 
+import numpy as np
 import polars as pl
 from deltalake import DeltaTable
 from deltalake.fs import DeltaStorageHandler
@@ -16,6 +17,8 @@ from deltalake.transaction import AddAction, RemoveAction
 
 from streamjoin.connectors.delta.table import Location
 from streamjoin.connectors.folder import sync
+from streamjoin.data import columns
+from streamjoin.data.keys import Keys
 
 FILE_ROWS = 1 << 20
 _GROUP_ROWS = 1 << 17
@@ -131,19 +134,23 @@ def _now() -> int:
 
 
 def _sorted(rows: pl.DataFrame, order: Sequence[str]) -> pl.DataFrame:
-    """Keys are few and text is slow to compare, so rows are sorted by their keys' ranks."""
-
-    def ranks(column: pl.Series) -> pl.Series:
-        if column.dtype != pl.String:
-            return column
-        return column.cast(pl.Enum(column.drop_nulls().unique().sort())).to_physical()
-
-    by = [ranks(rows[name]).alias(str(at)) for at, name in enumerate(order)]
-    if len(by) > 1 and by[-1].is_sorted():
-        # As results are, by their time: a stable sort keeps that.
+    rows = columns.rechunked(rows)
+    by = [rows[name] for name in order]
+    if by[-1].is_sorted():
+        # As results are, by their time: the sort is stable, and keeps that.
         by.pop()
-    places = pl.DataFrame(by).select(pl.arg_sort_by([c.name for c in by], maintain_order=True))
-    return rows[places.to_series()]
+    return columns.take(rows, columns.index(np.lexsort([*map(_ranks, by[::-1])]))) if by else rows
+
+
+def _ranks(column: pl.Series) -> Any:
+    """Keys are few and text is slow to compare. NumPy sorts 16-bit numbers in one pass."""
+    if column.dtype == pl.String:
+        keys = Keys()
+        numbers = keys.number(column.fill_null(""))
+        ranks = keys.texts(np.arange(keys.count)).rank("ordinal").to_numpy()
+        return ranks.astype(np.min_scalar_type(keys.count))[numbers]
+    ranks = column.rank("dense").fill_null(0).to_numpy()
+    return ranks.astype(np.min_scalar_type(ranks.max()))
 
 
 def _stats(rows: pl.DataFrame, lowest: dict[str, Any], highest: dict[str, Any]) -> str:

@@ -154,12 +154,17 @@ class Session:
 
     def _flush_paho(self) -> None:
         while self._client.socket() and self._client.want_write():
-            select.select([], [self._socket], [], 0.1)
+            self._poll(select.POLLOUT, 0.1)
             self._client.loop_write()
 
     def _await_bytes(self, seconds: float) -> bool:
         is_buffered = isinstance(self._socket, ssl.SSLSocket) and self._socket.pending()
-        return bool(is_buffered or select.select([self._socket], [], [], seconds)[0])
+        return bool(is_buffered) or self._poll(select.POLLIN, seconds)
+
+    def _poll(self, event: int, seconds: float) -> bool:
+        polling = select.poll()
+        polling.register(self._socket, event)
+        return bool(polling.poll(1_000 * seconds))
 
     def subscribe(self, topics: str) -> None:
         """The answer comes among the packets, perhaps after messages that were waiting."""
@@ -217,7 +222,7 @@ class Session:
                 try:
                     rest = rest[self._socket.send(rest[: 1 << 18]) :]
                 except (BlockingIOError, ssl.SSLWantWriteError, ssl.SSLWantReadError):
-                    if not select.select([], [self._socket], [], 1.5 * self._keepalive)[1]:
+                    if not self._poll(select.POLLOUT, 1.5 * self._keepalive):
                         raise UnavailableError("it takes no more bytes") from None
         self._sent_at = time.monotonic()
 

@@ -70,8 +70,11 @@ class PostgresDestination(Destination):
                 "SELECT to_regclass(%s)", [self._positions.as_string()]
             )
             if await found.fetchone() == (None,):
+                # A job's outputs all get here at once.
+                await connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [_POSITIONS])
                 await self._run(
-                    "CREATE TABLE {} (log text PRIMARY KEY, target text NOT NULL, position bigint)"
+                    "CREATE TABLE IF NOT EXISTS {} "
+                    "(log text PRIMARY KEY, target text NOT NULL, position bigint)"
                 )
             await self._run(
                 "INSERT INTO {} VALUES ({}, {}) ON CONFLICT DO NOTHING", log, self.describe()

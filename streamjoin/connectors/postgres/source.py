@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Hashable
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from itertools import chain
 from math import inf
 from pathlib import Path
 
@@ -26,11 +27,7 @@ from streamjoin.formats import chunks
 from streamjoin.formats.json import json_rows
 from streamjoin.windows.durations import SECOND, positive
 
-# JSON has no raw control characters, so with these as CSV's marks nothing is quoted or escaped.
-_DUMP = r"""
-COPY (SELECT translate(row_to_json(t.*)::text, E'\n\r', '  ') FROM {} t) TO STDOUT
-(FORMAT csv, QUOTE E'\x01', DELIMITER E'\x02')
-"""
+_DUMP = r"SELECT translate(row_to_json(t.*)::text, E'\n\r', '  ') || E'\n' FROM {} t"
 _MESSAGES_AT_ONCE = 50_000
 
 
@@ -55,9 +52,10 @@ async def _dump(server: Server, write: Callable[[bytes], object]) -> None:
         with server.explained("read"):
             # Two reads must give equal text, in the same order.
             await connection.execute("SET TimeZone = UTC; SET synchronize_seqscans = off")
-            async with connection.cursor().copy(sql.SQL(_DUMP).format(server.table)) as copy:
-                async for line in copy:
-                    write(line)  # type: ignore[arg-type]
+            async with connection.cursor("rows") as cursor:
+                await cursor.execute(sql.SQL(_DUMP).format(server.table))
+                while lines := await cursor.fetchmany(_MESSAGES_AT_ONCE):
+                    write("".join(chain.from_iterable(lines)).encode())
     finally:
         await connection.close()
 
