@@ -240,6 +240,24 @@ def test_results_are_split_to_fit_the_brokers_batches(broker, unique):
     assert (reject["reason"].partition(":")[0], json.loads(reject["raw"])) == ("too large", rows[7])
 
 
+def test_schemas_that_alternate_share_batches_where_no_result_differs(broker, registry, unique):
+    rows = [{"k": "NA", "ts": T + n, "v": n, "unused": "x"} for n in range(30)]
+    old, new = (
+        serialized(registry, unique, record(k="string", ts="long", v=v, unused="string"), rows)
+        for v in ("int", "long")
+    )
+    given, batches = create_topic(broker, unique), []
+    produce(broker, unique, [each for three in zip(old, rows, new, strict=True) for each in three])
+    sums = sj.source("in", key="k", time="ts").reduce("1m", n=sj.count(), v=sj.sum("v"))
+    with pytest.MonkeyPatch.context() as patched:
+        push = Graph.push
+        patched.setattr(Graph, "push", lambda *given: batches.append(given[2]) or push(*given))
+        options = {"inputs": {"in": given}, "until_end": True, "schema_registry": registry.url}
+        sj.Job(unique, {"out": sums}).run(outputs={"out": given + "-out"}, **options)
+    [row] = consume(broker, f"{unique}-out")
+    assert (row["k"], row["n"], row["v"], len(batches) < 30) == ("NA", 90, 3 * sum(range(30)), True)
+
+
 def test_avros_types_are_final_beside_other_schemas_and_json(broker, registry, unique):
     typed = record(a="string", b=["null", "string"], n="long", x="double", on="boolean")
     first = {"a": "12", "b": "NA", "n": 2**63 - 1, "x": 21.0, "on": True}

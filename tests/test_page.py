@@ -334,6 +334,28 @@ async def test_state_on_disk_is_shown(page):
         await expect(figure(page, "State").last).to_contain_text("MB on disk")
 
 
+async def test_a_destination_that_is_down_is_named_and_its_lag_is_shown(page):
+    is_back, taken = threading.Event(), []
+
+    def takes(rows):
+        if not is_back.is_set():
+            raise OSError("no answer from postgresql://me:hush@db/plant")
+        taken.extend(rows["value"])
+
+    async with shown(page, passing(), outputs={"out": sj.sink(takes)}) as topics:
+        try:
+            await topics.send("a", [row("lab", n, n) for n in range(3)])
+            await expect(cells(page, "outputs", 4)).to_have_text(re.compile(r"3 rows, [\d.]+ s"))
+            await expect(page.get_by_role("status")).to_have_text("waiting")
+            await expect(page.locator(".notice")).to_contain_text(["no answer from postgresql://"])
+            assert "hush" not in await page.content()
+        finally:
+            is_back.set()
+        await expect(cells(page, "outputs", 4)).to_have_text("none")
+        await expect(page.get_by_role("status")).to_have_text("running")
+        assert taken == [0, 1, 2]
+
+
 async def test_each_workers_page_shows_the_whole_job_and_an_outage(page, broker, unique):
     port, rooms = two_ports(), range(1, 21)
     inputs = [f"{name}={create_topic(broker, unique + name)}" for name in "ab"]

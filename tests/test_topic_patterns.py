@@ -8,7 +8,7 @@ import pytest
 
 import streamjoin as sj
 from streamjoin.runtime import control
-from tests.reading import peek
+from tests.reading import peek, run
 from tests.support import T, admin, consume, create_topic, produce, producer
 
 NOW = datetime.fromtimestamp(T / 1000 + 3600, UTC)
@@ -59,6 +59,9 @@ def test_headers_choose_the_topic_on_a_broker(broker, unique):
         "no topic"
     ] * 2
     assert counts.rows_out.total() == 3
+    options = ["--key", "_headers.site", "--time", "_timestamp", "--window", "1d", "--until-end"]
+    run("reduce", given, *options, "--agg", "sum:v", "-o", given + "-sums.{_headers.site}")
+    assert sum(row["v_sum"] for row in consume(broker, f"{unique}-sums.north")) == 2
 
 
 async def test_a_topic_that_appears_is_read_and_corrections_follow_their_rows():

@@ -40,6 +40,11 @@ class Topic:
             )
 
     @property
+    def plain_name(self) -> str:
+        """For naming other things after it: `alerts.site` for `alerts.{site}`."""
+        return re.sub(r"[^A-Za-z0-9._-]", "", self.name)
+
+    @property
     def is_pattern(self) -> bool:
         """As an input it is all topics that it `matches`, and as an output it `stands_for` some."""
         return not re.fullmatch(TOPIC_NAME, self.name)
@@ -116,7 +121,7 @@ def job_name(outputs: Iterable[str]) -> str:
     places = sorted(map(locate, outputs), key=lambda place: not isinstance(place, Topic))
     for place in places:
         if not isinstance(place, Path):
-            return place.name
+            return place.plain_name if isinstance(place, Topic) else place.name
         if "*" in place.name:
             return plain_name(str(place).partition("*")[0]) or "files"
     return "job"

@@ -36,8 +36,7 @@ class RoutingSink(TopicSink):
             )
 
     def rejects_place(self) -> Topic:
-        name = re.sub(r"[^A-Za-z0-9._-]", "", self.topic.name)
-        return Topic(self.topic.brokers, f"{name}.rejects")
+        return Topic(self.topic.brokers, f"{self.topic.plain_name}.rejects")
 
     async def open(self, stack: AsyncExitStack, partitions: int | None) -> None:
         self._cluster = await self._clusters.open(self.topic.brokers, stack)

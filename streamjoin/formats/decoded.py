@@ -83,7 +83,11 @@ class Decoded:
         return Decoded(self.names, self.message[rows], make, is_binary=self.is_binary)
 
 
-def merged(parts: Sequence[Decoded]) -> Decoded:
+# Whether a job could tell a column of this name and type from the same values in JSON.
+TypeMatters = Callable[[str, pl.DataType], bool]
+
+
+def merged(parts: Sequence[Decoded], matters: TypeMatters = lambda *_: True) -> Decoded:
     """Parts that share no message, such as those of different schemas, in the messages' order."""
     if len(parts) == 1:
         return parts[0]
@@ -92,14 +96,14 @@ def merged(parts: Sequence[Decoded]) -> Decoded:
         faults[reason].append(which)
     filled = [part for part in parts if len(part)] or [Decoded.failed({})]
     return replace(
-        _interleaved(filled) if filled[1:] else filled[0],
+        _interleaved(filled, matters) if filled[1:] else filled[0],
         unreadable={reason: np.sort(np.concatenate(each)) for reason, each in faults.items()},
         blank=np.sort(np.concatenate([filled[0].blank[:0], *(part.blank for part in parts)])),
         deleted=[each for part in parts for each in part.deleted],
     )
 
 
-def _interleaved(parts: Sequence[Decoded]) -> Decoded:
+def _interleaved(parts: Sequence[Decoded], matters: TypeMatters) -> Decoded:
     message = np.concatenate([part.message for part in parts])
     order = np.argsort(message, kind="stable")
     message, owner = message[order], np.repeat(range(len(parts)), list(map(len, parts)))[order]
@@ -120,13 +124,14 @@ def _interleaved(parts: Sequence[Decoded]) -> Decoded:
         return list({n: None for part, _, a, b in spans(start, stop) for n in part.names_of(a, b)})
 
     names = list({name: None for part in parts for name in part.names})
-    cuts, is_binary = _cuts(parts, owner, message), any(part.is_binary for part in parts)
+    cuts, is_binary = _cuts(parts, owner, message, matters), any(part.is_binary for part in parts)
     return Decoded(names, message, make, names_in=names_in, cuts=cuts, is_binary=is_binary)
 
 
-def _cuts(parts: Sequence[Decoded], owner: Ints, message: Ints) -> list[int]:
+def _cuts(parts: Sequence[Decoded], owner: Ints, message: Ints, matters: TypeMatters) -> list[int]:
     """Parts that agree on the types of the columns that they share can be in one batch."""
-    types = [part.take(part.names, 0, 0).schema for part in parts]
+    schemas = (part.take(part.names, 0, 0).schema for part in parts)
+    types = [{n: t if matters(n, t) else columns.JSON for n, t in s.items()} for s in schemas]
     agree = [[all(a.get(n, t) == t for n, t in b.items()) for a in types] for b in types]
     if all(map(all, agree)):
         return []

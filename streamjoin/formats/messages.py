@@ -43,7 +43,7 @@ class Messages:
 
 class MessageFormat:
     def __init__(self, name: str, reading: Reading) -> None:
-        self._format, self._decode = reading.format, reading.decode
+        self._reading, self._format, self._decode = reading, reading.format, reading.decode
         self._given = _given_schema(name, reading)
         self._has_registry = bool(reading.registry)
         # What the registry has said. A source adds to it before it decodes.
@@ -78,7 +78,19 @@ class MessageFormat:
             parts = [self._json(content, only)]
         if self._format == "debezium":
             parts = [each for part in parts for each in envelopes.changes(part)]
-        return senml.resolved(merged(parts), stamps) if self._format == "senml" else merged(parts)
+        decoded = merged(parts, self._type_matters)
+        return senml.resolved(decoded, stamps) if self._format == "senml" else decoded
+
+    def _type_matters(self, name: str, dtype: pl.DataType) -> bool:
+        """Where it does not, messages of different schemas can share a batch."""
+        reading = self._reading
+        if reading.only is None:
+            return True
+        if name in reading.numbers:
+            return dtype not in (pl.Int32, pl.Int64, pl.Float64)
+        if name in reading.time or name in reading.texts - reading.undeclared:
+            return dtype not in (pl.Int32, pl.Int64, pl.String)
+        return bool(json_rows.roots([name], reading.only))
 
     def _groups(self, messages: Messages) -> Iterator[Group]:
         if self._given and self._given.kind == "Avro":

@@ -134,6 +134,11 @@ class Observer:
             "role": self._health.role(),
             "problem": self._health.problem(),
             "outage": outage and str(outage),
+            "waits": list(map(str, stats.waits())),
+            "deliveries": {
+                name: {"waiting": each.waiting, "lag": each.lag_seconds, "down": bool(each.trouble)}
+                for name, each in stats.deliveries.items()
+            },
             "compiling": is_compiling(),
             "reports": [self._report(task) for task in self._tasks()],
             "rejects": {reason: list(rows) for reason, rows in stats.latest_rejects.items()},

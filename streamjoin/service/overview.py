@@ -42,7 +42,7 @@ class Overview:
         rates = _summed(report["rates"] for report in reports)
         owned = {task for each in workers for task in each["tasks"]}
         watermarks = [report["watermark"] for report in reports]
-        told = ("name", "tasks", "role", "problem", "outage", "compiling")
+        told = ("name", "tasks", "role", "problem", "outage", "waits", "compiling")
         return {
             "job": context.job.name,
             "run": workers[0]["run"],
@@ -63,6 +63,7 @@ class Overview:
             "max_state": context.budget.limit,
             "nodes": self._nodes(reports, totals, rates),
             "outputs": self._outputs(reports, totals, rates),
+            "deliveries": {n: d for each in workers for n, d in each["deliveries"].items()},
             **_partitions(reports),
             "rejects": _rejects(workers, totals),
             "rejects_place": context.stats.rejects_place,

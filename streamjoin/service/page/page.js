@@ -17,7 +17,8 @@ function noticesOf(state) {
   const on = (worker) => (worker === own ? "" : ` on ${worker.name}`);
   for (const each of state.workers) {
     if (each.outage) add("bad", "waiting for Kafka", `Waiting for Kafka${on(each)}:`, `${each.outage}. The job goes on when it is back.`);
-    else if (each.problem) add("bad", "stuck", `Stuck${on(each)}:`, each.problem);
+    else if (each.problem && !each.waits.length) add("bad", "stuck", `Stuck${on(each)}:`, each.problem);
+    for (const wait of each.waits) add("bad", "waiting", `Waiting${on(each)}`, `${wait.replace("waiting ", "")}. The job keeps trying.`);
   }
   for (const each of state.workers) {
     if (each.compiling) add("info", "compiling", `Compiling kernels${on(each)}:`, "rows wait until that is done. Kernels are kept for later runs.");

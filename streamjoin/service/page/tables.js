@@ -1,6 +1,6 @@
 // The sections under the results: inputs, outputs, rejects, and state and corrections.
 
-import { byId, bytes, element, figures, lasting, outputLabel, pill, setText, show, showTable, when, whole } from "./text.js";
+import { byId, bytes, counted, element, figures, lasting, outputLabel, pill, setText, show, showTable, when, whole } from "./text.js";
 
 function showInputs(state) {
   const several = state.parallelism > 1;
@@ -13,8 +13,13 @@ function showInputs(state) {
 }
 
 function showOutputs(state) {
-  const rows = state.outputs.map(({ name, place, rows, retracted }) => [outputLabel(name), whole(rows), whole(retracted), element("span", "faint", place)]);
-  showTable("outputs", ["output", figures("rows"), figures("retracted"), "destination"], rows, "");
+  const deliveries = new Map(Object.entries(state.deliveries));
+  // A topic or a file has its rows once they are committed, and so has no lag.
+  const lagOf = ({ waiting, lag, down } = {}) =>
+    waiting === undefined ? "–" : element("span", down ? "warn" : "", waiting ? `${counted(waiting, "row")}, ${lasting(lag * 1e3)}` : "none");
+  const rows = state.outputs.map(({ name, place, rows, retracted }) =>
+    [outputLabel(name), whole(rows), whole(retracted), lagOf(deliveries.get(name)), element("span", "faint", place)]);
+  showTable("outputs", ["output", figures("rows"), figures("retracted"), figures("lag"), "destination"], rows, "");
   const corrected = state.outputs.filter(({ retracted, advice }) => retracted && advice);
   show(byId("advice"), corrected.map(({ name, advice }) => element("p", "", `${outputLabel(name)}: ${advice}.`)));
 }
