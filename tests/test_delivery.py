@@ -129,7 +129,7 @@ def test_an_outage_is_told_everywhere_and_no_password_is(tmp_path):
                     say("status", "--state", state),
                     say("status", "--json", "--state", state),
                 ]
-                assert "?table=counts is 1 rows and" in shown[3]
+                assert "s behind, with 1 waiting" in shown[3]
                 shown += [say(*call, "--dry-run"), say("explain", *call)]
                 with pytest.raises(sj.RunError, match="counts is running on"):
                     say("reset", "--state", state, "--yes")

@@ -127,6 +127,16 @@ def test_columns_are_added_and_widened_and_a_misfit_is_rejected(uri, write):
     ]
 
 
+def test_any_names_are_written_and_read_back(tmp_path, write):
+    odd = {"é.x": 2, "a b,=;": 3, "day": "Monday"}
+    rows = [reading(minute) | odd for minute in (DAY, 0)]
+    assert write([*rows, rows[0] | {"DAY": 1}], tmp_path / "t") == [
+        "two columns differ only in case: DAY"
+    ]
+    found = sj.source("in", time="ts").collect(f"delta:{tmp_path}/t")
+    assert found.to_dicts() == [row | {"ts": at(row["ts"])} for row in rows[::-1]]
+
+
 def test_anothers_table_is_read_and_appended_to_or_refused(tmp_path, write):
     theirs = pl.DataFrame({"k": ["x", "y"], "ts": [at(T), at(T + 1)], "v": [1.5, 2.5]})
     write_deltalake(tmp_path / "plain", theirs)

@@ -112,7 +112,7 @@ def status(as_json: bool, **which: Any) -> None:
         if not task["owner"] and task["lag"]:
             click.echo(f"No output{whose}: no worker is running it")
     for each in tasks[0].get("destinations", {}).values():
-        behind = f"{each['waiting']:,} rows and {each['lag_seconds']:.0f} s behind"
+        behind = f"{each['lag_seconds']:.0f} s behind, with {each['waiting']:,} waiting"
         rejected = f", and has rejected {each['rejected']:,}" * bool(each["rejected"])
         click.echo(f"{each['place']} is {behind if each['waiting'] else 'up to date'}{rejected}.")
         if each["trouble"] and tasks[0]["owner"]:

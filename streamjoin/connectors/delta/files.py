@@ -37,12 +37,11 @@ class DataFile(NamedTuple):
 
     def may_hold(self, rows: pl.DataFrame) -> bool:
         """Whether any of these rows could be in it."""
-        tests = [
-            pl.col(name).is_null() | pl.col(name).is_between(pl.lit(low), pl.lit(_above(high)))
-            for name, low in self.lowest.items()
-            if low is not None and (high := self.highest[name]) is not None
-        ]
-        return not tests or not rows.select(self.lowest.keys()).filter(tests).is_empty()
+        possible = pl.Series([True])
+        for name, low in self.lowest.items():
+            if low is not None and (high := self.highest[name]) is not None:
+                possible &= ((rows[name] >= low) & (rows[name] <= _above(high))).fill_null(True)
+        return possible.any()
 
 
 def _above(highest: Any) -> Any:

@@ -22,7 +22,6 @@ from streamjoin.connectors.destination import Layout, rejected
 from streamjoin.connectors.folder import sync
 from streamjoin.connectors.outage import UnavailableError
 from streamjoin.data import columns
-from streamjoin.data.batch import OURS as PREFIX
 from streamjoin.data.batch import Rejects
 from streamjoin.errors import JobError
 
@@ -37,7 +36,6 @@ _HARMLESS_FEATURES = {"timestampntz", "timestampwithouttimezone", "appendonly", 
 _MOST_BYTES_HELD = 256 << 20
 _FILES_TO_MERGE, _MOST_CELLS_MERGED = 8, 100_000_000
 _SECONDS_BETWEEN_VACUUMS = 600
-_NTH = PREFIX + "nth"
 
 Day = date | None
 
@@ -153,9 +151,8 @@ class Writer:
         days = instants.dt.date()
         if days.n_unique() == 1:
             return [(days[0], rows)]
-        parts = rows.with_columns(days.alias(files.day))
-        found = parts.partition_by(files.day, as_dict=True, include_key=False)
-        return [(day, some) for (day,), some in found.items()]
+        groups = days.to_frame("day").with_row_index("row").group_by("day")
+        return [(day, columns.take(rows, own["row"])) for (day,), own in groups]
 
     def _listed(self, files: Files, days: Sequence[Day] | None) -> list[DataFile]:
         return files.listed(self._table, days) if self._table else []
@@ -301,13 +298,20 @@ def _to_merge(files: list[DataFile], width: int, *, whole: bool) -> list[DataFil
 
 def _less(rows: pl.DataFrame, gone: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Each without as many of its rows as the other has equal ones."""
-    names = rows.columns
-    numbered = pl.int_range(pl.len()).over(pl.struct(map(pl.selectors.by_name, names))).alias(_NTH)
-    near = rows.with_row_index(PREFIX).join(gone, names, "semi", nulls_equal=True)
-    near, gone, on = near.with_columns(numbered), gone.with_columns(numbered), [*names, _NTH]
-    kept = np.ones(len(rows), np.bool_)
-    kept[near.join(gone, on, "semi", nulls_equal=True)[PREFIX].to_numpy()] = False
-    return rows.filter(kept), gone.join(near, on, "anti", nulls_equal=True).drop(_NTH)
+    # Polars takes some names, such as `*`, for patterns.
+    names = [str(at) for at in range(rows.width)]
+    near, wanted = (
+        columns.frame(map(pl.Series.alias, each, names), len(each)).with_row_index("row")
+        for each in (rows, gone)
+    )
+    near = near.join(wanted, names, "semi", nulls_equal=True)
+    near, wanted = (e.with_columns(nth=pl.int_range(pl.len()).over(names)) for e in (near, wanted))
+    met = near.join(wanted, [*names, "nth"], nulls_equal=True)
+
+    def without(frame: pl.DataFrame, numbers: pl.Series) -> pl.DataFrame:
+        return columns.take(frame, columns.index(np.delete(np.arange(len(frame)), numbers)))
+
+    return without(rows, met["row"]), without(gone, met["row_right"])
 
 
 def _check(table: DeltaTable, location: Location) -> None:
