@@ -30,6 +30,7 @@ def _added(high: float, low: float, other_high: float, other_low: float) -> tupl
 def changes(
     rule: int,
     rollover: tuple[float, float],
+    forget: int,
     keys: Ints,
     times: Ints,
     high: Floats,
@@ -38,12 +39,15 @@ def changes(
     last: Floats,
     last_times: Ints,
 ) -> None:
-    """Replace each reading with its change. A counter with a `rollover` of 0 restarts instead."""
+    """Replace each reading with its change. A counter with a `rollover` of 0 restarts instead.
+
+    A reading that comes more than `forget` after the last is a first one.
+    """
     for row, key in enumerate(keys):
         new, rest, kind = high[row], low[row], _FLOAT if is_float[row] else _WHOLE
         if np.isnan(new):
             continue
-        if last[key, KIND]:
+        if last[key, KIND] and times[row] - last_times[key] <= forget:
             change, remainder = _added(new, rest, -last[key, HIGH], -last[key, LOW])
             is_float[row] |= last[key, KIND] == _FLOAT
             if rule == INCREASE and change < 0:

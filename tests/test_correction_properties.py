@@ -78,6 +78,15 @@ STEPS = {
     "running": reduced(window="all", slide="10s"),
     "fill": lambda s, _: s.reduce(window="4s", fill="previous", max_gap="20s", v=sj.max("v")),
     "fill linear": lambda s, _: s.reduce(window="4s", fill="linear", v=sj.min("v")),
+    "held": lambda s, _: s.reduce(
+        "4s", max_gap="9s", v=sj.integral("v", "1s"), up=sj.increase("v")
+    ),
+    "held rollup": lambda s, _: s.reduce("3s", v=sj.time_in("v", 2)).rollup("6s"),
+    "held sliding": lambda s, _: s.reduce("6s", slide="2s", forget="9s", v=sj.integral("v", "1s")),
+    "gains of sessions": lambda s, _: s.reduce(gap="3s", v=sj.increase("v")),
+    "forward": joined(asof="forward", within="3s", how="full"),
+    "nearest": joined(asof="nearest", how="left"),
+    "nearest within": joined(asof="nearest", within="2s"),
     "rollup": lambda s, _: s.reduce(window="5s", v=sj.max("v"), n=sj.count()).rollup("20s"),
     "rollups": lambda s, _: s.reduce(window="5s", v=sj.median("v")).rollup("10s").rollup("1h"),
     "apply": lambda s, _: s.apply(spread, window="10s"),

@@ -214,3 +214,26 @@ def test_mistakes_in_process_name_their_cause():
         source.process(spoil, state=Seen).collect(rows)
     with pytest.raises(sj.RunError, match=r"longer than zero.* at 2026-01-01T00:00:00.*, k 'a'"):
         source.process(lambda rows, state: rows.set_timer("0s"), state=Seen).collect(rows)
+
+
+@pytest.mark.parametrize("parallelism", [1, 2])
+async def test_an_alarm_waits_only_for_its_own_sources_lateness(parallelism):
+    doors = sj.source("doors", key="k", time="ts", lateness="2s")
+    meters = sj.source("meters", key="k", time="ts")
+    outputs = {"open": doors.alert(pl.col("v") > 0), "kwh": meters.reduce("10s", n=sj.count())}
+    job = sj.Job("j", outputs, lateness="10m", idle="30s")
+    told = sj.explain(job)
+    assert "waits 2s, the lateness of doors" in told and "waits 10m, the lateness of meters" in told
+    now = datetime.fromtimestamp(T / 1_000 + 60, UTC)
+    async with sj.in_memory(job, now=now, parallelism=parallelism) as topics:
+        await topics.send("meters", [{"k": "a", "ts": T}, {"k": "a", "ts": T + 40_000}])
+        await topics.send("doors", [{"k": "a", "ts": T + 1_000 * s, "v": s % 2} for s in range(5)])
+        assert [row["state"] for row in topics.rows("open")] == ["raised"]
+        await topics.restart(crash=True)
+        await topics.advance("40s")
+        assert [row["state"] for row in topics.rows("open")] == ["raised", "cleared"] * 2
+        await topics.send("meters", [{"k": "a", "ts": T + 1}])
+        assert topics.rows("kwh") == []
+        await topics.advance("15m")
+        assert [row["n"] for row in topics.rows("kwh")] == [2, 1]
+        assert topics.rejects() == []

@@ -237,3 +237,34 @@ def test_beijing_by_the_hour_the_day_and_the_week(monkeypatch):
         np.testing.assert_allclose(
             actual["mean", "peak"], [expected[at] for at in sorted(expected)]
         )
+
+
+async def test_the_earlier_incidents_most_like_this_one(run):
+    incidents = [["pump 2 hot", "pump 2 stopped"], ["door open"], ["fan hot"], ["pump 2 hot"]]
+    alarms = [
+        {"site": "north", "ts": T + i * HOUR + j * 1_000, "text": text}
+        for i, texts in enumerate(incidents)
+        for j, text in enumerate(texts)
+    ]
+    found = (await run(example("incidents")["job"], alarms=pl.DataFrame(alarms)))["similar"]
+    counts = [Counter(" ".join(texts).split()) for texts in incidents]
+    idf = {w: np.log(5 / (1 + sum(w in c for c in counts))) + 1 for each in counts for w in each}
+    vectors = np.array([[each[word] * weight for word, weight in idf.items()] for each in counts])
+    cosines = 1 - cdist(vectors[-1:], vectors, "cosine")[0]
+    last = found.filter(pl.col("began") == T + 3 * HOUR)
+    assert last["earlier"].to_list() == [T, T + 2 * HOUR]
+    assert last["similarity"].to_list() == pytest.approx(cosines[[0, 2]])
+
+
+async def test_a_failed_sensor_is_estimated_from_those_most_like_it(run):
+    wave = np.sin(np.arange(14) / 2)
+    values = {"failed": 20 + 2 * wave, "like": 5 + wave, "also": 9 + 4 * wave, "unlike": -wave}
+    rows = [
+        {"site": "north", "sensor": sensor, "ts": T + hour * HOUR, "value": own[hour]}
+        for hour in range(14)
+        for sensor, own in values.items()
+        if sensor != "failed" or hour < 11
+    ]
+    found = (await run(example("stand_ins")["job"], readings=pl.DataFrame(rows)))["estimates"]
+    assert found["sensor"].to_list() == ["failed"] * 3
+    assert found["estimate"].to_list() == pytest.approx(values["failed"][11:])

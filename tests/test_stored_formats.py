@@ -26,6 +26,20 @@ async def load(cluster, stored):
             partition.first, partition.end = saved["first"], saved["end"]
 
 
+def under_both_rules(output, rows):
+    """Without what has changed since format 1: the time-weighted mean, and how nulls are filled."""
+    if output.endswith(("filled_previous", "filled_linear", "filled")):
+        if "high" in rows[0]:
+            return [row | {"high": None} for row in rows]
+        rows = [
+            row if row["n"] else {"k": row["k"], "window_end": row["window_end"]} for row in rows
+        ]
+        changed = {"mean", "total", "last"}
+    else:
+        changed = {"held"}
+    return [{name: value for name, value in row.items() if name not in changed} for row in rows]
+
+
 CASES = [(each, each.parallelism) for each in SAMPLES] + [
     (each, 2) for each in SAMPLES if each.name.endswith("exchange")
 ]
@@ -43,8 +57,11 @@ async def test_a_stored_job_resumes_after_a_crash(sample, parallelism):
         results = await sample.finish(topics)
     for name, expected in stored["results"].items():
         assert expected, name
+        found = results[name]
+        if sample.stored_in == 1:
+            found, expected = (under_both_rules(name, rows) for rows in (found, expected))
         try:
-            assert_same(results[name], expected)
+            assert_same(found, expected)
         except AssertionError as error:
             error.add_note(f"in the output {name}")
             raise

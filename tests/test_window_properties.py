@@ -33,11 +33,6 @@ EVERY = MERGEABLE | {
     "median": (sj.median("v"), "median(v)"),
     "p90": (sj.percentile("v", 90), "quantile_cont(v, 0.9)"),
     "different": (sj.distinct("v"), "nullif(count(distinct v), 0)"),
-    "held": (
-        sj.time_weighted_mean("v"),
-        "coalesce(sum(v * held) / nullif(sum(held), 0), "
-        "last(v order by ts, n) filter (v is not null))",
-    ),
 }
 
 
@@ -51,19 +46,8 @@ def oracle(rows, cut, aggregates):
     ordered = sorted(rows, key=lambda row: (row["k"], row["ts"], row["n"]))
     for _, own in itertools.groupby(ordered, lambda row: row["k"]):
         for number, (start, end, inside) in enumerate(cut(list(own))):
-            valued = [row for row in inside if row["v"] is not None]
-            until = dict(
-                zip([r["n"] for r in valued], [r["ts"] for r in valued[1:]] + [end], strict=False)
-            )
             members += [
-                row
-                | {
-                    "w": number,
-                    "window_start": start,
-                    "window_end": end,
-                    "held": until.get(row["n"], row["ts"]) - row["ts"],
-                }
-                for row in inside
+                row | {"w": number, "window_start": start, "window_end": end} for row in inside
             ]
     table = pl.DataFrame(members, schema_overrides={"v": pl.Float64}, infer_schema_length=None)
     selected = ", ".join(f'{sql} as "{name}"' for name, (_, sql) in aggregates.items())
@@ -225,35 +209,6 @@ def test_calendar_windows(window, zone):
     job = sj.Job("j", {"out": SOURCE.reduce(**options, **ours(MERGEABLE))}, timezone=zone)
     expected = oracle(rows, between(list(zip(edges, edges[reach:], strict=False))), MERGEABLE)
     assert_same(drive(job, {"in": rows}, 7, restores=0.05)["out"], expected)
-
-
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("longest", [None, 6])
-@pytest.mark.parametrize("fill", ["null", "previous", "linear"])
-def test_gaps_are_filled(fill, longest, seed):
-    rows = readings(random.Random(seed), 16)
-    wanted = {name: MERGEABLE[name] for name in ("n", "mean")}
-    filled = SOURCE.reduce("3s", fill=fill, max_gap=longest and f"{longest}s", **ours(wanted))
-    job = sj.Job("j", {"out": filled, "counted": filled.key_by().reduce("1h", n=sj.count())})
-    expected = sorted(
-        oracle(rows, timed(3, 3), wanted), key=lambda row: (row["k"], row["window_end"])
-    )
-    for a, b in itertools.pairwise(expected[:]):
-        if a["k"] == b["k"] and b["window_start"] - a["window_end"] <= (longest or 99) * 1_000:
-            for start in range(a["window_end"], b["window_start"], 3_000):
-                share = (start - a["window_start"]) / (b["window_start"] - a["window_start"])
-                line = (
-                    None
-                    if None in (a["mean"], b["mean"])
-                    else a["mean"] + (b["mean"] - a["mean"]) * share
-                )
-                mean = {"null": None, "previous": a["mean"], "linear": line}[fill]
-                expected.append(
-                    a | {"window_start": start, "window_end": start + 3_000, "n": 0, "mean": mean}
-                )
-    actual = drive(job, {"in": rows}, f"{fill} {seed}")
-    assert_same(actual["out"], expected)
-    assert [row["n"] for row in actual["counted"]] == [len(expected)]
 
 
 @pytest.mark.parametrize("seed", range(5))

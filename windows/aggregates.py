@@ -8,9 +8,11 @@ from typing import Any, Literal, NoReturn, get_args
 import numpy as np
 import polars as pl
 
-from streamjoin.errors import JobError, is_number
+from streamjoin.errors import JobError, checking, is_number
 from streamjoin.kernels.arrays import Floats
-from streamjoin.windows import spans
+from streamjoin.windows import sketches, spans
+from streamjoin.windows.durations import SECOND, Duration, positive, spell
+from streamjoin.windows.holding import Held
 
 Column = str | pl.Expr
 
@@ -20,7 +22,9 @@ MOST_SLOTS = 256
 _Kept = Literal["numbers", "labels", "texts"]
 _Ordered = Literal["first", "last", "arg_min", "arg_max"]
 _Typed = Literal["sum", "min", "max", "top", "bottom", _Ordered]
-Kind = Literal["count", "mean", "moments", "pairs", "tally", _Typed, _Kept]
+Kind = Literal[
+    "count", "mean", "moments", "pairs", "tally", "held", "hashes", "buckets", _Typed, _Kept
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +39,8 @@ class Part:
     moments  a `Moments` of the rows in which every column has a value
     pairs    the same, of the first column minus the second, and of the first
     tally    how many rows have each combination of the columns' `categories`
+    held     a `Held` of the column; with a category, of 1 where it has that and else 0
+    hashes, buckets    `Sketches` of the column's different values, or of its numbers
     numbers, labels, texts    a `Spans` of the rows themselves, which only finite windows can keep;
              as numbers, as text, or as text of which repeats may be left out
     """
@@ -43,6 +49,8 @@ class Part:
     columns: tuple[Column, ...] = ()
     size: int = 1
     categories: tuple[tuple[str, ...], ...] = ()
+    # Makes a sum one of a counter's gains. It is 0 for a counter that restarts instead.
+    rollover: float | None = None
 
     def __post_init__(self) -> None:
         for column in self.columns:
@@ -56,6 +64,15 @@ class Part:
     @property
     def typed(self) -> bool:
         return self.kind in get_args(_Typed)
+
+    @property
+    def follows_rows(self) -> bool:
+        """Whether a row's state depends on its key's row before."""
+        return self.kind == "held" or self.rollover is not None
+
+    @property
+    def is_sketch(self) -> bool:
+        return self.kind in ("hashes", "buckets")
 
     @property
     def picks_row(self) -> bool:
@@ -101,6 +118,10 @@ class Aggregate:
     def typed(self) -> bool:
         """Whether its results' type follows its column's."""
         return not self.inputs and self.parts[0].typed
+
+    @property
+    def is_amount(self) -> bool:
+        return self.typed and self.parts[0].kind == "sum"
 
     def columns(self, name: str) -> list[str]:
         """The result's columns, when the aggregate is given this name."""
@@ -227,9 +248,21 @@ def std(column: Column) -> Aggregate:
 
 def percentile(column: Column, percent: float) -> Aggregate:
     """The exact percentile, from 0 to 100, interpolated linearly."""
+    share = _share(percent)
+    return _of(f"p{percent:g}", column, lambda rows: spans.quantile(rows, share), "numbers")
+
+
+def approx_percentile(column: Column, percent: float) -> Aggregate:
+    """A percentile from a sketch of 8 kB: within 1% of each value, if the largest is under 25,000
+    times the smallest."""
+    share = _share(percent)
+    return _of(f"approx_p{percent:g}", column, lambda s: sketches.quantile(s, share), "buckets")
+
+
+def _share(percent: float) -> float:
     if not (is_number(percent) and 0 <= percent <= 100):
         raise JobError(f"a percentile lies between 0 and 100, and {percent!r} does not")
-    return _of(f"p{percent:g}", column, lambda rows: spans.quantile(rows, percent / 100), "numbers")
+    return percent / 100
 
 
 def median(column: Column) -> Aggregate:
@@ -246,9 +279,48 @@ def distinct(column: Column) -> Aggregate:
     return Aggregate("distinct", (Part("texts", (column,)),), finish, dtypes=(pl.Int64(),))
 
 
+def approx_distinct(column: Column) -> Aggregate:
+    """The number of different values from a sketch of 4 kB, with a standard error of 1.6%."""
+
+    def finish(found: sketches.Sketches) -> pl.Series:
+        return pl.Series(sketches.distinct(found).astype(np.int64)).replace(0, None)
+
+    return Aggregate("approx_distinct", (Part("hashes", (column,)),), finish, dtypes=(pl.Int64(),))
+
+
 def time_weighted_mean(column: Column) -> Aggregate:
-    """The mean with each value held until the next in its window, the last until `window_end`."""
-    return _of("twmean", column, spans.time_weighted_mean, "numbers")
+    """The mean with each value held until the next, from the one in force when the window opens."""
+
+    def finish(held: Held) -> Floats:
+        return np.where(held.span > 0, held.area / held.span, held.last)
+
+    return _of("twmean", column, finish, "held")
+
+
+def integral(column: Column, per: Duration = "1h") -> Aggregate:
+    """The sum of each value times how long it held, in units of `per`: of watts, watt-hours."""
+    with checking():
+        unit = positive(per, "per")
+    return _of(f"integral[{spell(unit)}]", column, lambda held: _area(held) / unit, "held")
+
+
+def time_in(column: Column, value: str | float | bool) -> Aggregate:
+    """The seconds for which the column had this value, each holding until the next."""
+    if not isinstance(value, str | bool) and not is_number(value):
+        raise JobError(f"time_in takes a column and a text, number or Boolean, not {value!r}")
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    part = Part("held", (column,), categories=((text,),))
+    return Aggregate(f"time_in[{text}]", (part,), lambda held: _area(held) / SECOND)
+
+
+def _area(held: Held) -> Floats:
+    return np.where((held.span > 0) | ~np.isnan(held.last), held.area, np.nan)
+
+
+def gains(column: Column, rollover: float) -> Aggregate:
+    """What `sj.increase` is in a window."""
+    name = f"increase[{rollover}]" if rollover else "increase"
+    return Aggregate(name, (Part("sum", (column,), rollover=rollover),), lambda total: total)
 
 
 def aggregate(finish: Callable[..., Any], **inputs: Aggregate) -> Aggregate:

@@ -22,6 +22,11 @@ RESULTS_AT_ONCE = 65_536
 _NOTHING = np.empty(0, np.int64)
 
 
+def at_once(width: int) -> int:
+    """How many states of so many slots to work on at a time."""
+    return min(RESULTS_AT_ONCE, (1 << 22) // width)
+
+
 class Merging(Protocol):
     """How wide a state is, and how two merge."""
 
@@ -183,7 +188,7 @@ class GridWindows:
         self._queued.reserve(panes[:, k.KEY])
         live = np.concatenate([self._live, np.empty(len(panes), np.int64)])
         cursor = np.array([self.first_open, 0, len(self._live), 0, 0])
-        room = min(len(live) * (until - self.first_open) + 1, RESULTS_AT_ONCE)
+        room = min(len(live) * (until - self.first_open) + 1, at_once(self._queued.width))
         while cursor[k.WINDOW] < until:
             out, totals = self._queued.buffers(room)
             if n := k.slide_grid(
@@ -256,8 +261,9 @@ class CountedWindows:
         self._oldest = int(seen[seen >= horizon].min(initial=END))
         closing = held[seen < horizon]
         closing = closing[np.argsort(seen[seen < horizon], kind="stable")]
-        for at in range(0, len(closing), RESULTS_AT_ONCE):
-            some = closing[at : at + RESULTS_AT_ONCE]
+        step = at_once(self._queued.width)
+        for at in range(0, len(closing), step):
+            some = closing[at : at + step]
             yield self._slide(_NOTHING, _NOTHING, np.empty((0, self._queued.width)), some)[1]
 
     def horizon(self, watermark: int) -> int:

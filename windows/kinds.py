@@ -1,11 +1,12 @@
 """The kinds of window, checked when they are declared."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 from typing import Literal
 
 from streamjoin.windows.durations import DAY, END, Duration, Extent, positive, spell, zone
-from streamjoin.windows.grids import Calendar, Fixed, Grid, Schedule
+from streamjoin.windows.grids import Calendar, Daily, Fixed, Grid, Schedule, time_of_day
 
 MOST_OVERLAP = 100_000
 _ONE_ROW = Extent(1, "rows")
@@ -23,6 +24,8 @@ class Window:
     slide: Duration | None = None
     # The silence after which a key starts anew: a session's gap, or `forget`.
     silence: int = END
+    # Where a grid starts: "epoch" or a local time of day. None if unsaid.
+    origin: str | None = None
 
     @staticmethod
     def of(
@@ -30,7 +33,13 @@ class Window:
         slide: Duration | None = None,
         gap: Duration | None = None,
         forget: Duration | None = None,
+        origin: str | None = None,
     ) -> "Window":
+        if origin is not None:
+            window = Window.of(size, slide, gap, forget)
+            if not window.on_grid or isinstance(size, Mapping):
+                raise ValueError(f"origin moves windows of one length in time, not {window}")
+            return window.anchored(origin)
         if gap is not None:
             if size is not None or slide is not None:
                 raise ValueError("gap makes sessions, which have no window or slide: give one kind")
@@ -75,9 +84,29 @@ class Window:
         if isinstance(self.size, Mapping):
             return Schedule(self.size, zone(timezone))
         size, slide = self.extents()
-        if slide.unit == "ns":
+        local = zone(timezone)
+        at = 0 if self.origin in (None, "epoch") else time_of_day(str(self.origin), "origin")
+        if slide.unit != "ns":
+            return Calendar(size, slide, local, at)
+        divides = not DAY % slide.length
+        if self.origin == "epoch" or not (self.origin or (divides and size.length < DAY)):
             return Fixed(size.length, slide.length)
-        return Calendar(size, slide, zone(timezone))
+        if divides and local.utcoffset(None) is None:
+            return Daily(size.length, slide.length, local, at)
+        offset = local.utcoffset(datetime(1970, 1, 1)) or timedelta()
+        return Fixed(size.length, slide.length, at - int(offset.total_seconds()) * 10**9)
+
+    def anchored(self, origin: str) -> "Window":
+        """With this origin, unless it has its own."""
+        if origin != "epoch":
+            time_of_day(origin, "origin is epoch or a time of day")
+        return replace(self, origin=self.origin or origin) if self.on_grid else self
+
+    def is_moved(self, timezone: str, usual: str | None = None) -> bool:
+        """Whether its windows lie elsewhere than they would from the `usual` origin."""
+        if self.origin == usual or not self.on_grid:
+            return False
+        return not self.grid(timezone).is_like(replace(self, origin=usual).grid(timezone))
 
     def __str__(self) -> str:
         if self.kind == "session":

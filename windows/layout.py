@@ -9,6 +9,8 @@ A state is a row of floats. An exact number is a pair of them: its nearest float
     first, last      the row's rank, and a pointer to its value
     arg_min, arg_max a pair, a rank and a pointer; min and max of a time column have no rank
     moments, pairs   a count, the means and the co-moments
+    held             as `holding` has it
+    hashes, buckets  a count and one value; their bodies lie after all parts, and a row has none
     kept rows        a zero, so that these too can be unknown
 
 A rank is the row's time and order, in halves of 32 bits. The least tuple wins a merge, so what
@@ -25,7 +27,18 @@ import numpy as np
 
 from streamjoin.kernels.arrays import Floats, Ints
 from streamjoin.windows.aggregates import Column, Part, label, plain_name
-from streamjoin.windows.kernels import ADD, LEAST, LOWEST, MOMENTS, SUM
+from streamjoin.windows.kernels import (
+    ADD,
+    BODY_SLOTS,
+    DISTINCT,
+    HELD_SLOTS,
+    HOLD,
+    LEAST,
+    LOWEST,
+    MOMENTS,
+    QUANTILES,
+    SUM,
+)
 
 # The latest row of a window, whose order the window's result takes.
 LATEST_ROW = Part("last")
@@ -37,7 +50,7 @@ def identity(column: Column) -> str | int:
 
 
 def _identity(part: Part) -> tuple[object, ...]:
-    return part.kind, part.size, part.categories, *map(identity, part.columns)
+    return part.kind, part.size, part.categories, part.rollover, *map(identity, part.columns)
 
 
 class Layout:
@@ -63,13 +76,22 @@ class Layout:
             slots = 1 + width + width * width if op == MOMENTS else width
             self._slots[_identity(part)] = slice(at, at + slots)
             at += slots
-        self.width = max(at, 1)
+        self.width = self.row_width = max(at, 1)
         self.ops = np.array(ops, np.int64).reshape(-1, 3)
+        self._bodies: dict[tuple[object, ...], slice] = {}
+        for part, op_row in zip(self.merged, self.ops, strict=True):
+            if body := BODY_SLOTS.get(op_row[0]):
+                self._bodies[_identity(part)] = slice(self.width, self.width + body)
+                op_row[2], self.width = self.width, self.width + body
 
     def _operation(self, part: Part) -> tuple[int, int]:
         """How a part merges, and the width that `kernels.merge` knows it by."""
         if part.kind in ("moments", "pairs"):
             return MOMENTS, len(part.columns)
+        if part.kind == "held":
+            return HOLD, HELD_SLOTS
+        if part.is_sketch:
+            return DISTINCT if part.kind == "hashes" else QUANTILES, 2
         if part.kind in ("mean", "sum"):
             return SUM, 3 if part.kind == "mean" else 4
         if part.kind in ("top", "bottom"):
@@ -95,6 +117,7 @@ class Layout:
         for part in self.merged:
             details = [str(part.size)] * (part.size > 1) + [", ".join(c) for c in part.categories]
             details += ["time"] * (self.carries(part) and not part.picks_row)
+            details += [f"gains, rollover {part.rollover}"] * (part.rollover is not None)
             name = part.kind + "".join(f"[{each}]" for each in details)
             name += f"({', '.join(map(self._spell, part.columns))})"
             seen[name] += 1
@@ -118,6 +141,9 @@ class Layout:
 
     def slots(self, part: Part) -> slice:
         return self._slots[_identity(part)]
+
+    def body(self, part: Part) -> slice:
+        return self._bodies[_identity(part)]
 
     def kept_names(self, part: Part) -> list[str]:
         return [f"{self.name(part)}[{i}]" for i in range(len(part.columns))]

@@ -155,35 +155,3 @@ def _tally(
             out[0, cells], out[1, cells], out[2, cells] = span, held[i], counts[held[i]]
             cells += 1
     return cells
-
-
-def time_weighted_mean(spans: Spans) -> Floats:
-    spans = spans.complete()
-    values, means = np.array(spans.values.to_series(), np.float64), np.empty(len(spans.low))
-    _weigh(values, spans.time, spans.low, spans.high, spans.end, np.empty(len(values)), means)
-    return means
-
-
-@kernel
-def _weigh(
-    values: Floats, time: Ints, low: Ints, high: Ints, end: Ints, front: Floats, means: Floats
-) -> None:
-    """As in the queues of states: suffix sums up to `pivot`, and a running sum from there on."""
-    pivot = summed = 0
-    back = 0.0
-    for span in range(len(low)):
-        first, last = low[span], high[span] - 1
-        if last < first or end[span] == time[first]:
-            means[span] = np.nan if last < first else values[last]
-            continue
-        if first > pivot or not pivot:
-            pivot, summed, back = last, last, 0.0
-            front[last] = 0.0
-            for row in range(last - 1, first - 1, -1):
-                front[row] = front[row + 1] + values[row] * (time[row + 1] - time[row])
-        for row in range(summed, last):
-            back += values[row] * (time[row + 1] - time[row])
-        summed = last
-        area = front[first] + back + values[last] * (end[span] - time[last])
-        # Areas that overflow both ways leave NaN, which would be taken for no value.
-        means[span] = np.inf if np.isnan(area) else area / (end[span] - time[first])

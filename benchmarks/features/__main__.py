@@ -7,6 +7,7 @@ from benchmarks import report
 PARTS = (
     "joins",
     "windows",
+    "signals",
     "recovery",
     "state",
     "corrections",

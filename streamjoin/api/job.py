@@ -12,15 +12,17 @@ from streamjoin.api.arguments import checked, checked_fields, taking
 from streamjoin.api.stream import Stream
 from streamjoin.connectors.files.sinks import FrameSink
 from streamjoin.data.batch import Rejects
-from streamjoin.errors import JobError
+from streamjoin.errors import JobError, checking
 from streamjoin.plan import explain as explaining
-from streamjoin.plan.optimiser import optimise
+from streamjoin.plan.nodes import in_order
+from streamjoin.plan.optimiser import optimise, with_origin
 from streamjoin.plan.plan import CORRECT_FOR, Plan
 from streamjoin.runtime.options import Options
 from streamjoin.runtime.stats import Counts
 from streamjoin.service.running import Running
 from streamjoin.service.worker import ServiceWorker
 from streamjoin.windows.durations import Duration
+from streamjoin.windows.kinds import Window
 
 
 class Results(dict[str, pl.DataFrame]):
@@ -47,6 +49,8 @@ class Job:
     timezone: str = "UTC"
     # How far behind the watermark a row still counts, by correcting results. 0 rejects it.
     correct_for: Duration = CORRECT_FOR
+    # Where time windows start: "epoch", or a local time such as "06:00". By default, midnight.
+    origin: str | None = None
     plan: Plan = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -62,6 +66,12 @@ class Job:
         ):
             raise JobError('a job needs its outputs by name, as in outputs={"hourly": stream}')
         nodes = {name: stream.node for name, stream in self.outputs.items()}
+        if self.origin is not None:
+            with checking():
+                Window.of("1h", origin=self.origin)
+            nodes = dict(
+                with_origin(Plan(self.name, nodes, in_order(nodes.values())), self.origin).outputs
+            )
         timing = {
             name: getattr(self, name)
             for name in ("lateness", "idle", "max_ahead", "timezone", "correct_for")

@@ -9,7 +9,17 @@ from streamjoin.api.sources import Table
 from streamjoin.api.stream import Stream
 from streamjoin.errors import JobError, checking
 from streamjoin.plan import terms
-from streamjoin.plan.joins import Algorithm, How, Join, JoinPlan, JoinWindow, Remedy, Scope
+from streamjoin.plan.joins import (
+    Algorithm,
+    Direction,
+    How,
+    Join,
+    JoinPlan,
+    JoinWindow,
+    Remedy,
+    Scope,
+)
+from streamjoin.plan.unmatched import full_join
 from streamjoin.windows.durations import Duration
 
 
@@ -22,7 +32,7 @@ def join(
     slide: Duration | None = None,
     last: int | None = None,
     scope: Scope = "key",
-    asof: bool = False,
+    asof: bool | Direction = False,
     forget: Duration | None = None,
     how: How = "inner",
     band: Mapping[str, float] = {},
@@ -74,6 +84,7 @@ def join(
         of_windows=any(stream.time == "window_end" for stream in streams),
     )
     plan.check()
-    return Stream(
-        Join(tuple(each.node for each in ordered), plan, id=id), "_".join(plan.names), plan.time
-    )
+    nodes = tuple(each.node for each in ordered)
+    emits_tables = how == "full" and len(streams) == 1
+    node = full_join(nodes, plan, id) if emits_tables else Join(nodes, plan, id=id)
+    return Stream(node, "_".join(plan.names), plan.time)

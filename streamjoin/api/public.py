@@ -3,7 +3,7 @@
 from streamjoin.api.fusing import fuse
 from streamjoin.api.job import Job, Results, explain
 from streamjoin.api.joins import join
-from streamjoin.api.signals import diff, ewma, held, increase, lag, rate
+from streamjoin.api.signals import aggregate, diff, ewma, held, increase, lag, rate
 from streamjoin.api.sinks import sink
 from streamjoin.api.sources import Table, source, table
 from streamjoin.api.stream import Reduced, Stream, union
@@ -14,13 +14,15 @@ from streamjoin.producers.simulation import Sensors
 from streamjoin.sensors.scales import Bands, Range, ZScore
 from streamjoin.windows.aggregates import (
     Aggregate,
-    aggregate,
+    approx_distinct,
+    approx_percentile,
     arg_max,
     arg_min,
     bottom,
     count,
     distinct,
     first,
+    integral,
     last,
     max,
     mean,
@@ -29,6 +31,7 @@ from streamjoin.windows.aggregates import (
     percentile,
     std,
     sum,
+    time_in,
     time_weighted_mean,
     top,
     var,
@@ -68,6 +71,8 @@ __all__ = [
     "Timer",
     "ZScore",
     "aggregate",
+    "approx_distinct",
+    "approx_percentile",
     "arg_max",
     "arg_min",
     "bottom",
@@ -87,6 +92,7 @@ __all__ = [
     "held",
     "in_memory",
     "increase",
+    "integral",
     "intercept",
     "join",
     "lag",
@@ -109,6 +115,7 @@ __all__ = [
     "sum",
     "t_test",
     "table",
+    "time_in",
     "time_weighted_mean",
     "top",
     "union",

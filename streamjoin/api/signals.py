@@ -1,13 +1,17 @@
 """Signals: expressions of a row and the earlier rows of its key. Missing values are passed over."""
 
 import math
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
 
 import polars as pl
 
 from streamjoin.api.arguments import checked
 from streamjoin.errors import JobError, checking
-from streamjoin.plan.signals import Signal
-from streamjoin.windows.aggregates import Column
+from streamjoin.plan.signals import Signal, as_aggregates
+from streamjoin.windows import aggregates
+from streamjoin.windows.aggregates import Aggregate, Column
 from streamjoin.windows.durations import Duration, positive
 
 MOST_LAG = 1_000
@@ -57,3 +61,8 @@ def increase(column: Column, rollover: float | None = None) -> pl.Expr:
         raise JobError(f"rollover is the number above zero at which it wraps, not {rollover}")
     limit = int(rollover or 0) if rollover is None or rollover % 1 == 0 else float(rollover)
     return Signal("increase", column, limit).expression()
+
+
+@wraps(aggregates.aggregate)
+def aggregate(finish: Callable[..., Any], **inputs: Aggregate | pl.Expr) -> Aggregate:
+    return aggregates.aggregate(finish, **as_aggregates(inputs))

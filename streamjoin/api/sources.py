@@ -4,10 +4,11 @@ from dataclasses import dataclass, field, replace
 
 from streamjoin.api.arguments import checked
 from streamjoin.api.stream import Names, Stream, names
-from streamjoin.errors import JobError
+from streamjoin.errors import JobError, checking
 from streamjoin.formats import declared, times
 from streamjoin.formats.source import Decode, Format, Source
 from streamjoin.plan.nodes import Node, Scan
+from streamjoin.windows.durations import Duration, nanoseconds
 
 
 @dataclass(frozen=True)
@@ -34,18 +35,23 @@ def source(
     readings: str | None = None,
     format: Format | None = None,
     decode: Decode | None = None,
+    lateness: Duration | None = None,
 ) -> Stream:
     """An input: the topic of this name, unless the run binds the name to a file or a DataFrame.
 
     A `time` that is spread over several columns is called `time` in results. `columns` declares
     types, as a dict, a dataclass or a `faust.Record`. `readings` names a field whose array holds
     a message's rows. `format` says how messages are read, or `decode` makes a message's rows.
+    `lateness` stands in for the job's, and each step then waits only for the inputs it depends on.
     """
     times.check(time_unit, time_format)
     types = declared.types_of(columns)
     made = Source(
         name, names(key), names(time), time_unit, time_format, types, readings, format, decode
     )
+    if lateness is not None:
+        with checking():
+            made = replace(made, lateness=nanoseconds(lateness, "lateness"))
     return Stream(Scan((), made), name, made.time_name)
 
 

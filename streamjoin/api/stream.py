@@ -102,20 +102,24 @@ class Stream:
         fill: Fill | None = None,
         max_gap: Duration | None = None,
         forget: Duration | None = None,
-        **results: Aggregate | str,
+        **results: Aggregate | pl.Expr | str,
     ) -> "Reduced":
         """Aggregates for each key and window, as in `reduce("1h", warmth=sj.mean("value"))`.
 
-        `id="..."` names the step's state. Given an aggregate, `id` is a column like any other.
+        `id="..."` names the step's state, and `origin="06:00"` moves its windows. Given an
+        aggregate, each is a column like any other.
         """
-        given: dict[str, Any] = dict(results)
-        step = given.pop("id") if isinstance(given.get("id"), str) else None
+        given = signals.as_aggregates(results)
+        step, origin = (
+            given.pop(name) if isinstance(given.get(name), str) else None
+            for name in ("id", "origin")
+        )
         with checking():
             aggregates.check(given)
             return self._reduced(
                 Reduction(
                     self.key,
-                    Window.of(window, slide, gap, forget),
+                    Window.of(window, slide, gap, forget, origin),
                     given,
                     None if early is None else positive(early, "early"),
                     fill,
@@ -138,6 +142,7 @@ class Stream:
         previous: bool = False,
         early: Duration | None = None,
         forget: Duration | None = None,
+        origin: str | None = None,
         id: str | None = None,
     ) -> "Stream":
         """Each key's rows in each window, in order, through a function of a DataFrame.
@@ -148,7 +153,7 @@ class Stream:
         with checking():
             application = Application(
                 self.key,
-                Window.of(window, slide, gap, forget),
+                Window.of(window, slide, gap, forget, origin),
                 function,
                 previous,
                 END if forget is None else positive(forget, "forget"),
@@ -159,14 +164,21 @@ class Stream:
 
     @checked
     def top(
-        self, n: int, *, by: Column, window: Size, per: Names = None, id: str | None = None
+        self,
+        n: int,
+        *,
+        by: Column,
+        window: Size,
+        per: Names = None,
+        origin: str | None = None,
+        id: str | None = None,
     ) -> "Stream":
         """The `n` whole rows with the highest `by` in each window, with their `rank` from 1.
 
         Rows of all keys compete, or those that agree in the columns `per`, the result's key.
         """
         with checking():
-            windows = Window.of(window)
+            windows = Window.of(window, origin=origin)
         if n < 1:
             raise JobError(f"n is a number of rows from 1 up, not {n}")
         if windows.kind != "time":
@@ -268,10 +280,12 @@ class Reduced(Stream):
     reduction: Reduction = field(repr=False)
 
     @checked
-    def rollup(self, window: Size, *, id: str | None = None) -> "Reduced":
+    def rollup(
+        self, window: Size, *, origin: str | None = None, id: str | None = None
+    ) -> "Reduced":
         """The same aggregates over longer windows, from these windows' states."""
         with checking():
-            coarser = Window.of(window)
+            coarser = Window.of(window, origin=origin or self.reduction.window.origin)
         finer = self.reduction
         for each in (finer.window, coarser):
             if each.kind != "time" or each.overlapped:

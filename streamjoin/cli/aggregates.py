@@ -9,9 +9,12 @@ import streamjoin as sj
 from streamjoin.errors import JobError, checking
 from streamjoin.formats.names import split, unquoted
 
-_PLAIN = "count sum mean min max first last var std median distinct twmean"
+_PLAIN = "count sum mean min max first last var std median distinct approx_distinct twmean"
 # Each with an example of how it is written.
 _ANALYTIC = {
+    "increase": "X:rollover=65536",
+    "integral": "X:per=1h",
+    "time_in": "X:value=running",
     "arg_min": "X:OF",
     "arg_max": "X:OF",
     "cov": "X:Y",
@@ -46,7 +49,8 @@ def _listed(text: str) -> list[str]:
 _OPTIONS: dict[str, tuple[Callable[[str], object], str]] = {
     "k": (int, "a whole number"),
     "sigma": (lambda text: [float(each) for each in _listed(text)], "a number, or two as in 1/2"),
-    "alternative": (str, "text"),
+    **dict.fromkeys(["alternative", "per", "value"], (str, "text")),
+    "rollover": (lambda text: int(text) if text.isdigit() else float(text), "a number"),
     **dict.fromkeys(["mean", "level"], (float, "a number")),
     **dict.fromkeys(["paired", "equal_var", "yates", "p_values"], (_flag, "true or false")),
     **dict.fromkeys(["categories", "x_categories", "y_categories"], (_listed, "as in a/b/c")),
@@ -55,9 +59,10 @@ _OPTIONS: dict[str, tuple[Callable[[str], object], str]] = {
 
 def maker(name: str, names: str = _PLAIN) -> Any:
     """What makes the aggregate of this name from one column. `names` are offered if none does."""
-    if percent := re.fullmatch(r"p(\d+(?:\.\d+)?)", name):
-        return lambda column: sj.percentile(column, float(percent[1]))
-    if name not in _PLAIN.split():
+    if percent := re.fullmatch(r"(approx_)?p(\d+(?:\.\d+)?)", name):
+        make = sj.approx_percentile if percent[1] else sj.percentile
+        return lambda column: make(column, float(percent[2]))
+    if name not in (*_PLAIN.split(), "increase", "integral"):
         raise JobError(f"{name!r} is no aggregate here; these are: {names}, and such as p95")
     return getattr(sj, {"twmean": "time_weighted_mean"}.get(name, name))
 
@@ -70,10 +75,22 @@ def parse(given: Sequence[str]) -> dict[str, "sj.Aggregate"]:
         with checking():
             columns, aggregate = (_analytic if name in _ANALYTIC else _plain)(name, rest)
         label = "_".join([*columns, name])
+        if name == "time_in" and sum(each.startswith(f"{label}_") for each in _labels(given)) > 1:
+            label = _labels([text])[0]
         if texts.setdefault(label, text) != text:
             raise JobError(f"--agg {texts[label]} and {text} would both be named {label}")
         results[label] = aggregate
     return results
+
+
+def _labels(given: Sequence[str]) -> list[str]:
+    """Of each `time_in`, the name that it has when its column has several."""
+    found = (split(each.strip(), ":") for listed in given for each in split(listed, ","))
+    return [
+        f"{unquoted(pieces[1])}_time_in_{unquoted(pieces[2].removeprefix('value='))}"
+        for pieces in found
+        if pieces[0] == "time_in" and pieces[2:]
+    ]
 
 
 def _plain(name: str, column: str) -> tuple[list[str], "sj.Aggregate"]:

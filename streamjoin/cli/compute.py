@@ -44,6 +44,11 @@ def _take(settings: dict[str, Any], *names: str) -> dict[str, Any]:
 @click.option("--last", type=int, metavar="N", help="Meet the last N rows of each other input.")
 @click.option("--scope", type=click.Choice(["key", "stream"]), help="What --last counts in.")
 @click.option("--asof", is_flag=True, help="Each row of the first input meets the others' latest.")
+@click.option(
+    "--asof-direction",
+    type=click.Choice(["backward", "forward", "nearest"]),
+    help="As --asof, but also: the others' next row, or their nearest.",
+)
 @duration("--forget", "Drop what --last or --asof keeps of a key after this much silence.")
 @click.option("--band", metavar="COL=E", multiple=True, help="Values of COL differ by at most E.")
 @click.option("--how", type=click.Choice(["inner", "left", "full"]), help="Default: inner.")
@@ -77,6 +82,7 @@ def join(
     """
     declared, places = reading.declare(inputs, settings, table)
     widths = options.pairs("--band", band, "COL=E")
+    settings["asof"] = settings.pop("asof_direction") or settings["asof"]
     window = _take(
         settings, "within", "before", "after", "slide", "last", "scope", "asof", "forget"
     )
@@ -92,11 +98,15 @@ def join(
 @click.option("--slide", metavar="S", help="Such as 10m, 10rows or 1row. Default: the window.")
 @duration("--gap", "Sessions: a longer silence ends one.")
 @click.option(
-    "--agg", metavar="AGG[:COL],...", multiple=True, required=True, help=f"{aggregates.NAMES} p95"
+    "--agg",
+    metavar="AGG[:COL],...",
+    multiple=True,
+    required=True,
+    help=f"{aggregates.NAMES} p95 approx_p95",
 )
 @duration("--early", "On topics, also emit open windows this often, with final=false.")
 @click.option("--fill", type=click.Choice(["null", "previous", "linear"]), help="Empty windows.")
-@duration("--max-gap", "The longest gap to fill.")
+@duration("--max-gap", "The longest gap to fill, and the longest that a value holds.")
 @duration("--forget", "Start a key anew after this much silence.")
 @click.option("--rollup", metavar="W=OUT", multiple=True, help="Also merge into longer windows.")
 @click.option("--drop-duplicates", is_flag=True, help="Keep one row for each key and time.")

@@ -23,13 +23,18 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("streamjoin")
 
-_OF_THE_JOB = ("name", "lateness", "idle", "max_ahead", "timezone", "correct_for")
+_OF_THE_JOB = ("name", "lateness", "idle", "max_ahead", "timezone", "correct_for", "origin")
 # How long a run has to stop; and one that stores a snapshot first.
 _SECONDS_TO_STOP, _SECONDS_TO_STORE = 8, 28
 
 
 def execute(job: "Job", settings: dict[str, Any], **places: Any) -> None:
     given = {name: value for name, value in settings.items() if value is not None}
+    for name, _, length in (each.rpartition("=") for each in given.pop("lateness", ())):
+        if name:
+            given.setdefault("input_lateness", {})[name] = length
+        else:
+            given["lateness"] = length
     job = replace(job, **{name: given.pop(name) for name in _OF_THE_JOB if name in given})
     workers, dry_run = given.pop("workers", 1), given.pop("dry_run", False)
     given.setdefault("parallelism", workers)

@@ -86,7 +86,12 @@ deployed = together(
 )
 
 running = together(
-    duration("--lateness", "How far behind its partition a row may be. Default: 1m."),
+    click.option(
+        "--lateness",
+        metavar="[NAME=]D",
+        multiple=True,
+        help="How far behind its partition a row may be, in all inputs or in one. Default: 1m.",
+    ),
     duration("--idle", "How long an empty partition holds the others back. Default: 1m."),
     duration("--max-ahead", "How far in the future a row may be stamped. Default: 1h."),
     duration("--correct-for", "How far behind the watermark a row still counts. Default: 7d."),
@@ -98,6 +103,9 @@ running = together(
         help="Default: the topic OUTPUT.retractions.",
     ),
     timezone,
+    click.option(
+        "--origin", metavar="epoch|HH:MM", help="Of time windows. Default: local midnight."
+    ),
     rejects,
     click.option("--max-state", metavar="SIZE", help="Such as 4GB. Default: half the free memory."),
     click.option("--spill-dir", metavar="DIR", help="For more state. Default: a temporary folder."),

@@ -25,6 +25,8 @@ class Source:
     # How its messages are read, if not as JSON: by the name of a format, or by a function.
     format: str | None = field(default=None, repr=False)
     decode: Decode | None = field(default=None, repr=False)
+    # How far behind its partition a row may be, in nanoseconds, if not as in the rest of the job.
+    lateness: int | None = field(default=None, repr=False, kw_only=True)
     is_table: bool = False
     # Of a table: whether a row meets its latest version, whatever the row's time. None if unsaid.
     latest: bool | None = None

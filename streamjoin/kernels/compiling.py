@@ -95,3 +95,8 @@ def inlined(function: _Function) -> _Function:
     return cast(
         _Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
     )
+
+
+def called(function: _Function) -> _Function:
+    """The same, for a part that is too large to copy into each place that uses it."""
+    return cast(_Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))

@@ -43,6 +43,8 @@ class Setup:
     ranked: bool = False
     watched: bool = False
     rolled_up: bool = False
+    # Whether its task is the job's first, which has all rows of the steps that cannot be split.
+    is_first: bool = True
     # Whether the input will end.
     bounded: bool = False
     # For a step that was added to a stored job: the latest event time that it may have missed.

@@ -3,14 +3,16 @@
 from streamjoin.operators import arrays, rowwise, waiting
 from streamjoin.operators.base import Operator, Setup
 from streamjoin.operators.functions import MapBatches, MapRows
+from streamjoin.operators.join.forward import ForwardJoin
 from streamjoin.operators.join.operator import Join
+from streamjoin.operators.join.unmatched import MatchedRows, Unmatched
 from streamjoin.operators.keyed.alerts import Alert, Presence
 from streamjoin.operators.keyed.process import Process
 from streamjoin.operators.keyed.signals import DropSignals, Signals
 from streamjoin.operators.top import Top
 from streamjoin.operators.window.build import build as build_window
 from streamjoin.plan import arrays as array_nodes
-from streamjoin.plan import events, joins, keyed, signals, top, union
+from streamjoin.plan import events, joins, keyed, signals, top, union, unmatched
 from streamjoin.plan import rowwise as row_nodes
 from streamjoin.plan.nodes import Node
 
@@ -49,8 +51,12 @@ def build(node: Node, setup: Setup) -> Operator:
             return waiting.Sort(node.time_as, setup)
         case keyed.Windowed():
             return build_window(node.spec, setup)
+        case unmatched.MatchedRows():
+            return MatchedRows(node)
+        case unmatched.Unmatched():
+            return Unmatched(node, setup)
         case joins.Join():
-            return Join(node, setup)
+            return (Join if node.plan.window.direction == "backward" else ForwardJoin)(node, setup)
         case array_nodes.Readings():
             keys = [each.key for each in node.inputs]
             return arrays.Readings(node.names, keys, node.sensor, node.values, node.rules, setup)

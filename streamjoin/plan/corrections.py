@@ -15,6 +15,7 @@ from streamjoin.plan.keyed import Keyed, Reduce
 from streamjoin.plan.nodes import Node, in_order
 from streamjoin.plan.optimiser import rebuilt
 from streamjoin.plan.plan import CORRECT_FOR, Plan, is_table
+from streamjoin.plan.unmatched import MatchedRows, Unmatched
 from streamjoin.windows.durations import nanoseconds
 
 # The name of an output's ledger begins so.
@@ -69,6 +70,8 @@ def live(plan: Plan, run: Run) -> Plan:
         corrects = bool(length) and node.stateful and is_endless and _is_timed(node)
         if isinstance(node, Events):
             corrects = retracts = False
+        elif isinstance(node, MatchedRows) and retracts:
+            node, retracts = replace(node, inputs=(Ledger(node.inputs, True),)), False
         elif isinstance(node, Join):
             tables = node.inputs[len(streams) :]
             follows = tuple(_is_timed(node) and _follows(t, t in endless, run) for t in tables)
@@ -76,7 +79,7 @@ def live(plan: Plan, run: Run) -> Plan:
             node = replace(node, follows_time=follows, whole_tables=whole)
             if node.plan.window.kind == "lookup":
                 changing = any(f and t in endless for f, t in zip(follows, tables, strict=True))
-                corrects &= retracts or changing
+                corrects &= (retracts or changing) and not isinstance(node, Unmatched)
                 node = replace(node, placed_by_key=corrects and retracts)
             elif node.plan.window.kind == "bounded":
                 held = (Ledger((i,), True) if i in retracting else i for i in node.inputs)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from streamjoin.plan import corrections
+from streamjoin.plan import corrections, origins, waiting
 from streamjoin.plan.joins import Join, JoinPlan
 from streamjoin.plan.keyed import Windowed
 from streamjoin.plan.nodes import Node
@@ -46,6 +46,9 @@ def explain(plan: Plan, rate: float, keys: int, parallelism: int) -> str:
         elif isinstance(node, Windowed):
             rates[node], size, notes = _window(plan, node, given[0], load)
             notes += [f"computes {term}" for term in node.terms]
+        notes += (
+            [f"its windows start{moved}"] if (moved := origins.said(node, plan.timezone)) else []
+        )
         if node.stateful:
             notes.append(f"state: {_amount(size)}")
         if node.needs == "first":
@@ -54,6 +57,7 @@ def explain(plan: Plan, rate: float, keys: int, parallelism: int) -> str:
             notes.append("its rows come through the exchange topic")
         for output in (output for output, end in plan.outputs.items() if end is node):
             notes.append(f"written to {output}")
+            notes.append(f"from topics, it {waiting.told(plan, node)}")
             notes.append(f"from topics, {corrections.advice(live, output)}")
         inputs = f" of {', '.join(plan.names[each] for each in node.inputs)}" if node.inputs else ""
         lines += ["", f"{name}{inputs}: {node.text}".rstrip(": "), *(f"    {n}" for n in notes)]
@@ -84,6 +88,8 @@ def _join(plan: JoinPlan, rates: list[float], load: _Load) -> tuple[float, float
     window, rates = plan.window, rates[: plan.streams]
     keys = load.keys if plan.keys[0] else 1
     notes = ["algorithm: {}, because {}".format(*plan.choice())]
+    if window.direction != "backward":
+        notes = ["each row's partners are found by bisection, among its key's rows in order"]
     notes += [f"holds all of the table {name}" for name in plan.names[plan.streams :]]
     if window.kind in ("bounded", "lookup"):
         return rates[0], math.inf if window.kind == "bounded" else 0, notes

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from types import CodeType
 
-from streamjoin.plan import terms
+from streamjoin.plan import origins, terms
 from streamjoin.plan.arrays import Readings
 from streamjoin.plan.events import Process
 from streamjoin.plan.joins import Join
@@ -93,6 +93,7 @@ def identities(plan: Plan, place_of: Callable[[Node], str]) -> dict[Node, Identi
             sources[node] = {f"{form} by {node.key}"}
         elif node.stateful and plan.timezone != "UTC":
             text, form = (f"{each} in timezone {plan.timezone}" for each in (text, form))
+        text, form = (each + origins.said(node, plan.timezone) for each in (text, form))
         meanings[node] = {*_defines(node), *(text for n in node.inputs for text in meanings[n])}
         if node.stateful and meanings[node]:
             text, form = (f"{each} of {', '.join(sorted(meanings[node]))}" for each in (text, form))

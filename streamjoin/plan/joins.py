@@ -16,6 +16,7 @@ from streamjoin.windows.durations import END, Duration, nanoseconds, positive, s
 
 MOST_INPUTS = 16
 How = Literal["inner", "left", "full"]
+Direction = Literal["backward", "forward", "nearest"]
 Scope = Literal["key", "stream"]
 Remedy = Literal["twice", "gaps"]
 Algorithm = Literal[
@@ -41,6 +42,7 @@ class JoinWindow:
     last: int = 0
     per_key: bool = True
     forget: int = END
+    direction: Direction = "backward"
 
     @staticmethod
     def of(
@@ -52,7 +54,7 @@ class JoinWindow:
         slide: Duration | None = None,
         last: int | None = None,
         scope: str = "key",
-        asof: bool = False,
+        asof: bool | Direction = False,
         forget: Duration | None = None,
     ) -> "JoinWindow":
         options = {"within": within, "before": before, "after": after, "slide": slide}
@@ -90,11 +92,15 @@ class JoinWindow:
         if last is not None and not (isinstance(last, int) and 0 < last < 2**31):
             raise JobError(f"last is a number of rows from 1 up, not {last!r}")
         silence = END if forget is None else positive(forget, "forget")
+        direction: Direction = "backward" if isinstance(asof, bool) else asof
+        if direction != "backward" and forget is not None:
+            raise JobError(f"forget is for an as-of join that looks back: give {direction} within")
         words = ["as of" if asof else f"last {last} per {scope}", text]
+        words[0] += f" {direction}" * (direction != "backward")
         words += [f"forget {spell(silence)}"] if forget is not None else []
         kind: Literal["asof", "tuple"] = "asof" if asof else "tuple"
         text = ", ".join(filter(None, words))
-        return JoinWindow(kind, text, span, span, 1, last or 1, scope == "key", silence)
+        return JoinWindow(kind, text, span, span, 1, last or 1, scope == "key", silence, direction)
 
     def reach(self, port: int) -> tuple[int, int]:
         assert self.back is not None and self.ahead is not None
@@ -145,13 +151,11 @@ class JoinPlan:
             if not (self.origins(column) or column in (*self.keys[0], self.time)):
                 prefixes = ", ".join(f"{name}_" for name in self.names)
                 raise JobError(f"where uses {column!r}, but a join's columns begin with {prefixes}")
-        if self.streams == 1 and self.how == "full":
-            raise JobError(
-                "a table's rows are never emitted alone: use how left, or make it an input"
-            )
         windowless = self.window.kind in ("bounded", "lookup")
         if windowless and not (self.keys[0] or self.bands or self.where is not None):
             raise JobError("a join without a window needs a key or a band")
+        if self.algorithm != "auto" and self.window.direction != "backward":
+            raise JobError(f"the join {self.window.text} has no choice of algorithm")
         if self.algorithm != "auto" and self.algorithm not in (able := self._able()):
             keyed = "keyed" if self.keys[0] else "keyless"
             raise JobError(

@@ -14,6 +14,7 @@ import polars as pl
 from streamjoin.plan import uses
 from streamjoin.plan.joins import Join
 from streamjoin.plan.nodes import Node, in_order, numbered
+from streamjoin.plan.origins import anchored
 from streamjoin.plan.plan import Plan
 from streamjoin.plan.rowwise import Filter, Prefilter
 from streamjoin.plan.terms import Term
@@ -46,6 +47,10 @@ def rebuilt(plan: Plan, change: Callable[[Node, Node], Node]) -> Plan:
     for node in order:
         names.setdefault(node, numbered(node.kind, names))
     return replace(plan, outputs=outputs, names={node: names[node] for node in order})
+
+
+def with_origin(plan: Plan, origin: str) -> Plan:
+    return rebuilt(plan, lambda _, node: anchored(node, origin))
 
 
 def _named(plan: Plan, name: str) -> Node:

@@ -79,6 +79,17 @@ class Plan:
                 consumers[each].append((node, port))
         return consumers
 
+    def lateness_of(self, source: Node) -> int:
+        own = source.source.lateness if source.source else None
+        return nanoseconds(self.lateness, "lateness") if own is None else own
+
+    @cached_property
+    def own_watermarks(self) -> list[Node]:
+        """If any source has a lateness of its own, every stream has its own watermark."""
+        streams = [node for node in self.names if node.source and not is_table(node)]
+        told = any(node.source and node.source.lateness is not None for node in streams)
+        return streams if told else []
+
     def upstream_of(self, matters: Callable[[Node], bool]) -> set[Node]:
         found: set[Node] = set()
         for node in reversed(self.names):

@@ -24,6 +24,11 @@ Type = pl.DataType | None
 
 _BYTES_BESIDE_A_STATE = _BYTES_BESIDE_A_ROW = 40
 _CARRIED_BYTES = 24
+_ENDLESS_REMEDIES = {
+    "labels": ": declare its categories",
+    "numbers": ": use approx_percentile (approx_p95)",
+    "texts": ": use approx_distinct",
+}
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,21 @@ class Reduction:
     rollup: bool = False
     # The input's columns that hold times, which `min` and `max` compare as such even in ISO form.
     times: Mapping[str, TimeSpelling] = field(default_factory=dict)
+    # Of a rollup: the silence after which the finer one starts a key anew.
+    finer_forget: int = END
+
+    @property
+    def forget(self) -> int:
+        return min(self.window.silence, self.finer_forget)
+
+    @property
+    def follows_rows(self) -> bool:
+        """Whether a row's effect depends on its key's row before, however long ago that came."""
+        return any(part.follows_rows for part in self.parts)
+
+    @property
+    def holds(self) -> bool:
+        return any(part.kind == "held" for part in self.parts)
 
     @property
     def parts(self) -> list[Part]:
@@ -100,7 +120,7 @@ class Reduction:
     @property
     def uses_order(self) -> bool:
         ordered = any(part.picks_row or part.kind == "numbers" for part in self.parts)
-        return ordered or not self.window.on_grid
+        return ordered or self.follows_rows or not self.window.on_grid
 
     def layout(self, input_width: int, ranked: bool) -> Layout:
         if self.rollup:
@@ -123,10 +143,18 @@ class Reduction:
     def endless(self) -> bool:
         """Whether it keeps something for each key for ever."""
         fills = bool(self.fill) and self.max_gap == END and self.window.silence == END
-        return fills or self.window.endless
+        follows = self.follows_rows and (self.forget == END or self.window.kind == "session")
+        return fills or follows or self.window.endless
 
     def rolled_up(self, window: Window) -> "Reduction":
-        return Reduction(self.key, window, self.aggregates, rollup=True, times=self.times)
+        return Reduction(
+            self.key,
+            window,
+            self.aggregates,
+            rollup=True,
+            times=self.times,
+            finer_forget=self.forget,
+        )
 
     def check(self) -> None:
         window = self.window
@@ -139,7 +167,7 @@ class Reduction:
             taken.add(column)
         for aggregate in self.aggregates.values():
             if window.size == "all" and any(part.keeps_rows for part in aggregate.parts):
-                remedy = ": declare its categories" if aggregate.parts[0].kind == "labels" else ""
+                remedy = _ENDLESS_REMEDIES.get(aggregate.parts[0].kind, "")
                 raise JobError(
                     f"{aggregate} is exact, so on window all it would grow without end{remedy}"
                 )
@@ -150,8 +178,11 @@ class Reduction:
             raise JobError(f"fill is one of {', '.join(get_args(Fill))}, not {self.fill!r}")
         if self.fill and window.kind != "time":
             raise JobError(f"only time windows can be empty and so filled, not {window}")
-        if self.max_gap < END and not self.fill:
-            raise JobError("max_gap is the longest gap to fill, and goes with fill")
+        if self.max_gap < END and not (self.fill or self.holds):
+            raise JobError(
+                "max_gap is the longest gap to fill, or that a value holds for: it goes with fill, "
+                "time_weighted_mean, integral or time_in"
+            )
 
     def __str__(self) -> str:
         fill = f"fill {self.fill}" if self.fill else ""
@@ -173,6 +204,7 @@ class Application:
     early: int | None = None
 
     uses_order = True
+    follows_rows = False
 
     @property
     def name(self) -> str:
@@ -241,7 +273,7 @@ def _use(part: Part, place: int, layout: Layout) -> Use:
         return "presence"
     carried = layout.carries(part) and place == len(part.columns) - 1
     compared_as_time = layout.carries(part) and layout.is_time(part.columns[place])
-    as_text = part.kind in ("tally", "labels", "texts")
+    as_text = part.kind in ("tally", "labels", "texts", "hashes") or bool(part.categories)
     if carried or compared_as_time or as_text:
         return "carried"
     return "number" if part.typed else "float"

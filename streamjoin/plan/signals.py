@@ -20,7 +20,7 @@ from streamjoin.plan.nodes import Node, Reads
 from streamjoin.plan.reductions import result_type, spelt
 from streamjoin.plan.schema import Demand, Field, Schema, Use
 from streamjoin.plan.terms import SIGNAL_MARK, Term
-from streamjoin.windows.aggregates import Column, Part, plain_name
+from streamjoin.windows.aggregates import Column, Part, gains, plain_name
 from streamjoin.windows.durations import spell
 
 # `previous` is SQL's LAG: as `lag`, but a missing value counts as a row.
@@ -135,20 +135,33 @@ def lowered(node: Node, expressions: Sequence[object]) -> tuple[Node, list[pl.Ex
         signals: dict[str, Signal] = {}
         names = {}
         for term in found:
-            given, mark = term.arguments
-            if uses.selects(given):
-                raise JobError(f"a signal is of one column, and {given} may be several")
-            kind, amount = json.loads(mark.detail.removeprefix(SIGNAL_MARK))
-            column = plain_name(given.expression) or terms.check(given.expression)
-            signal = Signal(kind, column, amount)
+            signal = _signal(term)
             name = PREFIX + str(signal)
             # An expression's text leaves some of its options out.
-            while name in signals and not _same(signals[name].column, column):
+            while name in signals and not _same(signals[name].column, signal.column):
                 name += "'"
             signals[name], names[term] = signal, name
         node = Signals((node,), signals)
         current = [_reading(each, names) if isinstance(each, pl.Expr) else each for each in current]
     return node, [terms.check(each) for each in current]
+
+
+def _signal(term: Term) -> Signal:
+    given, mark = term.arguments
+    if uses.selects(given):
+        raise JobError(f"a signal is of one column, and {given} may be several")
+    kind, amount = json.loads(mark.detail.removeprefix(SIGNAL_MARK))
+    return Signal(kind, plain_name(given.expression) or terms.check(given.expression), amount)
+
+
+def as_aggregates(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`increase` is a signal, and in a window the total of that. All else stays as it is."""
+    made = dict(given)
+    for name, each in given.items():
+        term = terms.parse(each) if isinstance(each, pl.Expr) else None
+        if term and _is_signal(term) and (signal := _signal(term)).kind == "increase":
+            made[name] = gains(signal.column, signal.amount)
+    return made
 
 
 def _same(one: Column, other: Column) -> bool:

@@ -26,6 +26,7 @@ from streamjoin.plan import selectors
 from streamjoin.plan.joins import Join
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan
+from streamjoin.plan.unmatched import Unmatched
 from streamjoin.runtime.column_check import ColumnCheck
 from streamjoin.runtime.exchange import exchange_topic
 from streamjoin.runtime.home import store_of
@@ -297,6 +298,11 @@ def _check(plan: Plan, options: Options, binding: Binding, endless: list[str]) -
     if options.parallelism > 1 and not binding.resumable:
         raise JobError(
             "parallelism is for jobs that store their state; others use every core as it is"
+        )
+    if binding.until is not Until.END and any(isinstance(node, Unmatched) for node in plan.names):
+        raise JobError(
+            f"which of a table's rows meet nothing is known only when {endless[0]} ends: "
+            "add --until-end, or use how left; for keys that fall silent, use presence"
         )
     if binding.until is not Until.END and any(
         isinstance(node, Join) and node.plan.window.kind == "bounded" for node in plan.names

@@ -14,7 +14,7 @@ from streamjoin.errors import RunError
 from streamjoin.plan import corrections
 from streamjoin.plan.identity import identities
 from streamjoin.plan.nodes import Node
-from streamjoin.plan.optimiser import optimise
+from streamjoin.plan.optimiser import optimise, with_origin
 from streamjoin.plan.plan import Plan
 from streamjoin.runtime.binding import Binding, Until, bind
 from streamjoin.runtime.edits import Edit
@@ -65,12 +65,17 @@ class Context:
         def place_of(node: Node) -> str:
             return self.binding.inputs[self.job.names[node]].source.describe()
 
+        job = self._declared(record)
         if record and "state" not in record:
-            check_unchanged(self.job, place_of, record)
-        stored = record and record.get("state")
+            check_unchanged(job, place_of, record)
+        stored = record and record.get("state", {})
         if not (self._edit and self._edit[0] == stored):
-            self._edit = stored, Edit.of(self.job, identities(self.job, place_of), record)
+            self._edit = stored, Edit.of(job, identities(job, place_of), record)
         return self._edit[1]
+
+    def _declared(self, record: Json | None) -> Plan:
+        """The panes of a job from format 1 were cut from the epoch."""
+        return with_origin(self.job, "epoch") if record and began_in_format_1(record) else self.job
 
     def adopt(self, record: Json | None, *, opened: bool = True) -> Edit:
         """Go on from the stored job, or raise if that would drop state without leave."""
@@ -106,7 +111,7 @@ class Context:
             {name: _place(sink) for name, sink in binding.outputs.items()},
             record.get("held", ()) if record else (),
         )
-        plan = corrections.live(self.job, run)
+        plan = corrections.live(self._declared(record), run)
         plan = replace(plan, partitions=record.get("partitions", {})) if record else plan
         return replace(plan, key_text=key_text_of_format_1) if is_old else plan
 

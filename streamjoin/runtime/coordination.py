@@ -6,10 +6,11 @@ work the watermark out from the same summaries. A job of one task is its own onl
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from streamjoin.runtime.binding import Until
-from streamjoin.runtime.feeds import InputFeed
-from streamjoin.runtime.graph import Graph, Watermarks, lowest
+from streamjoin.runtime.feeds import AnyFeed, InputFeed
+from streamjoin.runtime.graph import OF_SOURCE, Graph, Watermarks, lowest
 from streamjoin.runtime.progress import JobClock, Summary, summarize
 from streamjoin.windows.durations import END, SECOND, START
 
@@ -24,6 +25,8 @@ class Coordinator:
         self._streams, self._graph, self._tasks, self._idle = streams, graph, tasks, idle
         self._ending = until is Until.END
         self._clock = JobClock(idle)
+        self._sources = {graph.names[node]: node for node in graph.plan.own_watermarks}
+        self._clocks = {name: JobClock(idle) for name in self._sources}
         # The latest summary from each task, through the exchange, and the latest of our own.
         self.peers: dict[int, Summary] = {}
         self.summary = Summary()
@@ -49,7 +52,7 @@ class Coordinator:
                 if feeds[name].owns(number):
                     feeds[name].partitions[number].stop = stop
 
-    def pace(self) -> int:
+    def pace(self, feed: AnyFeed) -> int:
         """How far the job has got, for holding back the partitions that are ahead."""
         # A partition that has caught up holds the watermark, but must not hold the reading.
         lowest_unread = min(each.pace for each in self._summaries()) if self._goal else START
@@ -69,31 +72,47 @@ class Coordinator:
         ending, logs = self._ending or self.summary.ended, [f for f in self._streams if f.unbounded]
         ending = ending or any(feed.is_closed for feed in logs)
         stops_at = min(feed.source.discovered_at for feed in logs) if self._goal else None
-        return summarize(self._streams, self._idle, ending=ending, stops_at=stops_at)
+        summed = partial(summarize, idle=self._idle, ending=ending, stops_at=stops_at)
+        sources = {
+            # Only the job's watermark ends, since a source's retractions may outlast its rows.
+            name: replace(summed(f for f in self._streams if f.node is node), ended=False)
+            for name, node in self._sources.items()
+        }
+        return replace(summed(self._streams), sources=sources)
 
     def agree(self, own: Summary, now: int) -> Watermarks:
         """How far the graph may advance."""
         self.summary, self._due = self._completed(own), START
         summaries, before = self._summaries(), self._graph.watermark
         watermark = max(before, self._clock.watermark(summaries, before, now))
-        return Watermarks(watermark, lowest([each.edges for each in summaries]))
+        named = lowest([each.edges for each in summaries])
+        for name, node in self._sources.items():
+            own_summaries = [each.sources.get(name, Summary()) for each in summaries]
+            reached = self._graph.watermark_of(node)
+            named[OF_SOURCE + name] = self._clocks[name].watermark(own_summaries, reached, now)
+        return Watermarks(watermark, named)
 
     @property
     def caught_up(self) -> bool:
         return bool(self._goal) and self._round() > self._depth
 
     def _completed(self, own: Summary) -> Summary:
-        graph, peers = self._graph, self.peers.values()
+        graph, peers = self._graph, list(self.peers.values())
         at_goal = bool(self._goal) and all(feed.finished for feed in self._streams)
-        pending = graph.pending() if own.low == END and not own.ended else START
-        waiting = max([pending, *(each.pending for each in peers)]) > graph.watermark
-        busy = waiting or any(each.low < END for each in (own, *peers))
+        any_idle = any(each.low == END for each in (own, *own.sources.values()))
+        pending = graph.pending() if any_idle and not own.ended else START
+        sources = {
+            name: self._steadied(
+                each,
+                [peer.sources.get(name, Summary()) for peer in peers],
+                pending,
+                graph.watermark_of(self._sources[name]),
+            )
+            for name, each in own.sources.items()
+        }
         return replace(
-            own,
-            at=own.at if own.at == END else own.at // _HEARTBEAT * _HEARTBEAT if busy else 0,
-            # A silence that nothing waits for would only keep the exchange busy.
-            silence=own.silence if waiting or own.silence == END else self._idle,
-            pending=pending,
+            self._steadied(own, peers, pending, graph.watermark),
+            sources=sources,
             edges=graph.sent_watermarks(),
             goal=dict(self._goal),
             round=min(self._round() + 1, self._depth + 1) if at_goal else 0,
@@ -102,16 +121,32 @@ class Coordinator:
             },
         )
 
+    def _steadied(
+        self, own: Summary, peers: Sequence[Summary], pending: int, watermark: int
+    ) -> Summary:
+        pending = pending if own.low == END else START
+        waiting = max([pending, *(each.pending for each in peers)]) > watermark
+        busy = waiting or any(each.low < END for each in (own, *peers))
+        return replace(
+            own,
+            at=own.at if own.at == END else own.at // _HEARTBEAT * _HEARTBEAT if busy else 0,
+            # A silence that nothing waits for would only keep the exchange busy.
+            silence=own.silence if waiting or own.silence == END else self._idle,
+            pending=pending,
+        )
+
     def _summaries(self) -> list[Summary]:
         if self._tasks == 1:
             return [self.summary]
         peers = (self.peers.get(task, Summary()) for task in range(self._tasks))
         # What a task passed over on the way to another goal may have had rows since.
-        return [
-            replace(each, low=each.floor) if each.goal and each.goal != self._goal else each
-            for each in peers
-        ]
+        return [_doubted(each) if each.goal and each.goal != self._goal else each for each in peers]
 
     def _round(self) -> int:
         """After round 1 every input row has been sent, and each further one drains a step."""
         return min(each.round if each.goal == self._goal else 0 for each in self._summaries())
+
+
+def _doubted(summary: Summary) -> Summary:
+    sources = {name: _doubted(each) for name, each in summary.sources.items()}
+    return replace(summary, low=summary.floor, sources=sources)

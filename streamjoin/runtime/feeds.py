@@ -89,7 +89,7 @@ class InputFeed(Feed[Arrival]):
         """It reads the partitions in `share`. Only one task `reports` the rows of a table."""
         source = bound.source
         timed = bool(bound.request.declared.time) and not bound.is_table
-        lateness = nanoseconds(plan.lateness, "lateness") if source.unbounded else 0
+        lateness = plan.lateness_of(node) if source.unbounded else 0
         super().__init__(lateness if timed else None)
         self._idle = nanoseconds(plan.idle, "idle")
         self.name, self.node, self.input, self.source = name, node, bound, source

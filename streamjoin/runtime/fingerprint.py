@@ -5,6 +5,7 @@ from collections.abc import Callable
 from difflib import ndiff
 
 from streamjoin.errors import JobError
+from streamjoin.plan import origins
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan
 from streamjoin.runtime.journal import Json
@@ -22,7 +23,8 @@ def check_unchanged(plan: Plan, place_of: Callable[[Node], str], record: Json) -
             now.append(f"{name} from {place_of(node)}: {node.text}")
         elif node.stateful:
             inputs = ", ".join(name for each in node.inputs for name in behind(each))
-            now.append(f"{name} of {inputs}: {node.text} [order {plan.order_widths[node]}]")
+            moved = origins.said(node, plan.timezone, "epoch")
+            now.append(f"{name} of {inputs}: {node.text}{moved} [order {plan.order_widths[node]}]")
     # The width of a window's state is the migration's concern.
     stored = [re.sub(r", state \d+\]$", "]", line) for line in record["fingerprint"]]
     if changes := [line for line in ndiff(stored, now) if line[0] in "+-"]:

@@ -29,6 +29,9 @@ from streamjoin.state.budget import Budget
 from streamjoin.state.store import StateStore
 from streamjoin.windows.durations import END, START
 
+# Among the watermarks of edges, the names of sources' own begin so.
+OF_SOURCE = "(source) "
+
 
 @dataclass(frozen=True)
 class Result:
@@ -78,6 +81,7 @@ class Graph:
         budget: Budget | None = None,
         *,
         shared: bool = False,
+        is_first: bool = True,
         bounded: bool = False,
         history_bytes: float = 1e9,
     ) -> None:
@@ -107,6 +111,7 @@ class Graph:
         # How far each node's input may trail the job's watermark.
         self._trail: dict[Node, int] = {}
         self.stores = {name: StateStore(budget) for n, name in self.names.items() if n.stateful}
+        self._is_first = is_first
         self._build(job, bounded, history_bytes)
         self.horizon = Horizon(job, self.operators, history_bytes, shared=shared)
         self.renewal = Renewal(job, self.horizon.steps)
@@ -122,6 +127,8 @@ class Graph:
             for node, columns in job.required.items()
         }
         self.watermark = START
+        # The sources' own watermarks, in a job where they differ in lateness.
+        self.of_sources: dict[str, int] = {}
         self.traffic = Traffic()
         self.rows_kept = 0
         self._told: set[tuple[str, str | None, str | None]] = set()
@@ -137,6 +144,7 @@ class Graph:
                 ranked=node in job.ranked,
                 watched=node in watched,
                 rolled_up=any(consumer.kind == "rollup" for consumer, _ in self._consumers[node]),
+                is_first=self._is_first,
                 bounded=bounded,
                 since=job.added.get(self.names[node], START),
                 parts_since=job.added_parts.get(self.names[node], {}),
@@ -231,12 +239,13 @@ class Graph:
     def advance(self, watermark: int, edges: Mapping[str, int] = {}) -> Iterator[Emitted]:
         """`edges` has the lowest `sent_watermarks` of all tasks."""
         self.watermark = watermark
+        self.of_sources = {name: at for name, at in edges.items() if name.startswith(OF_SOURCE)}
         self.horizon.agree(edges)
         self._input_times.agree(edges)
         remote = {port: edges.get(edge, START) for port, edge in self._agreed.items()}
         for node, operator in self.operators.items():
             passed = [
-                min(remote.get((node, port), END), self._passed(each))
+                min(remote.get((node, port), END), self._passed(each, node))
                 for port, each in enumerate(node.inputs)
                 if not is_table(each)
             ]
@@ -263,15 +272,25 @@ class Graph:
     def ended(self) -> bool:
         return min([self.watermark, *(each.watermark for each in self.operators.values())]) == END
 
-    def _passed(self, node: Node) -> int:
-        return self.operators[node].passed() if node in self.operators else self.watermark
+    def _passed(self, node: Node, consumer: Node) -> int:
+        if node not in self.operators:
+            return self.watermark_of(node)
+        # A rollup takes states, which never wait as the results of empty windows do.
+        operator = self.operators[node]
+        return operator.watermark if consumer.kind == "rollup" else operator.passed()
+
+    def watermark_of(self, source: Node) -> int:
+        return max(self.watermark, self.of_sources.get(OF_SOURCE + self.names[source], START))
 
     def sent_watermarks(self) -> dict[str, int]:
         """What this task will send no row before. Rows from a source need only the job's."""
         return (
             self.horizon.proposal(self.watermark)
             | self._input_times.times
-            | {edge: self._passed(node.inputs[port]) for (node, port), edge in self._agreed.items()}
+            | {
+                edge: self._passed(node.inputs[port], node)
+                for (node, port), edge in self._agreed.items()
+            }
         )
 
     def tick(self, now: int) -> Iterator[Emitted]:
@@ -300,10 +319,11 @@ class Graph:
         watermarks = {name: operator.watermark for name, operator in self.stateful.items()}
         states = {name: operator.save() for name, operator in self.stateful.items()}
         watermarks |= {HORIZON: self.horizon.time} | self.renewal.save() | self._input_times.times
-        return Watermarks(self.watermark, watermarks), states
+        return Watermarks(self.watermark, watermarks | self.of_sources), states
 
     def restore(self, watermarks: Watermarks, states: Mapping[str, State]) -> None:
         self.watermark = watermarks.job
+        self.of_sources = {n: at for n, at in watermarks.named.items() if n.startswith(OF_SOURCE)}
         self.horizon.agree(watermarks.named)
         self._input_times.agree(watermarks.named)
         for name, operator in self.stateful.items():

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from streamjoin.operators.base import Operator
 from streamjoin.operators.corrections.base import Floor, Remembering
+from streamjoin.plan.keyed import Reduce
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan, is_table
 from streamjoin.windows.durations import EARLIEST, END, START
@@ -58,12 +59,23 @@ class Horizon:
         floors = []
         for port, each in enumerate(node.inputs):
             if not is_table(each):
-                kept = self._settled(each)
+                kept = self._kept(node, each)
                 if edge := self._edges.get((node, port)):
                     kept = min(kept, self._agreed.get(edge, START))
                 exact = each not in self._plan.retracting and watermark < END
                 floors.append(Floor(self.held(watermark) if exact else kept, kept))
         return floors
+
+    def _kept(self, node: Node, given: Node) -> int:
+        """A silent key leaves its empty windows unsettled, and a rollup has no use for those."""
+        if (
+            isinstance(node, Reduce)
+            and node.spec.rollup
+            and node.spec.holds
+            and given in self.steps
+        ):
+            return self.steps[given].horizon
+        return self._settled(given)
 
     def _settled(self, node: Node) -> int:
         if node in self.steps:
@@ -83,7 +95,7 @@ class Horizon:
             due = max((now - self._plan.horizon) // jump * jump, affordable)
             wanted = max(wanted, due if due > EARLIEST else START)
         told = {
-            edge: self._settled(node.inputs[port]) for (node, port), edge in self._edges.items()
+            edge: self._kept(node, node.inputs[port]) for (node, port), edge in self._edges.items()
         }
         return told | {HORIZON: wanted} | ({_READ: self.read} if self._reads else {})
 

@@ -1,4 +1,5 @@
-"""The latest time in the input of each step with timers. When input ends, no later timer fires.
+"""The latest time in the input of each step with timers. When input ends, no later timer fires,
+and a table's unmatched rows take that time.
 
 Each task tells the others what it has seen, as it does its watermarks, and the latest wins.
 """
@@ -9,6 +10,7 @@ from streamjoin.data.batch import Batch
 from streamjoin.plan.events import Events
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan, is_table
+from streamjoin.plan.unmatched import Unmatched
 from streamjoin.windows.durations import START
 
 # Among the watermarks of edges, their names begin so.
@@ -18,7 +20,9 @@ LATEST_OF = "(latest) "
 class InputTimes:
     def __init__(self, plan: Plan) -> None:
         self._names = {
-            n: LATEST_OF + name for n, name in plan.names.items() if isinstance(n, Events)
+            n: LATEST_OF + name
+            for n, name in plan.names.items()
+            if isinstance(n, Events | Unmatched)
         }
         self.times = dict.fromkeys(self._names.values(), START)
         self._watched: dict[Node, list[str]] = {}

@@ -59,6 +59,8 @@ class Options:
     readings: ByInput = None
     # By an input's name, with "" for all: the types of its columns, as a source's `columns`.
     columns: Mapping[str, declared.Schema] = field(default_factory=dict)
+    # By an input's name: its own lateness, for sources that do not say.
+    input_lateness: Mapping[str, Duration] = field(default_factory=dict)
     # Of text files, and of the numbers in CSV.
     encoding: ByInput = None
     decimal: ByInput = None
@@ -133,6 +135,7 @@ class Options:
         """The options that are given for inputs by name."""
         options = (
             self.columns,
+            self.input_lateness,
             self.time_format,
             self.readings,
             self.encoding,

@@ -1,6 +1,7 @@
 """How far each partition has got, and from that, the job's watermark.
 
 - A partition's watermark is its event time so far less the lateness. The job's is the lowest.
+  Where sources differ in lateness, each also has its own, by the same rules on its partitions.
 - A partition that fetches have shown silent for `idle` stops holding the others back. Messages
   that are rejected break no silence, nor do rows behind both the partition and the watermark.
 - A run that only catches up waits out no silence. It passes over a partition that has never had
@@ -187,15 +188,20 @@ class Summary:
     round: int = 0
     # By input: the clock, to the second, when the task last had messages of it.
     heard: Mapping[str, int] = field(default_factory=dict)
+    # The same of each source alone, in a job whose sources have their own watermarks.
+    sources: Mapping[str, "Summary"] = field(default_factory=dict)
 
     def stored(self) -> dict[str, Any]:
-        return vars(self) | {"goal": {f"{feed}/{n}": at for (feed, n), at in self.goal.items()}}
+        goal = {f"{feed}/{n}": at for (feed, n), at in self.goal.items()}
+        sources = {name: each.stored() for name, each in self.sources.items()}
+        return vars(self) | {"goal": goal, "sources": sources}
 
     @staticmethod
     def of(stored: dict[str, Any]) -> "Summary":
         parts = ((*name.split("/"), at) for name, at in stored["goal"].items())
         goal: Any = {(feed, int(number)): at for feed, number, at in parts}
-        return Summary(**stored | {"goal": goal})
+        sources: Any = {name: Summary.of(each) for name, each in stored.get("sources", {}).items()}
+        return Summary(**stored | {"goal": goal, "sources": sources})
 
 
 def summarize(

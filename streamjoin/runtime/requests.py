@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from streamjoin.connectors.source import Request
-from streamjoin.errors import JobError
+from streamjoin.errors import JobError, checking
 from streamjoin.formats import declared
 from streamjoin.formats.source import Reading
 from streamjoin.plan.bounds import bounds
@@ -13,6 +13,7 @@ from streamjoin.plan.optimiser import rebuilt
 from streamjoin.plan.plan import Plan
 from streamjoin.plan.schema import NUMBERS
 from streamjoin.runtime.options import Options, for_input, listed_for
+from streamjoin.windows.durations import nanoseconds
 
 
 def configured(plan: Plan, options: Options) -> Plan:
@@ -37,6 +38,10 @@ def configured(plan: Plan, options: Options) -> Plan:
             | declared.types_of(types[1])
             | dict(source.columns),
         )
+        if source.lateness is None and source.name in options.input_lateness:
+            with checking():
+                lateness = nanoseconds(options.input_lateness[source.name], "lateness")
+            source = replace(source, lateness=lateness)
         return Scan((), source)
 
     return rebuilt(plan, completed)

@@ -13,6 +13,7 @@ from streamjoin.connectors.locations import Topic, locate
 from streamjoin.connectors.routing import RoutingSink
 from streamjoin.connectors.sink import Sink
 from streamjoin.errors import JobError
+from streamjoin.plan import origins
 from streamjoin.plan.corrections import Ledger
 from streamjoin.plan.events import Events
 from streamjoin.plan.joins import Join
@@ -110,6 +111,8 @@ def _tell_of_old_rules(context: Context, plan: Plan) -> None:
             "meets its tables' latest rows (give --no-table-latest, or latest=False, for those of "
             "a row's own time)"
         )
+    if any(origins.said(node, plan.timezone) == " from epoch" for node in plan.names):
+        kept.append("keeps --origin epoch (give --origin 00:00 for windows from local midnight)")
     if kept:
         log.info(
             "%s was first stored by an earlier release, and so %s", plan.name, " and ".join(kept)

@@ -100,5 +100,6 @@ def rewind(graph: Graph, fresh: Graph, steps: Collection[Node]) -> None:
     The job's watermark goes back to follow that input. The other steps' stand until it is theirs.
     """
     graph.watermark = graph.horizon.time = START
+    graph.of_sources = {}
     for name in (graph.names[node] for node in steps):
         graph.stateful[name], graph.stores[name] = fresh.stateful[name], fresh.stores[name]

@@ -79,6 +79,7 @@ class Task:
             plan,
             context.budget,
             shared=count > 1,
+            is_first=not index,
             bounded=until is Until.END,
             history_bytes=context.options.correct_budget / count,
         )
@@ -132,11 +133,15 @@ class Task:
 
     def wanted(self, feed: AnyFeed) -> dict[int, tuple[int, int]]:
         sharing = sum(len(each.partitions) for each in self.streams) or 1
-        return feed.wanted(self.coordinator.pace(), sharing)
+        return feed.wanted(self.coordinator.pace(feed), sharing)
 
     def admit(self, feed: AnyFeed, arrival: Arrival | Received) -> Step:
         """Move the partitions on. This is the only part of a step that runs on the event loop."""
-        feed.admit(arrival, self.graph.watermark)
+        graph = self.graph
+        watermark = (
+            graph.watermark_of(feed.node) if isinstance(feed, InputFeed) else graph.watermark
+        )
+        feed.admit(arrival, watermark)
         self.graph.horizon.read = min((f.read_until() for f in self._retractions), default=END)
         if isinstance(arrival, Received):
             self.coordinator.hear(arrival.summaries)

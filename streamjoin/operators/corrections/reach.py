@@ -83,10 +83,13 @@ def reach_of(node: Node, timezone: str) -> Reach | None:
         if not window.timed:
             return None
         distance = max(map(abs, window.reach(0))) + window.step - 1
+        if window.direction != "backward":
+            # A result has its later row's time, and that row may have had a rival further off.
+            return _near(2 * distance, both_ways=True)
         return _near(distance, both_ways=node.plan.how != "inner")
     assert isinstance(node, Windowed)
     spec = node.spec
-    if spec.fill if isinstance(spec, Reduction) else spec.previous:
+    if (spec.fill or spec.follows_rows) if isinstance(spec, Reduction) else spec.previous:
         return None
     if spec.window.kind == "time":
         return _Windows(spec.window.grid(timezone))
@@ -106,6 +109,6 @@ def lateness_grid(node: Node, timezone: str) -> Grid | None:
         return Fixed(node.tick, node.tick)
     if isinstance(node, Top):
         return node.window.grid(timezone)
-    if isinstance(node, Windowed) and node.spec.window.on_grid:
+    if isinstance(node, Windowed) and node.spec.window.on_grid and not node.spec.follows_rows:
         return node.spec.window.grid(timezone)
     return None

@@ -27,6 +27,7 @@ from streamjoin.plan.reductions import Reduction
 from streamjoin.plan.signals import Signals
 from streamjoin.state.history import Ranges
 from streamjoin.state.store import StateStore
+from streamjoin.windows import aggregates
 from streamjoin.windows.durations import END, SECOND, START
 
 _LOOK_BACK = [60 * SECOND * 16**power for power in range(4)]
@@ -46,6 +47,9 @@ def restart_rule(node: Node, setup: Setup) -> Rule | None:
     if not isinstance(node, Windowed):
         return None
     spec, window = node.spec, node.spec.window
+    if isinstance(node, Reduce) and node.spec.follows_rows:
+        is_plain = window.kind == "time" and not (window.overlapped or node.spec.fill)
+        return partial(_last_followed, node, setup) if is_plain and not node.spec.rollup else None
     if isinstance(node, Reduce) and node.spec.fill:
         plain = replace(node, spec=replace(node.spec, fill=None))
         is_bounded = reach_of(plain, setup.timezone) and not node.spec.rollup
@@ -62,6 +66,7 @@ def _join_rule(node: Join) -> Rule | None:
     plan, window = node.plan, node.plan.window
     at_once = plan.how == "inner" or (plan.how, window.kind) == ("left", "asof")
     plain = window.last and window.per_key and window.forget == END and not plan.bands
+    plain = plain and window.direction == "backward"
     return partial(_last_partners, window.last) if at_once and plain else None
 
 
@@ -170,6 +175,17 @@ def _usable(probe: Operator, rows: Batch) -> pl.Series:
         if isinstance(each, Rejects):
             usable[each.positions] = False
     return pl.Series(usable)
+
+
+def _last_followed(
+    node: Reduce, setup: Setup, read: Ranges, rows: Batch, results: StreamHistory
+) -> pl.DataFrame:
+    """A window with a reading of every column that is followed from row to row."""
+    followed = (part.columns[0] for part in node.spec.parts if part.follows_rows)
+    readings = {f"reading {i}": aggregates.first(column) for i, column in enumerate(followed)}
+    plain = replace(node, spec=replace(node.spec, aggregates=readings))
+    usable = np.flatnonzero(_usable(_probe(node, setup), rows))
+    return _last_values(plain, setup, read, rows.take(usable), results)
 
 
 def _last_values(

@@ -16,7 +16,7 @@ from streamjoin.operators.join import hash_index
 from streamjoin.operators.join.store import RESULTS_AT_ONCE
 from streamjoin.state.row_buffer import RowBuffer
 from streamjoin.state.store import StateStore
-from streamjoin.state.table import Lookup
+from streamjoin.state.table import Lookup, key_spans
 
 # On rows from a topic: the message's key. A row replaces the last with that key, and a tombstone,
 # which has no join key, deletes it. Rows from a file have none, and all count.
@@ -129,6 +129,13 @@ class Table:
         gathered = TableRows()
         gathered.add(columns.concat([hot.clear(), cold, hot]).drop(MESSAGE_KEY, strict=False))
         return gathered
+
+    def pieces(self) -> Iterator[pl.DataFrame]:
+        """All its rows, with their JOIN_KEY."""
+        for span in key_spans([self._cold]):
+            if (rows := self._cold.between(keys=span).read()) is not None:
+                yield rows.sort(TIME).drop(TIME).rename({KEY: JOIN_KEY})
+        yield from self.hot.live().iter_slices(RESULTS_AT_ONCE)
 
     def size(self) -> int:
         return self.hot.size()

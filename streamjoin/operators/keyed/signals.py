@@ -125,7 +125,7 @@ class _Readings(_Memory):
         else:
             pairs = exact.split(read)[0]
             rollover = exact.pair(signal.amount if signal.kind == "increase" else 0)
-            kernels.changes(_RULES[signal.kind], rollover, keys, time, *pairs, *state)
+            kernels.changes(_RULES[signal.kind], rollover, END, keys, time, *pairs, *state)
             if signal.kind != "rate":
                 return exact.join(pairs, signal.result_type(read.dtype))
             floats = pairs.high * signal.amount

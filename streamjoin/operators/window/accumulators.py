@@ -20,9 +20,11 @@ from streamjoin.operators.exact import Pairs
 from streamjoin.operators.values import BatchValues
 from streamjoin.plan.reductions import is_text, result_type
 from streamjoin.state.row_buffer import RowBuffer
+from streamjoin.windows import holding, sketches
 from streamjoin.windows.aggregates import Moments, Part
 from streamjoin.windows.kernels import TEXT, Rules
 from streamjoin.windows.layout import LATEST_ROW, Layout, write_ranks
+from streamjoin.windows.spans import canonical
 
 # The rest of an extreme that came as a float. No whole number or decimal has so small a one.
 FLOAT_MARK = 1e-300
@@ -87,7 +89,7 @@ class Accumulators:
 
     def lift(self, values: BatchValues, time: Ints, order: Ints) -> States:
         """The state of each row on its own."""
-        states = States(np.zeros((len(time), self.width)), {})
+        states = States(np.zeros((len(time), self.layout.row_width)), {})
         # Typed parts first: what has been read exactly need not be read again as floats.
         for part in sorted(self.parts, key=lambda part: not part.typed):
             slots = states.slots[:, self.layout.slots(part)]
@@ -95,6 +97,10 @@ class Accumulators:
                 continue
             if part.kind == "count":
                 slots[:, 0] = values.present(part.columns[0]) if part.columns else 1
+            elif part.kind == "held":
+                holding.lift(_held(part, values), slots)
+            elif part.is_sketch:
+                _lift_sketched(part, values, slots)
             elif part.kind == "tally":
                 _lift_categories(part, values, slots)
             elif (
@@ -232,7 +238,10 @@ class Accumulators:
         return is_text & (own[:, 1] == 0) if self._compares_text(part) else is_text
 
     def read(self, part: Part, states: States) -> tuple[Any, Flags]:
-        """A part as `Aggregate.finish` gets it, and in which states it has overflowed."""
+        """A part as `Aggregate.finish` gets it, and in which states it has overflowed.
+
+        What is held needs its window's bounds, and is left as slots.
+        """
         slots, fine = states.slots[:, self.layout.slots(part)], np.zeros(len(states.slots), bool)
         if (unknown := self.is_unknown(part, states.slots)).any():
             slots = slots.copy()
@@ -241,6 +250,11 @@ class Accumulators:
             return states.values[self.layout.value_name(part)], fine
         if part.kind in ("count", "tally"):
             return slots[:, 0] if part.kind == "count" else slots, fine
+        if part.kind == "held":
+            return slots, fine
+        if part.is_sketch:
+            bodies = states.slots[:, self.layout.body(part)]
+            return sketches.Sketches(slots[:, 0], slots[:, 1], bodies), fine
         if part.kind == "mean":
             mean = slots[:, 0] / slots[:, 2]
             if duration := self.types.get(self.layout.name(part)):
@@ -328,6 +342,26 @@ def _lift_categories(part: Part, values: BatchValues, slots: Floats) -> None:
     codes = np.array(list(map(values.codes, part.columns, part.categories)))
     rows = np.flatnonzero((codes >= 0).all(axis=0))
     slots[rows, np.ravel_multi_index(tuple(codes[:, rows]), tuple(map(len, part.categories)))] = 1
+
+
+def _held(part: Part, values: BatchValues) -> Floats:
+    if not part.categories:
+        return values.numbers(part.columns[0])
+    texts = values.texts(part.columns[0])
+    # A column of states has few different texts, and spelling one canonically is slow.
+    different = texts.unique().drop_nulls()
+    alike = different.filter(canonical(different) == canonical(pl.Series(part.categories[0])))
+    return texts.is_in(alike.implode()).cast(pl.Float64).to_numpy()
+
+
+def _lift_sketched(part: Part, values: BatchValues, slots: Floats) -> None:
+    if part.kind == "hashes":
+        texts = values.texts(part.columns[0])
+        present, given = texts.is_not_null().to_numpy(), sketches.hashes(*columns.buffers(texts))
+    else:
+        given = values.numbers(part.columns[0])
+        present = np.isfinite(given)
+    slots[:, 0], slots[:, 1] = present, np.where(present, given, 0)
 
 
 def _lift_floats(part: Part, values: BatchValues, slots: Floats) -> None:

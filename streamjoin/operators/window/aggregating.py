@@ -12,12 +12,13 @@ from streamjoin.kernels.arrays import Flags
 from streamjoin.operators.base import Setup
 from streamjoin.operators.expressions import Expression
 from streamjoin.operators.values import BatchValues
-from streamjoin.operators.window import user_aggregates
+from streamjoin.operators.window import gaps, user_aggregates
 from streamjoin.operators.window.accumulators import States
 from streamjoin.operators.window.base import Results, WindowFunction, WindowOperator
 from streamjoin.operators.window.kept import by_key
 from streamjoin.plan.keyed import part_of
 from streamjoin.plan.reductions import Reduction
+from streamjoin.windows import holding
 from streamjoin.windows.aggregates import Aggregate, Part
 from streamjoin.windows.engines import Closed
 from streamjoin.windows.layout import identity
@@ -82,7 +83,11 @@ class Aggregating(WindowFunction):
             if spans and part.keeps_rows:
                 fine = np.zeros(len(closed.key), np.bool_)
                 return spans.select(operator.layout.kept_names(part)), fine
-            return operator.accumulators.read(part, states)
+            found, overflowed = operator.accumulators.read(part, states)
+            if part.kind == "held":
+                held = holding.within(found, grouped.start, grouped.end)
+                return held, ~np.isfinite(held.area)
+            return found, overflowed
 
         values, faults = [], {}
         for name, aggregate in self._reduction.aggregates.items():
@@ -97,6 +102,8 @@ class Aggregating(WindowFunction):
             reason = f"overflow: {name}={aggregate} is too large for its type"
             faults[reason] = overflowed & ~unknown
             for column in user_aggregates.as_columns(name, result):
+                if aggregate.is_amount and self._reduction.fill in ("previous", "linear"):
+                    column = gaps.zeroed(column, column.is_null().to_numpy())
                 column = columns.without(column, unknown)
                 whole = column.dtype.is_integer() and aggregate.typed
                 interpolated = whole and self._reduction.fill == "linear"

@@ -151,6 +151,9 @@ class WindowOperator(Stateful):
     def _earliest_result_to_come(self) -> int:
         return END
 
+    def _after_closing(self) -> Output:
+        yield from ()
+
     def process(self, port: int, batch: Batch) -> Output:
         yield from self.accept(batch)
 
@@ -177,6 +180,7 @@ class WindowOperator(Stateful):
                 for results in self.function.results(self, closed):
                     yield from self._emit(results, self._for_rollup(closed))
         self._reached = watermark
+        yield from self._after_closing()
         self._expire()
         if any_closed:
             self._release_rows()
@@ -229,9 +233,10 @@ class WindowOperator(Stateful):
     def _by_part(self, slots: Floats) -> list[pl.Series]:
         return saved.to_columns(self.layout, self.accumulators.fetch(slots), self.layout.merged)
 
-    def _states_in(self, table: pl.DataFrame, *, ranked: bool = True) -> States:
-        parts = self.layout.merged if ranked else self.accumulators.parts
-        return saved.from_columns(self.layout, table, parts, ever=self.spec.window.size == "all")
+    def _states_in(self, table: pl.DataFrame, *, of_rows: bool = False) -> States:
+        parts = self.accumulators.parts if of_rows else self.layout.merged
+        ever = self.spec.window.size == "all"
+        return saved.from_columns(self.layout, table, parts, ever=ever, of_rows=of_rows)
 
     def _load_engine(self, engine: Engine, name: str, table: pl.DataFrame) -> None:
         slots = self.accumulators.store(self._states_in(table))

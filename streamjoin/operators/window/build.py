@@ -10,6 +10,7 @@ from streamjoin.operators.window.counted import RowWindows
 from streamjoin.operators.window.early import EarlyResults
 from streamjoin.operators.window.filling import FilledWindows
 from streamjoin.operators.window.grid import Rollup, RunningWindows, TimeWindows
+from streamjoin.operators.window.held import HeldRollup, HeldWindows
 from streamjoin.plan.reductions import Application
 from streamjoin.state.store import StateStore
 
@@ -28,6 +29,8 @@ def _operator(spec: Spec, setup: Setup, *, fills: bool) -> WindowOperator:
     kind = _BY_KIND.get(spec.window.kind, RowWindows)
     if isinstance(spec, Application):
         return kind(spec, setup, Applying(spec))
+    if spec.holds and fills and spec.window.kind == "time":
+        return (HeldRollup if spec.rollup else HeldWindows)(spec, setup, Aggregating(spec, setup))
     if spec.fill and fills:
         return FilledWindows(spec, setup, Aggregating(spec, setup))
     return (Rollup if spec.rollup else kind)(spec, setup, Aggregating(spec, setup))

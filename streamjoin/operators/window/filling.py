@@ -1,172 +1,248 @@
-"""Time windows with results for the empty ones between two of a key's that have rows."""
+"""Time windows with results for the empty ones between two of a key's, and with nulls filled.
 
-from collections.abc import Iterator
+Each column is filled from its own nearest values. Under `linear`, a result with a null waits for
+that column's next value, and its key's later results wait behind it.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
 from streamjoin.data.batch import KEY, OURS, TIME
-from streamjoin.data.numbers import NUMBER
-from streamjoin.kernels.arrays import Floats, Ints, grown
+from streamjoin.kernels.arrays import Ints, grown, ranges
 from streamjoin.operators.base import Output, Setup, State
+from streamjoin.operators.window import gaps
 from streamjoin.operators.window.base import Results, WindowFunction, timed
 from streamjoin.operators.window.grid import TimeWindows
+from streamjoin.operators.window.kept import order_columns, order_of
 from streamjoin.plan.reductions import Reduction
-from streamjoin.state.table import key_spans
+from streamjoin.state.table import key_spans, next_stop
+from streamjoin.windows.aggregates import Aggregate
 from streamjoin.windows.durations import END, START
 from streamjoin.windows.engines import RESULTS_AT_ONCE, Closed
 
-WINDOW = OURS + "window"
+WINDOW, _WAITS, _REJECTED = (OURS + name for name in ("window", "waits", "rejected"))
 
 
 class FilledWindows(TimeWindows):
-    """Remembers each key's latest result: its KEY, its WINDOW's number, and its columns."""
+    """Remembers the results that a key's next may need: its latest, those with a column's latest
+    value, and those that wait. They share a TIME: the latest's, or if any waits, that of the
+    earliest value that one waits to go on from. A key whose results wait is `unfilled`."""
 
-    WHOLE = ("filled",)
+    WHOLE = (*TimeWindows.WHOLE, "filled", "unfilled")
     _known: pl.DataFrame
-    # For each key, its row in `_known`, or -1.
-    _latest: Ints
+    # For each key: its first row in `_known`, and how many it has.
+    _places: Ints
+    # No hot key whose results wait has an earlier TIME.
+    _due: int
 
     def __init__(self, spec: Reduction, setup: Setup, function: WindowFunction) -> None:
         super().__init__(spec, setup, function)
-        self._method, self._longest = spec.fill, min(spec.max_gap, spec.window.silence)
-        self._counts = [name for name, each in spec.aggregates.items() if each.counts]
-        self.lag = self._longest if self._longest < END else 0
+        self._method, self._longest = spec.fill, min(spec.max_gap, spec.forget)
+        # A value is in force at the start of a gap, however long that is.
+        self._memory = spec.forget if spec.holds else self._longest
+        self.lag = self._memory if self._memory < END else 0
         self._aggregates = spec.aggregates
 
     def _clear(self) -> None:
         super()._clear()
-        self._start_from(pl.DataFrame(schema={KEY: pl.Int64, WINDOW: pl.Int64}))
+        self._start_from(pl.DataFrame(schema=dict.fromkeys([KEY, WINDOW, TIME], pl.Int64)))
+
+    def _owner(self, column: str) -> Aggregate:
+        owners = (name for name in self._aggregates if f"{column}_".startswith(f"{name}_"))
+        return self._aggregates[max(owners, key=len)]
+
+    def _computes(self, each: Aggregate) -> str:
+        return f"{each.name} of {', '.join(map(self.layout.name, each.parts))}"
 
     def saved_name(self, column: str) -> str:
         """A result's column is found by what it computes, so that an edit never mixes two."""
-        owners = (name for name in self._aggregates if f"{column}_".startswith(f"{name}_"))
-        name = max(owners, key=len)
-        each = self._aggregates[name]
-        computes = f"{each.name} of {', '.join(map(self.layout.name, each.parts))}"
+        each = self._owner(column)
         # The parts do not tell all the options of these.
-        return f"{column}: {computes}" if each.fields or each.inputs else computes
+        return f"{column}: " * bool(each.fields or each.inputs) + self._computes(each)
+
+    def _names(self) -> Iterator[str]:
+        """The results' columns. Of a user's aggregate, only its results tell them."""
+        for name, each in self._aggregates.items():
+            end = f": {self._computes(each)}"
+            own = [c for c in self._known.columns if c.startswith(name) and c.endswith(end)]
+            found = [column.removesuffix(end) for column in own] if each.inputs else []
+            yield from found or each.columns(name)
 
     def _emit(self, results: Results, states: State | None) -> Output:
-        for filled in self._fill(results):
+        windows, rejected = results.windows, np.zeros(len(results.windows.key), np.bool_)
+        if any(flags.any() for flags in results.faults.values()):
+            rejected = yield from self.batch_of(results).rejected(results.faults)
+        ours = {KEY: windows.key, WINDOW: windows.number, _REJECTED: rejected}
+        ours[_WAITS] = np.ones_like(rejected)
+        ours |= zip(order_columns(self.order_width), np.array(results.order.T), strict=True)
+        values = {self.saved_name(each.name): each for each in results.values}
+        names = [each.name for each in results.values]
+        for filled in self._fill(windows.key, pl.DataFrame(ours | values), names):
             yield from super()._emit(filled, states)
             states = None
-        if (
-            len(self._known) > 2 * len(self._latest) + RESULTS_AT_ONCE
-            or self._known.n_chunks() > 32
-        ):
-            self._start_from(self._followable(START).drop(TIME))
+        if states is not None:
+            none = np.empty(0, np.int64)
+            header = [column.clear() for column in results.values]
+            nothing = Results(windows.take(none), results.order[none], header)
+            yield replace(self.batch_of(nothing), states=states)
 
-    def _fill(self, results: Results) -> Iterator[Results]:
-        """The results, each after the empty windows that lead up to it."""
-        keys, after, grid = results.windows.key, results.windows.number, self._grid
-        own_columns = {self.saved_name(each.name): each for each in results.values}
-        before = self._remember(pl.DataFrame({KEY: keys, WINDOW: after} | own_columns))
-        self._known = known = self._known[[KEY, WINDOW, *own_columns]]
-        numbers = known[WINDOW].to_numpy()
-        missing = np.where(before >= 0, after - numbers[before] - 1, 0)
-        gaps = np.flatnonzero(missing)
-        silence = grid.bounds(after[gaps])[0] - grid.bounds(numbers[before[gaps]])[1]
-        missing[gaps[silence > self._longest]] = 0
-        ends = np.cumsum(missing + 1)
-        for at in range(0, int(ends[-1]), RESULTS_AT_ONCE):
-            places = np.arange(at, min(at + RESULTS_AT_ONCE, int(ends[-1])))
-            row = np.searchsorted(ends, places, "right")
-            # How many windows each is short of the result that ends its gap.
-            short = ends[row] - 1 - places
-            start, end = grid.bounds(after[row] - short)
-            # An hour or a day that a clock change skipped is no window.
-            row, short, start, end = (each[start < end] for each in (row, short, start, end))
-            own = len(known) - len(keys) + row
-            earlier, later = np.where(short > 0, before[row], own), own
-            share = short / (missing[row] + 1)
-            incomplete = self.is_incomplete(start)
-            values = [
-                self._between(
-                    known[self.saved_name(each.name)].alias(each.name), earlier, later, share
-                )
-                for each in results.values
-            ]
-            values = [columns.without(each, incomplete) for each in values]
-            windows = Closed(
-                keys[row], after[row] - short, start, end, start, end, np.empty((0, 0))
+    def _after_closing(self) -> Output:
+        """Emit the results that have waited in vain."""
+        cold = self._cold["unfilled"]
+        if not cold and self._due == END:
+            return
+        horizon = self._horizon(self._reached, self._longest)
+        while True:
+            if self._due < horizon:
+                waiting = self._live().filter(_WAITS)
+                keys, times = waiting[KEY].to_numpy(), waiting[TIME].to_numpy()
+                self._due = int(times[times >= horizon].min(initial=END))
+                if len(due := keys[times < horizon]):
+                    for filled in self._fill(due, None, [*self._names()]):
+                        yield from super()._emit(filled, None)
+            if not (cold and cold.earliest() < horizon):
+                return
+            self.setup.state.fit(self)
+            self.load({"unfilled": cold.between(high=next_stop([cold])).take()})
+
+    def _fill(self, keys: Ints, new: pl.DataFrame | None, names: list[str]) -> Iterator[Results]:
+        """These keys' results that are ready, each after the empty windows that lead up to it."""
+        self._places = grown(self._places, int(keys.max()) + 1)
+        first, count = self._places[np.unique(keys)].T
+        frames = [self._known[ranges(first, count)[0]].drop(TIME), new]
+        rows = columns.concat([each for each in frames if each is not None and len(each)])
+        by_key = np.argsort(rows[KEY].to_numpy(), kind="stable")
+        rows, nulls = rows[by_key], columns.repeated(None, len(rows))
+        timeline = gaps.Timeline(rows[KEY].to_numpy(), rows[WINDOW].to_numpy(), self._grid)
+        fillers = {
+            name: gaps.filler(self._method, self._owner(name))(
+                rows.get_column(self.saved_name(name), default=nulls).alias(name),
+                timeline,
+                self._longest,
             )
-            faults = {reason: each[row] & (short == 0) for reason, each in results.faults.items()}
-            yield Results(windows, results.order[row], values, faults)
+            for name in names
+        }
+        horizon = self._horizon(self._reached, self._longest)
+        needed, held_back, time = timeline.plan(fillers.values(), horizon)
+        ready = np.flatnonzero(columns.flags(rows[_WAITS]) & ~held_back)
+        used = [*order_columns(self.order_width), *map(self.saved_name, names)]
+        kept = [KEY, WINDOW, _REJECTED, *(name for name in dict.fromkeys(used) if name in rows)]
+        marked = timed(rows[kept], time).hstack([pl.Series(_WAITS, held_back)])
+        self._remember(marked.filter(needed))
+        yield from self._results(rows, ready[np.argsort(by_key[ready])], timeline, fillers)
 
-    def _between(self, column: pl.Series, earlier: Ints, later: Ints, share: Floats) -> pl.Series:
-        """Values that lie `share` of the way back from the `later` rows to the `earlier`."""
-        is_real = pl.Series(share == 0)
-        if column.name in self._counts:
-            return column[later].zip_with(is_real, pl.Series([0]))
-        if self._method == "previous":
-            return column[earlier]
-        dtype = column.dtype
-        numeric = dtype.is_float() or dtype.is_decimal() or dtype in (NUMBER, columns.JSON)
-        if self._method == "null" or not numeric:
-            return columns.without(column[later], share > 0)
-        real, back = column[later], columns.numbers(column[earlier])[0]
-        front = columns.numbers(real)[0]
-        with np.errstate(all="ignore"):
-            # In halves, since the whole distance between two floats may overflow.
-            line = pl.Series((front / 2 + (back / 2 - front / 2) * share) * 2, nan_to_null=True)
-        if dtype == columns.JSON:
-            return real.zip_with(is_real, columns.to_json(line))
-        return real.zip_with(
-            is_real, columns.exact(line)[0] if dtype == NUMBER else line.cast(dtype)
-        )
+    def _results(
+        self,
+        rows: pl.DataFrame,
+        ready: Ints,
+        timeline: gaps.Timeline,
+        fillers: Mapping[str, gaps.Filler],
+    ) -> Iterator[Results]:
+        order, rejected = order_of(rows, self.order_width), columns.flags(rows[_REJECTED])
+        missing = timeline.missing(ready, self._longest) * bool(self._method)
+        for place, short in with_gaps(missing, RESULTS_AT_ONCE):
+            row = ready[place]
+            start, end = self._grid.bounds(timeline.numbers[row] - short)
+            # An hour or a day that a clock change skipped is no window.
+            real = (start < end) & ~(rejected[row] & (short == 0))
+            row, short, start, end = (each[real] for each in (row, short, start, end))
+            incomplete, number = self.is_incomplete(start), timeline.numbers[row] - short
+            values = [columns.without(each.at(row, short), incomplete) for each in fillers.values()]
+            windows = Closed(timeline.keys[row], number, start, end, start, end, np.empty((0, 0)))
+            yield Results(windows, order[row], values)
 
-    def _remember(self, results: pl.DataFrame) -> Ints:
-        """Add results, and return the row of the one before each, or -1."""
+    def _remember(self, results: pl.DataFrame) -> None:
+        """In place of what is known of their keys. They come key by key."""
         keys = results[KEY].to_numpy()
-        rows = len(self._known) + np.arange(len(keys))
+        starts = np.flatnonzero(np.diff(keys, prepend=-1))
+        self._places = grown(self._places, int(keys.max(initial=-1)) + 1)
+        self._places[keys[starts], 0] = len(self._known) + starts
+        self._places[keys[starts], 1] = np.diff(starts, append=len(keys))
         self._known = columns.concat([self._known, results]) if len(self._known) else results
-        self._latest = grown(self._latest, int(keys.max(initial=-1)) + 1, -1)
-        before: Ints = self._latest[keys]
-        by_key = np.argsort(keys, kind="stable")
-        repeats = np.flatnonzero(np.diff(keys[by_key]) == 0)
-        before[by_key[repeats + 1]] = rows[by_key[repeats]]
-        np.maximum.at(self._latest, keys, rows)
-        return before
+        times = results[TIME].to_numpy()[columns.flags(results[_WAITS])]
+        self._due = int(times.min(initial=self._due))
+        if len(self._known) > 2 * self._compacted + RESULTS_AT_ONCE or self._known.n_chunks() > 32:
+            self._start_from(self._live())
 
     def _start_from(self, results: pl.DataFrame) -> None:
-        self._known, self._latest = pl.DataFrame(), np.empty(0, np.int64)
-        self._remember(results.rechunk())
+        self._known, self._places = pl.DataFrame(), np.zeros((0, 2), np.int64)
+        self._due, self._compacted = END, len(results)
+        self._remember(_with_flags(results).rechunk())
 
-    def _horizon(self, watermark: int) -> int:
-        """No gap is filled after a result whose time is before this."""
+    def _live(self) -> pl.DataFrame:
+        return self._known[ranges(*self._places.T)[0]]
+
+    def _horizon(self, watermark: int, longest: int) -> int:
+        """A result whose time is before this is more than `longest` from any to come."""
+        if watermark == END:
+            return END
         next_start = self._grid.bounds(np.array([self._grid.first_open(watermark)]))[0]
-        return max(int(next_start[0]) - self._longest - 1, START)
-
-    def _followable(self, watermark: int) -> pl.DataFrame:
-        """The results that a gap may still follow, with their TIME."""
-        latest = self._known[self._latest[self._latest >= 0]]
-        time = self._grid.bounds(latest[WINDOW].to_numpy())[1] - 1
-        return timed(latest, time).filter(time >= self._horizon(watermark))
+        return max(int(next_start[0]) - longest - 1, START)
 
     def _expire(self) -> None:
         super()._expire()
         table = self._cold["filled"]
         # Taken rather than left to expire, so that its earliest time stays exact.
-        if table and table.earliest() < (horizon := self._horizon(self._reached)):
+        if table and table.earliest() < (horizon := self._horizon(self._reached, self._memory)):
             for span in key_spans([table], high=horizon):
                 table.between(high=horizon, keys=span).take()
 
+    def _times(self) -> Ints:
+        """Of the hot keys."""
+        times: Ints = self._known[TIME].to_numpy()[self._places[self._places[:, 1] > 0, 0]]
+        return times
+
     def _earliest_result_to_come(self) -> int:
-        times = self._followable(self._reached)[TIME].to_numpy()
-        earliest = int(times.min(initial=self._cold["filled"].earliest()))
+        times = self._times()
+        cold = min(self._cold[name].earliest() for name in ("filled", "unfilled"))
+        followable = times >= self._horizon(self._reached, self._memory)
+        earliest = int(times.min(initial=cold, where=followable))
         return END if earliest == END else self._grid.end(self._grid.first_open(earliest) + 1) - 1
+
+    def pending(self) -> int:
+        pending, cold = super().pending(), self._cold["unfilled"]
+        if self._longest == END or not (cold or self._due < END):
+            return pending
+        latest = int(self._live().filter(_WAITS)[TIME].to_numpy().max(initial=cold.latest()))
+        if latest == START:
+            return pending
+        last = self._grid.windows_of(np.array([latest + 1 + self._longest]))[1]
+        return max(pending, self._grid.end(int(last[0])))
 
     def size(self) -> int:
         return super().size() + int(self._known.estimated_size())
 
     def _numbered_tables(self) -> State:
-        return super()._numbered_tables() | {"filled": self._followable(self._reached)}
+        live = self._live()
+        waits = live.select(pl.col(_WAITS).any().over(KEY)).to_series()
+        followable = live[TIME] >= self._horizon(self._reached, self._memory)
+        own = {"filled": live.filter(~waits & followable), "unfilled": live.filter(waits)}
+        return super()._numbered_tables() | own
 
     def _load(self, name: str, table: pl.DataFrame) -> None:
-        if name != "filled":
+        if name not in ("filled", "unfilled"):
             super()._load(name, table)
             return
-        values = table.drop(KEY, TIME, *self.labels.saved_as, strict=False)
-        self._remember(values.hstack([pl.Series(KEY, self.labels.numbers_of(table))]))
+        if TIME not in table:
+            table = timed(table, self._grid.bounds(table[WINDOW].to_numpy())[1] - 1)
+        keys = pl.Series(KEY, self.labels.numbers_of(table))
+        results = table.drop(KEY, *self.labels.saved_as).hstack([keys])
+        self._remember(_with_flags(results).sort(KEY, WINDOW))
+
+
+def _with_flags(results: pl.DataFrame) -> pl.DataFrame:
+    lacking = (name for name in (_WAITS, _REJECTED) if name not in results)
+    return results.hstack([columns.repeated(False, len(results)).alias(n) for n in lacking])
+
+
+def with_gaps(missing: Ints, step: int) -> Iterator[tuple[Ints, Ints]]:
+    """Each row after so many empty windows: the row, and how many places each is short of it."""
+    ends = np.cumsum(missing + 1)
+    for at in range(0, int(ends[-1]) if len(ends) else 0, step):
+        places = np.arange(at, min(at + step, int(ends[-1])))
+        row = np.searchsorted(ends, places, "right")
+        yield row, ends[row] - 1 - places

@@ -1,6 +1,7 @@
 """Windows that close on a grid of times. Rows merge into panes as they come, in any order.
 
-A row never looks at cold state. When a window closes, its cold panes come back if they fit in
+Rows wait their turn only for the aggregates that follow from one row to the next. Otherwise a
+row never looks at cold state. When a window closes, its cold panes come back if they fit in
 memory. If not, they are copied a span of keys at a time, and stay where they are until they expire.
 """
 
@@ -12,17 +13,21 @@ import polars as pl
 
 from streamjoin.data.batch import Batch, Rejects
 from streamjoin.errors import RunError
-from streamjoin.kernels.arrays import Ints
+from streamjoin.kernels.arrays import Floats, Ints
 from streamjoin.operators.base import Setup, State
-from streamjoin.operators.window.base import Engine, Spec, WindowFunction, WindowOperator, timed
+from streamjoin.operators.window.base import Engine, Spec, WindowFunction, timed
 from streamjoin.operators.window.kept import ROW_TIME
+from streamjoin.operators.window.ordered import OrderingWindows
 from streamjoin.state.table import key_spans
 from streamjoin.windows.durations import END, LATEST, START
 from streamjoin.windows.engines import Closed, CountedWindows, GridWindows
 
+_OF_PANES = ("queues", "panes", "kept")
 
-class TimeWindows(WindowOperator):
-    SCATTERED = ("queues", "panes", "kept")
+
+class TimeWindows(OrderingWindows):
+    SCATTERED = (*_OF_PANES, "waiting")
+    WHOLE: tuple[str, ...] = ("readings",)
 
     def __init__(self, spec: Spec, setup: Setup, function: WindowFunction) -> None:
         self._grid = spec.window.grid(setup.timezone)
@@ -36,19 +41,38 @@ class TimeWindows(WindowOperator):
         return [self._panes]
 
     def accept(self, batch: Batch) -> Generator[Rejects, None, Batch]:
+        if self.spec.follows_rows:
+            late_by = self.watermark - int(batch.time.min(initial=self.watermark))
+            late = batch.time < self.watermark
+            batch, _, states, kept = yield from self._read(batch, late, late_by)
+            self._wait(batch, states, kept)
+            return batch
         first, last = self._grid.windows_of(batch.time)
         late = first < self._grid.first_open(self.watermark)
         late_by = self.watermark - self._grid.end(int(first.min())) + 1 if late.any() else 0
         batch, rows, states, kept = yield from self._read(batch, late, late_by)
         keys, first, last = self.labels.number(batch), first[rows], last[rows]
         self.accumulators.rank(states.slots, batch.time, batch.order)
-        self._panes.add(keys, first, last, self.accumulators.store(states))
-        if self.function.keeps_rows:
-            self.kept.add(keys, batch.time, batch.time, batch.order, kept, first + last)
+        self._fold(batch, keys, (first, last), self.accumulators.store(states), kept)
         return batch
 
+    def _fold(
+        self,
+        batch: Batch,
+        keys: Ints,
+        windows: tuple[Ints, Ints],
+        states: Floats,
+        kept: list[pl.Series],
+    ) -> None:
+        self._panes.add(keys, *windows, states)
+        if self.function.keeps_rows:
+            self.kept.add(keys, batch.time, batch.time, batch.order, kept, np.add(*windows))
+
     def _close(self, watermark: int) -> Iterator[Closed]:
-        tables = {name: self._cold[name] for name in self.SCATTERED}
+        for batch, keys, states in self._in_order(watermark):
+            kept = self.function.kept_in(self, batch.rows)
+            self._fold(batch, keys, self._grid.windows_of(batch.time), states, kept)
+        tables = {name: self._cold[name] for name in _OF_PANES}
         if any(tables.values()) and (high := self._reach(watermark)) > START:
             budget, spans = self.setup.state.budget, key_spans([*tables.values()], high=high)
             if len(spans) > 1 and len(spans) * budget.piece_bytes + self.size() > budget.limit // 6:
@@ -70,7 +94,7 @@ class TimeWindows(WindowOperator):
 
     def _close_cold(self, watermark: int, high: int) -> Iterator[Closed]:
         self.evict()
-        tables = {name: self._cold[name] for name in self.SCATTERED}
+        tables = {name: self._cold[name] for name in _OF_PANES}
         for span in key_spans([*tables.values()], high=high):
             for name, table in tables.items():
                 self.load({name: table.between(high=high, keys=span).read()})
@@ -104,17 +128,25 @@ class TimeWindows(WindowOperator):
 
     def pending(self) -> int:
         cold = [each.latest() + 1 for name in ("panes", "queues") if (each := self._cold[name])]
+        if (waiting := super().pending()) > START:
+            cold.append(self._grid.end(int(self._grid.windows_of(np.array([waiting - 1]))[1][0])))
         return max([self._panes.pending(), *cold])
 
     def _numbered_tables(self) -> State:
         tables, kept = self._engine_tables(self._panes), self.kept.rows()
-        return {
-            name: timed(tables[name], self._grid.bounds(tables[name][last].to_numpy())[1] - 1)
-            for name, last in (("queues", "stamp"), ("panes", "last"))
-        } | {"kept": timed(kept, kept[ROW_TIME].to_numpy())}
+        return (
+            super()._numbered_tables()
+            | {
+                name: timed(tables[name], self._grid.bounds(tables[name][last].to_numpy())[1] - 1)
+                for name, last in (("queues", "stamp"), ("panes", "last"))
+            }
+            | {"kept": timed(kept, kept[ROW_TIME].to_numpy())}
+        )
 
     def _load(self, name: str, table: pl.DataFrame) -> None:
-        if name == "kept":
+        if name in ("waiting", "readings"):
+            super()._load(name, table)
+        elif name == "kept":
             self._load_kept(table, np.add(*self._grid.windows_of(table[ROW_TIME].to_numpy())))
         else:
             self._load_engine(self._panes, name, table)
@@ -123,7 +155,7 @@ class TimeWindows(WindowOperator):
 class RunningWindows(TimeWindows):
     """Totals since each key's start. A slide's pane counts as one row, at its last instant."""
 
-    WHOLE = ("counted",)
+    WHOLE = (*TimeWindows.WHOLE, "counted")
 
     def _clear(self) -> None:
         super()._clear()

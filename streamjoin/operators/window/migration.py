@@ -1,5 +1,6 @@
 """A window's state of format 1, as today's.
 
+Its time-weighted means followed another rule, and are unknown in the windows that were open.
 It had every part in one array, `state`, and each number as one float. The user's columns were told
 from ours by a word in front of their names.
 """
@@ -16,7 +17,7 @@ from streamjoin.kernels.arrays import Flags, Floats
 from streamjoin.operators import exact
 from streamjoin.operators.base import State, Stateful
 from streamjoin.operators.window import saved
-from streamjoin.operators.window.accumulators import FLOAT_MARK, States, sign_of
+from streamjoin.operators.window.accumulators import FLOAT_MARK, States, set_unknown, sign_of
 from streamjoin.operators.window.base import WindowOperator
 from streamjoin.operators.window.early import EarlyResults
 from streamjoin.operators.window.filling import WINDOW, FilledWindows
@@ -69,7 +70,13 @@ def _renamed(table: pl.DataFrame, names: Mapping[str, str], theirs: str) -> pl.D
 
 def _kept(layout: Layout, table: pl.DataFrame, ours: Mapping[str, str]) -> pl.DataFrame:
     names = dict(ours)
-    for number, part in enumerate(layout.kept):
+    # A time-weighted mean kept its rows, which it shared with any percentile of its column.
+    was_kept = (part for part in layout.merged if part.keeps_rows or part.kind == "held")
+    numbers = list(
+        dict.fromkeys(_known_as(p.kind if p.keeps_rows else "numbers", p) for p in was_kept)
+    )
+    for part in layout.kept:
+        number = numbers.index(_known_as(part.kind, part))
         names |= {f"kept {number}.{i}": name for i, name in enumerate(layout.kept_names(part))}
         if identity(part.columns[0]) == SENSOR and len(table):
             table = table.with_columns(table[f"kept {number}.0"].str.strip_prefix(":"))
@@ -80,7 +87,7 @@ def _old_slots(layout: Layout) -> dict[tuple[object, ...], slice]:
     """A sum and a mean were each a total and a count, which they shared with any that had them."""
     slots: dict[tuple[object, ...], slice] = {}
     at = 0
-    for part in (part for part in layout.merged if not part.keeps_rows):
+    for part in (part for part in layout.merged if not part.keeps_rows and part.kind != "held"):
         width = layout.slots(part).stop - layout.slots(part).start
         if part.kind == "mean" or (part.typed and not part.picks_row):
             width = part.size
@@ -101,6 +108,9 @@ def _by_part(operator: WindowOperator, table: pl.DataFrame, parts: list[Part]) -
     states = States(np.zeros((len(table), layout.width)), {})
     for part in (part for part in parts if not part.keeps_rows):
         new = states.slots[:, layout.slots(part)]
+        if part.kind == "held":
+            set_unknown(part, new, np.ones(len(table), np.bool_))
+            continue
         was = old[:, places[_known_as("sum" if part.kind == "mean" else part.kind, part)]]
         if part.kind in ("sum", "mean"):
             new[:, 0], new[:, 2] = was[:, 0], old[:, places[_known_as("count", part)].start]

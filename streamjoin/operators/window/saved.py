@@ -17,7 +17,7 @@ from streamjoin.windows.kernels import TEXT
 from streamjoin.windows.layout import LATEST_ROW, Layout
 
 
-def _pieces(layout: Layout, part: Part) -> Iterator[tuple[str, slice]]:
+def _pieces(layout: Layout, part: Part, states: States) -> Iterator[tuple[str, slice]]:
     """The part itself, and each number of its row's order apart. A pointer is not saved."""
     slots, name = layout.slots(part), layout.name(part)
     stop = slots.stop - layout.carries(part)
@@ -25,22 +25,24 @@ def _pieces(layout: Layout, part: Part) -> Iterator[tuple[str, slice]]:
     yield name, slice(slots.start, order)
     for i, at in enumerate(range(order, stop, 2)):
         yield f"{name} order {i}", slice(at, at + 2)
+    if part.is_sketch and states.slots.shape[1] == layout.width:
+        yield f"{name} body", layout.body(part)
 
 
 def to_columns(layout: Layout, states: States, parts: Sequence[Part]) -> list[pl.Series]:
-    pieces = (piece for part in parts for piece in _pieces(layout, part))
+    pieces = (piece for part in parts for piece in _pieces(layout, part, states))
     made = [array_column(name, states.slots[:, slots].copy()) for name, slots in pieces]
     return made + [column.alias(name) for name, column in states.values.items()]
 
 
 def from_columns(
-    layout: Layout, table: pl.DataFrame, parts: Sequence[Part], *, ever: bool
+    layout: Layout, table: pl.DataFrame, parts: Sequence[Part], *, ever: bool, of_rows: bool = False
 ) -> States:
     """In a window that goes on for `ever`, a part that is lacking starts empty instead."""
-    states = States(np.zeros((len(table), layout.width)), {})
+    states = States(np.zeros((len(table), layout.row_width if of_rows else layout.width)), {})
     nulls = columns.repeated(None, len(table))
     for part in parts:
-        for name, slots in _pieces(layout, part):
+        for name, slots in _pieces(layout, part, states):
             column = table.get_column(name, default=nulls)
             if column.null_count() < len(column):
                 rows = column.is_not_null().to_numpy() if column.has_nulls() else slice(None)
