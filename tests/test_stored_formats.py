@@ -28,15 +28,12 @@ async def load(cluster, stored):
 
 def under_both_rules(output, rows):
     """Without what has changed since format 1: the time-weighted mean, and how nulls are filled."""
+    changed = {"held"}
     if output.endswith(("filled_previous", "filled_linear", "filled")):
-        if "high" in rows[0]:
-            return [row | {"high": None} for row in rows]
-        rows = [
-            row if row["n"] else {"k": row["k"], "window_end": row["window_end"]} for row in rows
-        ]
-        changed = {"mean", "total", "last"}
-    else:
-        changed = {"held"}
+        changed = {"mean", "total", "last", "high"}
+    if output.endswith("filled_linear"):
+        # A result with a null that came just before the crash now waits, and so comes again.
+        rows = {(row["k"], row["window_end"]): row for row in rows}.values()
     return [{name: value for name, value in row.items() if name not in changed} for row in rows]
 
 
@@ -51,7 +48,8 @@ CASES.append((FORMAT_2, 1))
 )
 async def test_a_stored_job_resumes_after_a_crash(sample, parallelism):
     stored = json.loads(lzma.decompress(sample.path.read_bytes()))
-    topics = sample.topics(parallelism=parallelism)
+    waits_now = sample.stored_in == 1 and any(n.endswith("linear") for n in stored["results"])
+    topics = sample.topics(parallelism=parallelism, accept_changes=waits_now)
     await load(topics.cluster, stored["topics"])
     async with topics:
         results = await sample.finish(topics)

@@ -166,7 +166,7 @@ def test_what_makes_no_sense_is_refused_when_built(options, message):
     ("fine", "coarse", "zone", "message"),
     [
         ("1h", "1d", "Mars/Olympus", "not a known zone"),
-        ("1h", "1d", "Asia/Kolkata", "does not nest"),
+        ("5h", "1d", "Asia/Kolkata", "does not nest"),
         ("1w", "1mo", "UTC", "does not nest"),
         ("7m", "1h", "UTC", "does not nest"),
         ("10rows", "1h", "UTC", "time windows"),

@@ -235,13 +235,13 @@ def test_a_fill_never_carries_a_changed_aggregate_over_an_edit():
         return {"k": "k", "ts": T + second * 1_000, "n": n}
 
     own = stores()
-    old = Steps(SOURCE.reduce("1s", fill="previous", a=sj.max("n"), b=sj.sum("n")), own)
-    new = Steps(SOURCE.reduce("1s", fill="previous", a=sj.min("n"), c=sj.sum("n")), own)
+    old = Steps(SOURCE.reduce("1s", fill="previous", a=sj.max("n"), b=sj.mean("n")), own)
+    new = Steps(SOURCE.reduce("1s", fill="previous", a=sj.min("n"), c=sj.mean("n")), own)
     old.step([row(0, 1), row(0, 2)], (T + 1_000) * MS)
     old.evict()
     new.resume(old)
     results = new.step([row(2, 5)], END)
-    assert [(each["a"], each["c"]) for each in results] == [(None, 3), (5, 5)]
+    assert [(each["a"], each["c"]) for each in results] == [(None, 1.5), (5, 5)]
 
 
 @pytest.mark.parametrize("kind", [*WINDOWS, *EVER, "filled"])

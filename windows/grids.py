@@ -82,7 +82,8 @@ class Daily(Fixed):
     def _last_window(self, times: Ints) -> Ints:
         run = _runs(self._starts, times)
         numbers: Ints = (times - self._starts[run] % self.slide) // self.slide
-        return numbers + (self._firsts[run] - self._starts[run] // self.slide)
+        numbers += self._firsts[run] - self._starts[run] // self.slide
+        return numbers
 
     def _start(self, windows: Ints) -> Ints:
         run = _runs(self._firsts, windows)

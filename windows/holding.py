@@ -78,7 +78,8 @@ def follow(
 
 
 def _time(slots: Floats, at: int) -> Ints:
-    return slots[:, at].astype(np.int64) << 32 | slots[:, at + 1].astype(np.int64)
+    time: Ints = slots[:, at].astype(np.int64) << 32 | slots[:, at + 1].astype(np.int64)
+    return time
 
 
 def within(slots: Floats, start: Ints, end: Ints) -> Held:

@@ -186,26 +186,26 @@ def _add_sketch(op: int, into: Floats, other: Floats, at: int, body: int) -> Non
         value = into[at + 1] if entry == -2 else other[at + 1]
         if op == DISTINCT and entry < 0:
             rank = 1
-            while rank <= 40 and not np.int64(value) >> rank - 1 & 1:
+            while rank <= 40 and not int(value) >> rank - 1 & 1:
                 rank += 1
-            _raise_register(own, np.int64(value) >> 40, rank)
+            _raise_register(own, int(value) >> 40, rank)
         elif op == DISTINCT:
-            packed = np.int64(other[body + entry // REGISTERS_A_SLOT])
+            packed = int(other[body + entry // REGISTERS_A_SLOT])
             _raise_register(own, entry, packed >> 6 * (entry % REGISTERS_A_SLOT) & 63)
         else:
             if entry < 0:
                 size = np.floor(np.log(abs(value)) / FINEST) + BUCKET_OF_ONE + 1 if value else 0.0
-                bucket, level, count = np.int64(size if value > 0 else -size), 0, 1.0
+                bucket, level, count = int(size if value > 0 else -size), 0, 1.0
             else:
                 s = body + BUCKETS + 2 * entry
-                bucket, level, count = np.int64(other[s]), int(other[body + LEVEL]), other[s + 1]
+                bucket, level, count = int(other[s]), int(other[body + LEVEL]), other[s + 1]
             _add_bucket(own, bucket, level, count)
 
 
 @inlined
 def _raise_register(body: Floats, register: int, rank: int) -> None:
     slot, shift = register // REGISTERS_A_SLOT, 6 * (register % REGISTERS_A_SLOT)
-    body[slot] += max(rank - (np.int64(body[slot]) >> shift & 63), 0) << shift
+    body[slot] += max(rank - (int(body[slot]) >> shift & 63), 0) << shift
 
 
 @inlined

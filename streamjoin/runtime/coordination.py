@@ -26,6 +26,7 @@ class Coordinator:
         self._ending = until is Until.END
         self._clock = JobClock(idle)
         self._sources = {graph.names[node]: node for node in graph.plan.own_watermarks}
+        self._longest = max(map(graph.plan.lateness_of, self._sources.values()), default=None)
         self._clocks = {name: JobClock(idle) for name in self._sources}
         # The latest summary from each task, through the exchange, and the latest of our own.
         self.peers: dict[int, Summary] = {}
@@ -56,7 +57,15 @@ class Coordinator:
         """How far the job has got, for holding back the partitions that are ahead."""
         # A partition that has caught up holds the watermark, but must not hold the reading.
         lowest_unread = min(each.pace for each in self._summaries()) if self._goal else START
-        return max(self._graph.watermark, lowest_unread, self._due)
+        reached = max(self._graph.watermark, lowest_unread, self._due)
+        # Nor is a source ahead only because it waits less than another.
+        return self._ahead_of(reached, feed.lateness or 0)
+
+    def _ahead_of(self, watermark: int, lateness: int) -> int:
+        """What the job's watermark comes to for a source of this lateness."""
+        if self._longest is None or watermark in (START, END):
+            return watermark
+        return min(watermark + self._longest - lateness, END - 1)
 
     def postpone(self, own: Summary) -> None:
         """The watermark stays for now, but the reading goes on as if it had moved."""
@@ -78,7 +87,7 @@ class Coordinator:
             name: replace(summed(f for f in self._streams if f.node is node), ended=False)
             for name, node in self._sources.items()
         }
-        return replace(summed(self._streams), sources=sources)
+        return replace(summed(self._streams, lateness=self._longest), sources=sources)
 
     def agree(self, own: Summary, now: int) -> Watermarks:
         """How far the graph may advance."""
@@ -88,7 +97,8 @@ class Coordinator:
         named = lowest([each.edges for each in summaries])
         for name, node in self._sources.items():
             own_summaries = [each.sources.get(name, Summary()) for each in summaries]
-            reached = self._graph.watermark_of(node)
+            least = self._ahead_of(watermark, self._graph.plan.lateness_of(node))
+            reached = max(self._graph.watermark_of(node), least)
             named[OF_SOURCE + name] = self._clocks[name].watermark(own_summaries, reached, now)
         return Watermarks(watermark, named)
 

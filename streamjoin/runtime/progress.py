@@ -1,7 +1,8 @@
 """How far each partition has got, and from that, the job's watermark.
 
 - A partition's watermark is its event time so far less the lateness. The job's is the lowest.
-  Where sources differ in lateness, each also has its own, by the same rules on its partitions.
+  Where sources differ in lateness, the job's is by the longest. Each also has its own, by the
+  same rules on its partitions, which is at least the job's plus what it waits less.
 - A partition that fetches have shown silent for `idle` stops holding the others back. Messages
   that are rejected break no silence, nor do rows behind both the partition and the watermark.
 - A run that only catches up waits out no silence. It passes over a partition that has never had
@@ -205,11 +206,17 @@ class Summary:
 
 
 def summarize(
-    feeds: Iterable[Partitions], idle: int, *, ending: bool, stops_at: int | None = None
+    feeds: Iterable[Partitions],
+    idle: int,
+    *,
+    ending: bool,
+    stops_at: int | None = None,
+    lateness: int | None = None,
 ) -> Summary:
     """If `ending`, a partition that has reached its stop will never have another row.
 
     A run that only catches up gives the clock at which its partitions' stops were their ends.
+    `lateness` stands in for the feeds' own.
     """
     low = floor = pace = silence = at = END
     high, ended = START, ending
@@ -218,7 +225,9 @@ def summarize(
             ended &= partition.finished
             if feed.lateness is None or (ending and partition.finished) or partition.time == END:
                 continue
-            watermark = feed.watermark(partition)
+            watermark = max(
+                partition.time - (feed.lateness if lateness is None else lateness), START
+            )
             floor = min(floor, watermark)
             if stops_at is not None and partition.is_passed_over(stops_at - idle):
                 continue

@@ -44,4 +44,4 @@ class Carried:
         return columns.frame((columns.without(each, none) for each in rows), len(numbers))
 
     def size(self) -> int:
-        return self._rows.size() + 8 * self._keys * self.kept.shape[1]
+        return self._rows.size() + self.kept[: self._keys].nbytes

@@ -45,7 +45,7 @@ def _window(operator: WindowOperator, old: State) -> State:
     ours = {"position": POSITION, "time": ROW_TIME}
     ours |= {f"order {i}": f"{ORDER}{i}" for i in range(layout.order_width)}
     new["kept"] = _kept(layout, old["kept"], ours)
-    if isinstance(operator, FilledWindows):
+    if isinstance(operator, FilledWindows) and "filled" in old:
         filled = _renamed(old["filled"], {"number": WINDOW}, "value ")
         new["filled"] = filled.rename(lambda c: c if c in (KEY, WINDOW) else operator.saved_name(c))
     # The key's columns were in a table of their own, except for rows that waited.
