@@ -7,15 +7,20 @@ from pathlib import Path
 
 import click
 
-from benchmarks import files, heap, latency, report, throughput
+from benchmarks import files, heap, latency, report
 from benchmarks.chart import chart
 from benchmarks.engines import ENGINES, FILES, TOPICS, Engine
 from benchmarks.results import Result, medians
+from benchmarks.throughput import Series
 from benchmarks.timing import RunError
+from benchmarks.traffic import FIELD, TIDY
 from benchmarks.workloads import WORKLOADS, Workload
 from tools.broker import CACHE, UnavailableError
 
-PARTS = ("throughput", "startup", "memory", "latency")
+PARTS = ("prepare", "throughput", "startup", "memory", "latency")
+TRAFFIC = {each.name: each for each in (FIELD, TIDY)}
+# Of each input, in the parts where all engines get the same.
+ROWS = 3_000_000
 
 
 @click.command(context_settings={"show_default": True})
@@ -23,7 +28,15 @@ PARTS = ("throughput", "startup", "memory", "latency")
 @click.option("-w", "--workload", type=click.Choice(list(WORKLOADS)), multiple=True)
 @click.option("-e", "--engine", type=click.Choice(list(ENGINES)), multiple=True)
 @click.option("-m", "--medium", type=click.Choice([FILES, TOPICS]), multiple=True)
-@click.option("--rows", type=click.IntRange(10_000), default=5_000_000, help="Of each input.")
+@click.option("-t", "--traffic", type=click.Choice(list(TRAFFIC)), multiple=True)
+@click.option(
+    "--commit-seconds",
+    type=click.FloatRange(0.01, 60),
+    multiple=True,
+    default=(0.1, 1, 10),
+    help="For throughput, peers run at each, and the best is shown.",
+)
+@click.option("--rows", type=click.IntRange(10_000), help="Of each input. [default: by engine]")
 @click.option("--repeats", type=click.IntRange(1), default=3, help="Runs for each median.")
 @click.option("--rate", type=float, help="For latency, rows/s. [default: half the slower JVM's]")
 @click.option("--seconds", default=60, help="The length of a latency run.")
@@ -33,7 +46,9 @@ def main(
     workload: Sequence[str],
     engine: Sequence[str],
     medium: Sequence[str],
-    rows: int,
+    traffic: Sequence[str],
+    commit_seconds: Sequence[float],
+    rows: int | None,
     repeats: int,
     rate: float | None,
     seconds: int,
@@ -41,30 +56,42 @@ def main(
 ) -> None:
     """Measure streamjoin and its peers, and check every run's output against DuckDB.
 
-    Each part writes OUT/<part>.md. Parts, workloads, engines and media may be repeated, and
-    default to all. Latency uses the two-way join; start-up and memory, the first workload.
+    `prepare` installs peers, makes inputs and DuckDB's answers, and compiles streamjoin's kernels.
+    Each other part writes OUT/<part>.md. Parts, workloads, engines, media and traffic may be
+    repeated, and default to all. Field traffic is for throughput on topics. Latency uses the
+    two-way join; start-up and memory, the first workload.
 
     \b
-    python -m benchmarks throughput -m files -w join -e streamjoin -e flink
+    python -m benchmarks prepare throughput -t field -w join -e streamjoin -e flink
     """
     # So that engines and brokers are stopped however the benchmark ends.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     workloads = [WORKLOADS[name] for name in workload or WORKLOADS]
     engines = [ENGINES[name] for name in engine or ENGINES]
+    series = [
+        Series(each, place, TRAFFIC[name], workloads, rows)
+        for place in medium or (TOPICS, FILES)
+        for name in traffic or TRAFFIC
+        for each in engines
+    ]
     out.mkdir(parents=True, exist_ok=True)
     failures = 0
     for part in parts or PARTS:
         try:
+            if part == "prepare":
+                for each in series:
+                    each.prepare()
+                continue
             if part == "throughput":
-                results = _throughput(medium, engines, workloads, rows, repeats, out)
+                results = _throughput(series, repeats, commit_seconds, out)
                 failures += sum(result.figures is None for result in results)
                 text = report.throughput(results)
             elif part == "startup":
                 text = _startup(engines, workloads[0], repeats)
             elif part == "memory":
-                text = _memory(engines, workloads[0], rows, repeats)
+                text = _memory(engines, workloads[0], rows or ROWS, repeats)
             else:
-                text = _latency(engines, rate, rows, seconds, repeats)
+                text = _latency(engines, rate, rows or ROWS, seconds, repeats)
         except (RunError, UnavailableError) as error:
             print(f"{part} failed: {error}", file=sys.stderr)
             failures += 1
@@ -80,21 +107,15 @@ def _save(out: Path, part: str, repeats: int, text: str) -> str:
 
 
 def _throughput(
-    media: Sequence[str],
-    engines: list[Engine],
-    workloads: list[Workload],
-    rows: int,
-    repeats: int,
-    out: Path,
+    series: list[Series], repeats: int, commit_seconds: Sequence[float], out: Path
 ) -> list[Result]:
     results: list[Result] = []
-    for medium in media or (FILES, TOPICS):
-        for engine in engines:
-            for result in throughput.results(medium, engine, workloads, rows, repeats):
-                results.append(result)
-                # Saved as it grows, since the whole takes hours.
-                _save(out, "throughput", repeats, report.throughput(results))
-                (out / "throughput.svg").write_text(chart(results))
+    for each in series:
+        for result in each.results(repeats, commit_seconds):
+            results.append(result)
+            # Saved as it grows, since the whole takes hours.
+            _save(out, "throughput", repeats, report.throughput(results))
+            (out / "throughput.svg").write_text(chart(results))
     return results
 
 

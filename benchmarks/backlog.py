@@ -12,6 +12,7 @@ import polars as pl
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from confluent_kafka.admin import AdminClient, NewTopic
 
+from benchmarks.checking import keep_readings
 from benchmarks.traffic import Traffic
 from streamjoin.data.keys import murmur2
 from tools.broker import CACHE, Broker
@@ -26,27 +27,29 @@ def load(broker: Broker, topics: Mapping[str, tuple[Traffic, int, int]]) -> None
     new = [NewTopic(topic, traffic.partitions, 1) for topic, (traffic, _, _) in topics.items()]
     for creation in admin.create_topics(new).values():
         creation.result()
-    logs = {
-        broker.data / f"{topic}-{number}": _logs(*wanted) / str(number)
+    files = {
+        broker.data / f"{topic}-{number}": logs(*wanted) / str(number)
         for topic, wanted in topics.items()
         for number in range(wanted[0].partitions)
     }
-    while not all((folder / "partition.metadata").exists() for folder in logs):
+    while not all((folder / "partition.metadata").exists() for folder in files):
         admin.list_topics(timeout=30)
     broker.stop()
-    for folder, log in logs.items():
+    for folder, log in files.items():
         # The broker indexes a segment again when it was killed.
         shutil.copy(log, folder / _SEGMENT)
     broker.start()
     admin.list_topics(timeout=120)
 
 
-def _logs(traffic: Traffic, rows: int, seed: int) -> Path:
+def logs(traffic: Traffic, rows: int, seed: int) -> Path:
+    """A folder with the log of each partition, made once."""
     folder = CACHE / "inputs" / f"log-{traffic.name}-{rows}-{seed}"
     if not folder.exists():
         unfinished = folder.with_suffix(".partial")
         unfinished.mkdir(parents=True, exist_ok=True)
         messages = traffic.messages(rows, seed)
+        keep_readings(traffic, rows, seed, messages)
         # As the Java client places keys, so that the inputs are co-partitioned.
         places = murmur2(messages["sensor"]) % traffic.partitions
         for number in range(traffic.partitions):

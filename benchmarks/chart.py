@@ -1,11 +1,11 @@
-"""Whole-process rates as an SVG bar chart, one panel for each workload and medium."""
+"""Whole-process rates as an SVG bar chart, one panel for each workload, traffic and medium."""
 
 from collections.abc import Iterable, Iterator
 
 from benchmarks.report import by_workload, short
 from benchmarks.results import Result
 
-PANEL_WIDTH, LABEL_WIDTH, LONGEST_BAR, LINE, MARGIN = 420, 110, 240, 22, 16
+PANEL_WIDTH, LABEL_WIDTH, LONGEST_BAR, LINE, MARGIN = 450, 140, 240, 22, 16
 FONT = 'font-family="sans-serif" font-size="13"'
 OURS, THEIRS = "#0969da", "#afb8c1"
 

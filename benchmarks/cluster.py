@@ -1,39 +1,54 @@
 """A broker for one engine's runs, and the clients that fill, watch and read its topics."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from itertools import count
 from time import sleep
 
-import polars as pl
 from confluent_kafka import (
     OFFSET_BEGINNING,
     Consumer,
     IsolationLevel,
+    KafkaError,
     KafkaException,
     Producer,
     TopicPartition,
 )
 from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec
 
+from benchmarks import backlog
 from benchmarks.checking import CLOSING_SENSOR
-from benchmarks.engines import Engine
-from benchmarks.inputs import input_folder
+from benchmarks.inputs import INPUTS, ROWS_PER_SECOND, START_MS
+from benchmarks.traffic import FIELD, TIDY, Traffic
 from tools.broker import Broker
 
-PARTITIONS = 2
+PARTITIONS = TIDY.partitions
+# Messages carry their event time, which is longer ago than the default retention.
+SETTINGS = {"log.retention.ms": -1}
+# After the last reading, by more than a window's length and the lateness.
+CLOSING_MS = 130_000
 
 
 class Cluster:
-    def __init__(self, address: str) -> None:
-        self.address = address
+    """Its topics have as many partitions as those of its traffic."""
+
+    def __init__(self, address: str, traffic: Traffic = TIDY) -> None:
+        self.address, self.traffic = address, traffic
+        self._partitions = range(traffic.partitions)
         self._client = {"bootstrap.servers": address, "log_level": 2}
         self._admin = AdminClient(self._client)
         self._numbers = count()
 
     def create(self, topic: str) -> None:
-        self._admin.create_topics([NewTopic(topic, PARTITIONS, 1)])[topic].result()
+        self._admin.create_topics([NewTopic(topic, self.traffic.partitions, 1)])[topic].result()
+        # The client would remember for a while that it did not find the topic.
+        while not self.has(topic):
+            sleep(0.05)
+
+    def has(self, topic: str) -> bool:
+        return topic in self._admin.list_topics(timeout=30).topics
 
     def new_output(self) -> str:
         topic = f"out-{next(self._numbers)}"
@@ -59,28 +74,27 @@ class Cluster:
             }
         )
 
-    def load(self, name: str, rows: int) -> None:
-        """Creates the topic of an input, and fills it."""
-        self.create(name)
-        producer = self.producer(linger_ms=100)
-        table = messages(name, rows)
-        for chunk in table.iter_slices(200_000):
-            for key, time, line in chunk.iter_rows():
-                producer.produce(name, line, key, timestamp=time)
-            producer.flush()
-        # Kafka Streams and Quix close a window only when a later row arrives in its partition.
-        time = table["ts"][-1] + 120_000
-        closing = json.dumps({"sensor": CLOSING_SENSOR, "ts": time, "value": 0.5})
-        for partition in range(PARTITIONS):
-            producer.produce(name, closing, CLOSING_SENSOR, partition, timestamp=time)
+    def close_windows(self, topic: str, time: int) -> None:
+        """Kafka Streams, Spark and Quix close a window only when a later row arrives."""
+        row = {"sensor": CLOSING_SENSOR, "ts": time, "value": 0.5}
+        if self.traffic is FIELD:
+            iso = f"{datetime.fromtimestamp(time // 1000, UTC):%FT%T}.{time % 1000:03}Z"
+            row = {"sensor": CLOSING_SENSOR, "ts": iso, "reading": {"value": 0.5}}
+        producer = self.producer(linger_ms=5)
+        for partition in self._partitions:
+            producer.produce(topic, json.dumps(row), CLOSING_SENSOR, partition, timestamp=time)
         producer.flush()
 
-    def committed(self, topic: str, retries: int = 50) -> int:
+    def committed(self, topic: str) -> int:
         """How many offsets are committed. Transactions' markers take offsets too."""
-        latest = {
-            TopicPartition(topic, number): OffsetSpec.latest() for number in range(PARTITIONS)
-        }
-        offsets = self._admin.list_offsets(latest, isolation_level=IsolationLevel.READ_COMMITTED)
+        return self._offsets(topic, IsolationLevel.READ_COMMITTED)
+
+    def written(self, topic: str) -> int:
+        return self._offsets(topic, IsolationLevel.READ_UNCOMMITTED)
+
+    def _offsets(self, topic: str, isolation: IsolationLevel, retries: int = 50) -> int:
+        latest = {TopicPartition(topic, number): OffsetSpec.latest() for number in self._partitions}
+        offsets = self._admin.list_offsets(latest, isolation_level=isolation)
         try:
             return sum(offset.result().offset for offset in offsets.values())
         except KafkaException:
@@ -88,7 +102,7 @@ class Cluster:
             if not retries:
                 raise
             sleep(0.1)
-            return self.committed(topic, retries - 1)
+            return self._offsets(topic, isolation, retries - 1)
 
     @contextmanager
     def consumer(self, topic: str, report_end: bool = False) -> Iterator[Consumer]:
@@ -104,28 +118,40 @@ class Cluster:
             }
         )
         consumer.assign(
-            [TopicPartition(topic, number, OFFSET_BEGINNING) for number in range(PARTITIONS)]
+            [TopicPartition(topic, number, OFFSET_BEGINNING) for number in self._partitions]
         )
         try:
             yield consumer
         finally:
             consumer.close()
 
+    def values(self, topic: str) -> Iterator[bytes]:
+        """All that is committed."""
+        unfinished = set(self._partitions)
+        with self.consumer(topic, report_end=True) as consumer:
+            while unfinished:
+                for message in consumer.consume(10_000, 0.2):
+                    if not message.error():
+                        yield message.value()
+                    elif message.error().code() == KafkaError._PARTITION_EOF:
+                        unfinished.discard(message.partition())
+                    else:
+                        raise KafkaException(message.error())
 
-def messages(name: str, rows: int) -> pl.DataFrame:
-    """The key, the time and the text of each line of an input."""
-    path = input_folder(rows) / f"{name}.jsonl"
-    lines = pl.read_csv(path, has_header=False, separator="\t", quote_char=None).to_series()
-    return pl.read_ndjson(path).select("sensor", "ts", line=lines)
+
+def new_broker(shares_partitions: bool) -> Broker:
+    # Lets all of an engine's consumers join before any is given partitions.
+    delay = {"group.initial.rebalance.delay.ms": 1500 if shares_partitions else 0}
+    return Broker(settings=SETTINGS | delay)
 
 
 @contextmanager
-def cluster_for(engine: Engine) -> Iterator[Cluster]:
-    settings = {
-        # Messages carry their event time, which is longer ago than the default retention.
-        "log.retention.ms": -1,
-        # Lets all of an engine's consumers join before any is given partitions.
-        "group.initial.rebalance.delay.ms": 1500 if engine.shares_partitions else 0,
-    }
-    with Broker(settings=settings) as broker:
-        yield Cluster(broker.address)
+def with_backlog(
+    traffic: Traffic, inputs: Collection[str], rows: int, shares_partitions: bool = False
+) -> Iterator[Cluster]:
+    with new_broker(shares_partitions) as broker:
+        backlog.load(broker, {name: (traffic, rows, INPUTS.index(name)) for name in inputs})
+        cluster = Cluster(broker.address, traffic)
+        for name in inputs:
+            cluster.close_windows(name, START_MS + rows * 1000 // ROWS_PER_SECOND + CLOSING_MS)
+        yield cluster

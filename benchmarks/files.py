@@ -4,11 +4,12 @@ import math
 import tempfile
 from pathlib import Path
 
-from benchmarks.checking import check
+from benchmarks.checking import Case
 from benchmarks.engines import FILES, Engine, Task
 from benchmarks.inputs import input_folder
 from benchmarks.results import Figures, medians
 from benchmarks.timing import Usage, measure
+from benchmarks.traffic import TIDY
 from benchmarks.workloads import Workload
 
 STARTUP_ROWS = 1000
@@ -19,9 +20,10 @@ def run(engine: Engine, workload: Workload, rows: int, timeout: float = 3600) ->
     with tempfile.TemporaryDirectory(prefix="streamjoin-benchmark-") as scratch:
         output = Path(scratch, "output")
         output.mkdir()
-        command = engine.command(Task(workload, FILES, str(input_folder(rows)), str(output)))
+        source = input_folder(rows, workload.inputs)
+        command = engine.command(Task(workload, FILES, str(source), str(output)))
         usage = measure(command, Path(scratch), engine.env, timeout)
-        check(workload, rows, output)
+        Case(workload, TIDY, rows).check(output / "*")
     return usage
 
 

@@ -1,5 +1,6 @@
 """Seeded sensor readings, `{sensor, ts, value}`, in time order."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -27,14 +28,14 @@ def readings(
     ).with_columns(sensor=pl.format("s{}", "sensor"))
 
 
-def input_folder(rows: int) -> Path:
-    """A folder with `a.jsonl`, `b.jsonl` and `c.jsonl` of `rows` rows each, made once."""
+def input_folder(rows: int, names: Iterable[str] = INPUTS) -> Path:
+    """A folder with `a.jsonl` and so on, of `rows` rows each, made once."""
     folder = CACHE / "inputs" / f"{rows}-rows-{KEYS}-keys-{ROWS_PER_SECOND}-a-second"
     folder.mkdir(parents=True, exist_ok=True)
-    for seed, name in enumerate(INPUTS):
+    for name in names:
         path = folder / f"{name}.jsonl"
         if not path.exists():
             unfinished = path.with_suffix(".partial")
-            readings(rows, seed).write_ndjson(unfinished)
+            readings(rows, INPUTS.index(name)).write_ndjson(unfinished)
             unfinished.rename(path)
     return folder

@@ -10,11 +10,12 @@ import polars as pl
 from confluent_kafka import Consumer, Producer
 
 from benchmarks import topics
-from benchmarks.checking import check, expected
-from benchmarks.cluster import cluster_for, messages
+from benchmarks.checking import Case
+from benchmarks.cluster import Cluster, new_broker, with_backlog
 from benchmarks.engines import ENGINES, TOPICS, Engine, Task
-from benchmarks.inputs import ROWS_PER_SECOND, START_MS
+from benchmarks.inputs import INPUTS, ROWS_PER_SECOND, START_MS
 from benchmarks.timing import Processes, RunError
+from benchmarks.traffic import TIDY
 from benchmarks.workloads import WORKLOADS
 
 JOIN = WORKLOADS["join"]
@@ -36,9 +37,7 @@ def half_of_slower_jvm_peer(rows: int) -> float:
     """Measures the steady rates of Flink and Kafka Streams on a backlog."""
     rates = []
     for engine in (ENGINES["flink"], ENGINES["kafka-streams"]):
-        with cluster_for(engine) as cluster:
-            for name in JOIN.inputs:
-                cluster.load(name, rows)
+        with with_backlog(TIDY, JOIN.inputs, rows, engine.shares_partitions) as cluster:
             rates.append(topics.run(cluster, engine, JOIN, rows).steady_rate)
     if np.isnan(rates).any():
         raise RunError("too few rows for a steady rate: give more --rows, or a --rate")
@@ -49,11 +48,17 @@ def run(engine: Engine, rate: float, seconds: float) -> Latency:
     """Plays the two-way join's input at `rate` rows a second, both inputs together."""
     rows = ROWS_PER_SECOND + round(rate * seconds / len(JOIN.inputs))
     schedule = (
-        pl.concat(messages(name, rows).with_columns(topic=pl.lit(name)) for name in JOIN.inputs)
+        pl.concat(
+            TIDY.messages(rows, INPUTS.index(name)).with_columns(topic=pl.lit(name))
+            for name in JOIN.inputs
+        )
         .sort("ts", maintain_order=True)
         .with_columns(due=_due(rate))
     )
-    with cluster_for(engine) as cluster:
+    case = Case(JOIN, TIDY, rows)
+    wanted = case.expected().rows
+    with new_broker(engine.shares_partitions) as broker:
+        cluster = Cluster(broker.address)
         for name in JOIN.inputs:
             cluster.create(name)
         output = cluster.new_output()
@@ -63,12 +68,11 @@ def run(engine: Engine, rate: float, seconds: float) -> Latency:
             _send(producer, schedule.head(OPENING_ROWS))
             while not cluster.committed(output):
                 processes.running()
-            wanted = expected(JOIN.name, rows).rows
             received, delays = _play(schedule[OPENING_ROWS:], producer, consumer, processes, wanted)
     with tempfile.TemporaryDirectory(prefix="streamjoin-benchmark-") as scratch:
         path = Path(scratch, "out.jsonl")
         path.write_bytes(b"".join(value + b"\n" for _, values in received for value in values))
-        check(JOIN, rows, Path(scratch))
+        case.check(path)
         due = pl.read_ndjson(path).select(_due(rate)).to_series().to_numpy()
     arrived = np.repeat([at for at, _ in received], [len(values) for _, values in received])
     p50, p99 = np.percentile((arrived - due)[due >= WARM_UP * seconds] * 1000, [50, 99])

@@ -9,11 +9,12 @@ from itertools import starmap
 from pathlib import Path
 
 from benchmarks.latency import Latency
-from benchmarks.results import Figures, Result
+from benchmarks.results import Figures, Result, best
 from benchmarks.timing import Usage
 from benchmarks.workloads import Workload
 
-_COLUMNS = ["Engine", "Rows an input", "Wall s", "CPU s", "Peak MB"]
+SHORTEST_SECONDS = 20
+_COLUMNS = ["Engine", "Rows an input", "Commits, s", "Wall s", "CPU s", "Peak MB"]
 _COLUMNS += ["Whole process, rows/s", "Steady, rows/s", "Steady, rows/CPU-s"]
 
 
@@ -48,25 +49,28 @@ def machine() -> str:
 
 
 def by_workload(results: Iterable[Result]) -> dict[str, list[Result]]:
-    groups: dict[str, list[Result]] = {}
+    """Each engine's best result, under the title of its workload, traffic and medium."""
+    groups: dict[str, dict[str, list[Result]]] = {}
     for result in results:
-        groups.setdefault(f"{result.workload.title}, on {result.medium}", []).append(result)
-    return groups
+        groups.setdefault(result.title, {}).setdefault(result.engine.name, []).append(result)
+    return {title: list(map(best, engines.values())) for title, engines in groups.items()}
 
 
 def throughput(results: Iterable[Result]) -> str:
     sections = [
-        "Rates count the rows of all inputs. The slower engines get fewer rows, and one run.\n"
+        "Rates count the rows of all inputs. A peer is shown at its best commit interval.\n"
+        f"A run under {SHORTEST_SECONDS} s is starred, and needs more --rows.\n"
         "In brackets: streamjoin's rate as a multiple of that one.\n"
     ]
     for title, group in by_workload(results).items():
-        ours = next((each.figures for each in group if each.engine.name == "streamjoin"), None)
+        ours = next((each.figures for each in group if each.engine.is_ours), None)
         sections.append(f"## {title}\n\n{table(_COLUMNS, (_row(each, ours) for each in group))}")
     return "\n".join(sections)
 
 
 def _row(result: Result, ours: Figures | None) -> list[str]:
-    start, figures = [result.engine.title, short(result.rows)], result.figures
+    commits = short(result.commit_seconds) if result.commit_seconds else ""
+    start, figures = [result.engine.title, short(result.rows), commits], result.figures
     if figures is None:
         return [*start, "", "", "", f"failed: {result.failure}", "", ""]
 
@@ -77,7 +81,7 @@ def _row(result: Result, ours: Figures | None) -> list[str]:
 
     return [
         *start,
-        f"{figures.wall_seconds:.1f}",
+        f"{figures.wall_seconds:.1f}{'*' * (figures.wall_seconds < SHORTEST_SECONDS)}",
         f"{figures.cpu_seconds:.1f}",
         megabytes(figures.peak_bytes),
         *map(rate, ("rate", "steady_rate", "steady_rate_per_cpu")),

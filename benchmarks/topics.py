@@ -6,26 +6,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import linear_regression
 
-from confluent_kafka import KafkaError, KafkaException
-
-from benchmarks.checking import check, expected
-from benchmarks.cluster import PARTITIONS, Cluster
+from benchmarks.checking import Case
+from benchmarks.cluster import Cluster
 from benchmarks.engines import TOPICS, Engine, Task
 from benchmarks.inputs import INPUTS, ROWS_PER_SECOND
 from benchmarks.results import Figures
 from benchmarks.timing import Processes, Usage
-from benchmarks.workloads import Workload
+from benchmarks.workloads import LATENESS_SECONDS, Workload
 
 QUIET_SECONDS = 5
-STALLED_SECONDS = 90
+STARTING_SECONDS, STALLED_SECONDS = 600, 90
 # The part of the input that the steady rate covers: after the JIT, before a partition runs out.
-STEADY_SHARES = (0.2, 0.9)
+STEADY_SHARES = (0.3, 0.9)
 
 
 @dataclass(frozen=True)
 class Progress:
-    committed: int
+    # The output's offsets, committed or not: commits may be too far apart to show a rate.
+    written: int
     usage: Usage
 
 
@@ -39,75 +39,74 @@ def started(engine: Engine, task: Task) -> Iterator[Processes]:
         yield processes
 
 
-def run(cluster: Cluster, engine: Engine, workload: Workload, rows: int) -> Figures:
-    """One checked run. It ends at its last commit, since most engines never exit."""
-    results = expected(workload.name, rows).rows
-    output = cluster.new_output()
+def run(
+    cluster: Cluster, engine: Engine, workload: Workload, rows: int, commit_seconds: float = 0.1
+) -> Figures:
+    """One checked run."""
+    case = Case(workload, cluster.traffic, rows, with_late=engine.is_ours)
+    results, output = case.expected().rows, cluster.new_output()
+    task = Task(workload, TOPICS, cluster.address, output, cluster.traffic, commit_seconds)
     try:
-        with started(engine, Task(workload, TOPICS, cluster.address, output)) as processes:
+        with started(engine, task) as processes:
             history = _watch(cluster, output, processes, results)
-        _check_topic(cluster, output, workload, rows)
+        check(cluster, output, case)
     finally:
         cluster.delete_all_but(INPUTS)
-    return _figures(history, results, workload, rows)
+    # Our run lasts to its last commit. A peer is spared the wait for its own, of up to ten seconds.
+    end = history[-1].written * (1 if engine.is_ours else 0.999)
+    whole = next(step.usage for step in history if step.written >= end)
+    return Figures(
+        whole.wall_seconds,
+        whole.cpu_seconds,
+        whole.peak_bytes,
+        rows * len(workload.inputs) / whole.wall_seconds,
+        *steady_rates(history, workload, rows),
+    )
 
 
 def _watch(cluster: Cluster, output: str, processes: Processes, results: int) -> list[Progress]:
     """Follows the output's offsets; reading the results now would take CPU from the engine."""
-    history = [Progress(0, processes.usage())]
+    history, changed = [Progress(0, processes.usage())], 0.0
     while True:
-        processes.running()
-        now = Progress(cluster.committed(output), processes.usage())
-        if now.committed > history[-1].committed:
-            history.append(now)
-        quiet = now.usage.wall_seconds - history[-1].usage.wall_seconds
-        if now.committed >= results and quiet > QUIET_SECONDS:
+        is_running = processes.running()
+        now = Progress(cluster.written(output), processes.usage())
+        if now.written > history[-1].written:
+            changed = now.usage.wall_seconds
+        history.append(now)
+        quiet = now.usage.wall_seconds - changed
+        # Some engines never exit.
+        may_be_done = not is_running or (now.written >= results and quiet > QUIET_SECONDS)
+        if may_be_done and cluster.committed(output) == now.written:
             return history
-        if quiet > STALLED_SECONDS:
-            raise processes.failure(f"stopped at {now.committed:,} of {results:,} results")
+        if quiet > (STALLED_SECONDS if now.written else STARTING_SECONDS):
+            raise processes.failure(f"stopped at {now.written:,} of {results:,} results")
 
 
-def _figures(history: list[Progress], results: int, workload: Workload, rows: int) -> Figures:
-    """The steady rate is that between two commits, whose offsets tell how much input was read."""
-    input_rows, span = rows * len(workload.inputs), rows / ROWS_PER_SECOND
-    results_before_end = results * span / (span + workload.open_seconds)
-    warm, end = (
-        next(step for step in history if step.committed >= share * results_before_end)
-        for share in STEADY_SHARES
-    )
-    last = history[-1]
-    steady_rows = input_rows * (end.committed - warm.committed) / results_before_end
-
-    def steady(seconds: float) -> float:
-        # A short input has too few windows to show its progress.
-        measurable = seconds > 0 and span >= 2 * workload.open_seconds
-        return steady_rows / seconds if measurable else math.nan
-
-    return Figures(
-        last.usage.wall_seconds,
-        last.usage.cpu_seconds,
-        last.usage.peak_bytes,
-        rate=input_rows / last.usage.wall_seconds,
-        steady_rate=steady(end.usage.wall_seconds - warm.usage.wall_seconds),
-        steady_rate_per_cpu=steady(end.usage.cpu_seconds - warm.usage.cpu_seconds),
+def steady_rates(history: list[Progress], workload: Workload, rows: int) -> tuple[float, float]:
+    """Input rows a second and a CPU-second: the slope of the output, which may come in bursts."""
+    # In event time: the input; all results; and those that are written before the input ends.
+    span = rows / ROWS_PER_SECOND
+    covered = span + workload.open_seconds
+    flowing = span - LATENESS_SECONDS if workload.open_seconds else span
+    results_a_second = history[-1].written / covered
+    low, high = (share * flowing * results_a_second for share in STEADY_SHARES)
+    steady = [step for step in history if low <= step.written <= high]
+    # A short input has too few windows to show its progress.
+    if flowing < 2 * workload.open_seconds or len({step.written for step in steady}) < 4:
+        return math.nan, math.nan
+    rows_a_result = ROWS_PER_SECOND * len(workload.inputs) / results_a_second
+    read = [step.written * rows_a_result for step in steady]
+    return (
+        linear_regression([step.usage.wall_seconds for step in steady], read).slope,
+        linear_regression([step.usage.cpu_seconds for step in steady], read).slope,
     )
 
 
-def _check_topic(cluster: Cluster, topic: str, workload: Workload, rows: int) -> None:
+def check(cluster: Cluster, output: str, case: Case) -> None:
+    """Of what is committed, less any retractions."""
     with tempfile.TemporaryDirectory(prefix="streamjoin-benchmark-") as scratch:
-        with Path(scratch, "out.jsonl").open("wb") as file:
-            file.writelines(value + b"\n" for value in _values(cluster, topic))
-        check(workload, rows, Path(scratch))
-
-
-def _values(cluster: Cluster, topic: str) -> Iterator[bytes]:
-    unfinished = set(range(PARTITIONS))
-    with cluster.consumer(topic, report_end=True) as consumer:
-        while unfinished:
-            for message in consumer.consume(10_000, 0.2):
-                if not message.error():
-                    yield message.value()
-                elif message.error().code() == KafkaError._PARTITION_EOF:
-                    unfinished.discard(message.partition())
-                else:
-                    raise KafkaException(message.error())
+        paths = [Path(scratch, t) for t in (output, f"{output}.retractions") if cluster.has(t)]
+        for path in paths:
+            with path.open("wb") as file:
+                file.writelines(value + b"\n" for value in cluster.values(path.name))
+        case.check(*paths)

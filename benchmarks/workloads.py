@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+# streamjoin's default, which the jobs in `jobs/` give every peer on topics.
+LATENESS_SECONDS = 60
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -15,10 +18,14 @@ class Workload:
     # How many seconds' worth of results are still open when the input ends.
     open_seconds: int = 0
 
-    def sql(self, folder: Path) -> str:
-        """The query over the input files in `folder`."""
-        tables = (f"{name} AS ({read_json(folder / f'{name}.jsonl')})" for name in self.inputs)
-        return f"WITH {', '.join(tables)} {self.query}"
+    @property
+    def times(self) -> list[str]:
+        return [name for name in self.columns if name.endswith(("ts", "_start", "_end"))]
+
+    def sql(self, tables: Mapping[str, str]) -> str:
+        """The query, given one for each input."""
+        inputs = (f"{name} AS ({tables[name]})" for name in self.inputs)
+        return f"WITH {', '.join(inputs)} {self.query}"
 
 
 READING = {"sensor": "VARCHAR", "ts": "BIGINT", "value": "DOUBLE"}

@@ -13,6 +13,7 @@ PARTS = (
     "corrections",
     "formats",
     "connectors",
+    "traffic",
     "service",
     "analytics",
     "wide",

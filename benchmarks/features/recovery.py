@@ -8,11 +8,11 @@ import time
 
 import polars as pl
 
-from benchmarks.cluster import Cluster
+from benchmarks.cluster import Cluster, with_backlog
 from benchmarks.features import Rows
 from benchmarks.inputs import START_MS
 from benchmarks.timing import RunError, measure
-from tools.broker import Broker
+from benchmarks.traffic import TIDY
 
 STREAMJOIN = [sys.executable, "-m", "streamjoin"]
 COLUMNS = ["--key", "sensor", "--time", "ts"]
@@ -46,8 +46,6 @@ def _join(cluster: Cluster, *options: str) -> tuple[float, float, int]:
 
 
 def _costs(cluster: Cluster, rows: int) -> Rows:
-    for name in "ab":
-        cluster.load(name, rows)
     start_up = _join(cluster, "--from", "latest")
     start_up = min(start_up, _join(cluster, "--from", "latest"))
     settings = {"1": [], "at-least-once": ["--guarantee", "at-least-once"]}
@@ -147,6 +145,6 @@ def _takeover(cluster: Cluster, keys: int) -> Rows:
 
 
 def run(scale: float = 1.0) -> Rows:
-    with Broker(settings={"log.retention.ms": -1}) as broker:
-        cluster = Cluster(broker.address)
-        return _costs(cluster, int(5_000_000 * scale)) + _takeover(cluster, int(1_000_000 * scale))
+    rows = int(5_000_000 * scale)
+    with with_backlog(TIDY, "ab", rows) as cluster:
+        return _costs(cluster, rows) + _takeover(cluster, int(1_000_000 * scale))

@@ -11,10 +11,11 @@ from contextlib import contextmanager, nullcontext, suppress
 from urllib.parse import urlencode
 
 from benchmarks import topics
-from benchmarks.cluster import Cluster, cluster_for
+from benchmarks.cluster import Cluster, with_backlog
 from benchmarks.engines import TOPICS, Engine, Task
 from benchmarks.environments import JOBS
 from benchmarks.timing import Command, RunError
+from benchmarks.traffic import TIDY
 from benchmarks.workloads import WORKLOADS
 from tools.broker import CACHE, free_port
 
@@ -28,7 +29,9 @@ def _alone(task: Task) -> Command:
 
 
 def _engine(name: str, command) -> Engine:
-    return Engine(name, name, (TOPICS,), command, env={"PYTHONPATH": str(CACHE.parent)})
+    return Engine(
+        name, name, (TOPICS,), command, env={"PYTHONPATH": str(CACHE.parent)}, is_ours=True
+    )
 
 
 def _poll(port: int, after: dict, keys: set[str]) -> dict:
@@ -97,9 +100,7 @@ def run(scale: float = 1.0) -> list[tuple[str, str, str]]:
     hosted = _engine("hosted", lambda task: [sys.executable, JOB, task.source, task.output])
     watched = _engine("watched", lambda task: [*_alone(task), "--http", str(port)])
     runs: dict[str, list] = {"alone": [], "hosted": [], "watched": []}
-    with cluster_for(alone) as cluster:
-        for name in JOIN.inputs:
-            cluster.load(name, rows)
+    with with_backlog(TIDY, JOIN.inputs, rows) as cluster:
         idle, poll_seconds = _at_rest(cluster, watched, port)
         engines = [alone, hosted, watched]
         for turn in range(max(round(REPEATS * min(scale, 1)), 1)):

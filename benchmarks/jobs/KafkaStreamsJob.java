@@ -1,3 +1,5 @@
+import com.fasterxml.jackson.databind.DeserializationFeature;
+import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.ObjectMapper;
 import com.fasterxml.jackson.databind.ObjectReader;
 import com.fasterxml.jackson.databind.node.ObjectNode;
@@ -5,25 +7,28 @@ import java.io.IOException;
 import java.io.UncheckedIOException;
 import java.nio.ByteBuffer;
 import java.time.Duration;
+import java.time.Instant;
 import java.util.Arrays;
 import java.util.Properties;
 import org.apache.kafka.common.serialization.Serde;
 import org.apache.kafka.common.serialization.Serdes;
+import org.apache.kafka.common.utils.Bytes;
 import org.apache.kafka.streams.KafkaStreams;
 import org.apache.kafka.streams.KeyValue;
 import org.apache.kafka.streams.StreamsBuilder;
 import org.apache.kafka.streams.kstream.Consumed;
+import org.apache.kafka.streams.kstream.EmitStrategy;
 import org.apache.kafka.streams.kstream.Grouped;
 import org.apache.kafka.streams.kstream.JoinWindows;
 import org.apache.kafka.streams.kstream.KStream;
 import org.apache.kafka.streams.kstream.Materialized;
 import org.apache.kafka.streams.kstream.Produced;
 import org.apache.kafka.streams.kstream.StreamJoined;
-import org.apache.kafka.streams.kstream.Suppressed;
 import org.apache.kafka.streams.kstream.TimeWindows;
+import org.apache.kafka.streams.state.WindowStore;
 
 /**
- * Kafka Streams: {@code KafkaStreamsJob WORKLOAD BROKER OUTPUT}.
+ * Kafka Streams: {@code KafkaStreamsJob WORKLOAD BROKER OUTPUT TRAFFIC COMMIT_SECONDS}.
  *
  * <p>A message's Kafka timestamp is its event time. Between input and output a row is an array
  * of (time, value) pairs, one for each input, so that the stores hold no JSON.
@@ -31,23 +36,33 @@ import org.apache.kafka.streams.kstream.TimeWindows;
 public final class KafkaStreamsJob {
   record Reading(String sensor, long ts, double value) {}
 
-  static final ObjectMapper JSON = new ObjectMapper();
+  record Measured(double value) {}
+
+  record FieldReading(String sensor, String ts, Measured reading) {}
+
+  static final ObjectMapper JSON =
+      new ObjectMapper().disable(DeserializationFeature.FAIL_ON_UNKNOWN_PROPERTIES);
+  static final ObjectReader FIELD_READINGS = JSON.readerFor(FieldReading.class);
   static final ObjectReader READINGS = JSON.readerFor(Reading.class);
   static final Serde<double[]> NUMBERS =
       Serdes.serdeFrom((topic, numbers) -> pack(numbers), (topic, bytes) -> unpack(bytes));
   static final String[] TIMES = {"a_ts", "b_ts", "c_ts"};
   static final String[] VALUES = {"a_value", "b_value", "c_value"};
-  // One live topic may run ahead of the other. An inner join's results do not wait for its grace.
-  static final Duration JOIN_GRACE = Duration.ofMinutes(1);
-  static final Duration WINDOW_GRACE = Duration.ofSeconds(1);
+  static final Duration GRACE = Duration.ofMinutes(1);
+  // A window that has expired when it closes is not emitted, and the closing rows leap ahead.
+  static final Duration RETENTION = Duration.ofMinutes(5);
+  static boolean isField;
 
-  static Properties settings(String broker, String name) {
+  static Properties settings(String broker, String name, double commitSeconds) {
     var settings = new Properties();
     settings.put("bootstrap.servers", broker);
     settings.put("application.id", name);
     settings.put("state.dir", "state");
     settings.put("processing.guarantee", "exactly_once_v2");
-    settings.put("commit.interval.ms", 100);
+    settings.put("commit.interval.ms", Math.round(commitSeconds * 1000));
+    settings.put("producer.transaction.timeout.ms", 600_000);
+    // By default closed windows are looked for once a second, and only when a row arrives.
+    settings.put("__emit.interval.ms.kstreams.windowed.aggregation__", 0L);
     settings.put("num.stream.threads", 2);
     // The stores stay in RocksDB: in memory the join is slower, and the windows no faster.
     settings.put("statestore.cache.max.bytes", 100_000_000);
@@ -58,6 +73,7 @@ public final class KafkaStreamsJob {
   }
 
   public static void main(String[] arguments) {
+    isField = arguments[3].equals("field");
     var builder = new StreamsBuilder();
     var a = read(builder, "a");
     var results =
@@ -73,7 +89,8 @@ public final class KafkaStreamsJob {
     results
         .mapValues(KafkaStreamsJob::encode)
         .to(arguments[2], Produced.with(Serdes.String(), Serdes.ByteArray()));
-    var streams = new KafkaStreams(builder.build(), settings(arguments[1], arguments[2]));
+    var settings = settings(arguments[1], arguments[2], Double.parseDouble(arguments[4]));
+    var streams = new KafkaStreams(builder.build(), settings);
     streams.setStateListener(
         (state, previous) -> {
           if (state == KafkaStreams.State.ERROR) Runtime.getRuntime().halt(1);
@@ -96,7 +113,7 @@ public final class KafkaStreamsJob {
           System.arraycopy(other, 0, both, row.length, other.length);
           return both;
         },
-        JoinWindows.ofTimeDifferenceAndGrace(Duration.ofMillis(500), JOIN_GRACE),
+        JoinWindows.ofTimeDifferenceAndGrace(Duration.ofMillis(500), GRACE),
         StreamJoined.with(Serdes.String(), NUMBERS, NUMBERS));
   }
 
@@ -104,8 +121,9 @@ public final class KafkaStreamsJob {
   static KStream<String, ObjectNode> windows(KStream<String, double[]> rows) {
     return rows.groupByKey(Grouped.with(Serdes.String(), NUMBERS))
         .windowedBy(
-            TimeWindows.ofSizeAndGrace(Duration.ofSeconds(60), WINDOW_GRACE)
+            TimeWindows.ofSizeAndGrace(Duration.ofSeconds(60), GRACE)
                 .advanceBy(Duration.ofSeconds(10)))
+        .emitStrategy(EmitStrategy.onWindowClose())
         .aggregate(
             () -> new double[] {0, 0, Double.POSITIVE_INFINITY, Double.NEGATIVE_INFINITY},
             (sensor, row, totals) ->
@@ -115,8 +133,9 @@ public final class KafkaStreamsJob {
                   Math.min(totals[2], row[1]),
                   Math.max(totals[3], row[1])
                 },
-            Materialized.with(Serdes.String(), NUMBERS))
-        .suppress(Suppressed.untilWindowCloses(Suppressed.BufferConfig.unbounded()))
+            Materialized.<String, double[], WindowStore<Bytes, byte[]>>with(
+                    Serdes.String(), NUMBERS)
+                .withRetention(RETENTION))
         .toStream()
         .map(
             (window, totals) ->
@@ -124,8 +143,8 @@ public final class KafkaStreamsJob {
                     window.key(),
                     JSON.createObjectNode()
                         .put("sensor", window.key())
-                        .put("window_start", window.window().start())
-                        .put("window_end", window.window().end())
+                        .<ObjectNode>set("window_start", time(window.window().start()))
+                        .<ObjectNode>set("window_end", time(window.window().end()))
                         .put("count", (long) totals[0])
                         .put("value_mean", totals[1] / totals[0])
                         .put("value_min", totals[2])
@@ -133,11 +152,18 @@ public final class KafkaStreamsJob {
   }
 
   static ObjectNode joined(String sensor, double[] row) {
-    var result = JSON.createObjectNode().put("sensor", sensor).put("ts", latest(row));
+    ObjectNode result = JSON.createObjectNode().put("sensor", sensor).set("ts", time(latest(row)));
     for (int input = 0; input < row.length / 2; input++) {
-      result.put(TIMES[input], (long) row[2 * input]).put(VALUES[input], row[2 * input + 1]);
+      result.set(TIMES[input], time((long) row[2 * input]));
+      result.put(VALUES[input], row[2 * input + 1]);
     }
     return result;
+  }
+
+  /** In the form of the input's times. */
+  static JsonNode time(long time) {
+    var nodes = JSON.getNodeFactory();
+    return isField ? nodes.textNode(Instant.ofEpochMilli(time).toString()) : nodes.numberNode(time);
   }
 
   static long latest(double[] row) {
@@ -154,6 +180,10 @@ public final class KafkaStreamsJob {
 
   static double[] decode(byte[] message) {
     try {
+      if (isField) {
+        FieldReading row = FIELD_READINGS.readValue(message);
+        return new double[] {Instant.parse(row.ts()).toEpochMilli(), row.reading().value()};
+      }
       Reading reading = READINGS.readValue(message);
       return new double[] {reading.ts(), reading.value()};
     } catch (IOException error) {

@@ -34,7 +34,8 @@ def read(name: str) -> Stream[tuple[str, tuple[str, Row]]]:
 def join(inputs: str) -> Stream[tuple[str, Row]]:
     def step(state: SensorJoin | None, item: tuple[str, Row]) -> tuple[SensorJoin, list[Row]]:
         state = state or SensorJoin(inputs)
-        return state, state.add(*item)
+        name, row = item
+        return state, state.add(name, row["sensor"], (row["ts"], row["ts"], row["value"]))
 
     return op.stateful_flat_map("join", op.merge("inputs", *map(read, inputs)), step)
 

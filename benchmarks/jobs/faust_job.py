@@ -1,19 +1,21 @@
-"""A hand-written Faust agent: `faust_job.py WORKLOAD BROKER OUTPUT`, once for each core.
+"""A hand-written Faust agent: `faust_job.py WORKLOAD BROKER OUTPUT TRAFFIC COMMIT_SECONDS`.
 
-Its state is a plain dictionary. A Faust table would survive a crash, and be slower.
+One runs for each core. Its state is a plain dictionary. A Faust table would survive a crash, and be
+slower.
 """
 
 import asyncio
 import os
 import sys
 from collections import defaultdict
+from datetime import datetime
 
 import faust
 import orjson
 import uvloop
-from interval_join import SensorJoin
+from interval_join import Reading, Row, SensorJoin
 
-workload, broker, output = sys.argv[1:]
+workload, broker, output, traffic, commit_seconds = sys.argv[1:]
 inputs = {"join": "ab", "join3": "abc"}[workload]
 
 asyncio.set_event_loop(uvloop.new_event_loop())
@@ -21,14 +23,14 @@ app = faust.App(
     output,
     broker=f"kafka://{broker}",
     processing_guarantee="exactly_once",
-    broker_commit_interval=0.1,
+    broker_commit_interval=float(commit_seconds),
     broker_max_poll_records=10_000,
     stream_buffer_maxsize=32_768,
     producer_linger=0.02,
     producer_max_batch_size=262_144,
     key_serializer="raw",
     value_serializer="raw",
-    topic_partitions=2,
+    topic_partitions=12 if traffic == "field" else 2,
     topic_disable_leader=True,
     datadir=f"faust-{os.getpid()}",
     web_enabled=False,
@@ -40,11 +42,19 @@ app = faust.App(
 results = app.topic(output)
 
 
+def reading(row: Row) -> Reading:
+    time = row["ts"]
+    if traffic == "field":
+        return round(datetime.fromisoformat(time).timestamp() * 1000), time, row["reading"]["value"]
+    return time, time, row["value"]
+
+
 @app.agent(app.topic(*inputs))
 async def join(stream: faust.StreamT) -> None:
-    sensors: dict[bytes, SensorJoin] = defaultdict(lambda: SensorJoin(inputs))
+    sensors: dict[bytes, SensorJoin] = defaultdict(lambda: SensorJoin(inputs, lateness_ms=60_000))
     async for event in stream.events():
-        for result in sensors[event.key].add(event.message.topic, orjson.loads(event.value)):
+        row = orjson.loads(event.value)
+        for result in sensors[event.key].add(event.message.topic, row["sensor"], reading(row)):
             await results.send(key=event.key, value=orjson.dumps(result))
 
 

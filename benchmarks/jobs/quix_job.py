@@ -1,10 +1,11 @@
-"""Quix Streams: `quix_job.py WORKLOAD BROKER OUTPUT`, once for each core.
+"""Quix Streams: `quix_job.py WORKLOAD BROKER OUTPUT TRAFFIC COMMIT_SECONDS`, once for each core.
 
 A message's Kafka timestamp is its event time.
 """
 
 import os
 import sys
+from datetime import UTC, datetime
 from typing import Any
 
 from quixstreams import Application
@@ -13,13 +14,14 @@ from quixstreams.dataframe.windows import Count, Max, Mean, Min
 
 Row = dict[str, Any]
 
-workload, broker, output = sys.argv[1:]
+LATENESS_MS = 60_000
+workload, broker, output, traffic, commit_seconds = sys.argv[1:]
 app = Application(
     broker_address=broker,
     consumer_group=output,
     auto_offset_reset="earliest",
     processing_guarantee="exactly-once",
-    commit_interval=0.1,
+    commit_interval=float(commit_seconds),
     state_dir=f"quix-{os.getpid()}",
     # Quix pauses partitions to keep its inputs in step, and the default waits then leave it idle.
     consumer_poll_timeout=0.05,
@@ -34,8 +36,19 @@ app = Application(
 )
 
 
+def from_field(row: Row) -> Row:
+    time = round(datetime.fromisoformat(row["ts"]).timestamp() * 1000)
+    return {"sensor": row["sensor"], "ts": time, "value": row["reading"]["value"]}
+
+
+def with_iso_times(row: Row) -> Row:
+    times = (name for name in row if name.endswith(("ts", "_start", "_end")))
+    return row | {name: datetime.fromtimestamp(row[name] / 1000, UTC).isoformat() for name in times}
+
+
 def read(name: str) -> StreamingDataFrame:
-    return app.dataframe(app.topic(name))
+    rows = app.dataframe(app.topic(name))
+    return rows.apply(from_field) if traffic == "field" else rows
 
 
 def join(left: StreamingDataFrame, name: str) -> StreamingDataFrame:
@@ -45,7 +58,7 @@ def join(left: StreamingDataFrame, name: str) -> StreamingDataFrame:
         return {**row, "ts": max(row["ts"], other["ts"]), time: other["ts"], value: other["value"]}
 
     return left.join_interval(
-        read(name), on_merge=merge, backward_ms=500, forward_ms=500, grace_ms=1000, name=name
+        read(name), on_merge=merge, backward_ms=500, forward_ms=500, grace_ms=LATENESS_MS, name=name
     )
 
 
@@ -67,7 +80,7 @@ def windows(rows: StreamingDataFrame, column: str) -> StreamingDataFrame:
         return {"sensor": key.decode(), **bounds, **window}
 
     return (
-        rows.hopping_window(duration_ms=60_000, step_ms=10_000, grace_ms=1000)
+        rows.hopping_window(duration_ms=60_000, step_ms=10_000, grace_ms=LATENESS_MS)
         .agg(count=Count(), value_mean=Mean(column), value_min=Min(column), value_max=Max(column))
         .final(closing_strategy="partition")
         .apply(named, metadata=True)
@@ -86,5 +99,7 @@ match workload:
     case _:
         results = windows(two_way_join(), "a_value")
 
+if traffic == "field":
+    results = results.apply(with_iso_times)
 results.to_topic(app.topic(output))
 app.run()
