@@ -24,7 +24,7 @@ from benchmarks.inputs import readings
 from benchmarks.timing import RunError, measure
 from tools.broker import Broker
 
-FILE_ROWS, TOPIC_ROWS, STARTUP_ROWS = 8_000_000, 5_000_000, 1_000
+FILE_ROWS, TOPIC_ROWS, STARTUP_ROWS = 8_000_000, 3_000_000, 1_000
 REPEATS = 3
 REDUCE = ["--key", "sensor", "--time", "ts", "--window", "5m", "--agg", "count,sum:value"]
 FIELDS = {"sensor": "string", "ts": "long", "value": "double"}
@@ -124,13 +124,13 @@ def _create(settings: dict[str, object], topic: str) -> None:
     admin.create_topics([NewTopic(topic, 1)])[topic].result()
 
 
-def _seconds(form: Form, rows: pl.DataFrame) -> float:
+def _seconds(form: Form, rows: pl.DataFrame, clock: str) -> float:
     """The best of a few checked runs."""
     with tempfile.TemporaryDirectory(prefix="streamjoin-benchmark-") as scratch:
         given, counted = form(rows, Path(scratch))
         out = Path(scratch, "out.jsonl")
         command = [sys.executable, "-m", "streamjoin", "reduce", *given, *REDUCE, "-o", out]
-        seconds = min(measure(command).wall_seconds for _ in range(REPEATS))
+        seconds: float = min(getattr(measure(command), clock) for _ in range(REPEATS))
         _check(out, counted, len(rows) - len(counted))
     return seconds
 
@@ -149,9 +149,9 @@ def _check(out: Path, counted: pl.DataFrame, rejected: int) -> None:
         raise RunError(f"{rejected:,} rows should have been rejected")
 
 
-def _rate(form: Form, rows: pl.DataFrame) -> float:
-    fixed = _seconds(form, rows.head(STARTUP_ROWS))
-    seconds = _seconds(form, rows)
+def _rate(form: Form, rows: pl.DataFrame, clock: str = "wall_seconds") -> float:
+    fixed = _seconds(form, rows.head(STARTUP_ROWS), clock)
+    seconds = _seconds(form, rows, clock)
     return (len(rows) - STARTUP_ROWS) / (seconds - fixed) if seconds > fixed else math.nan
 
 
@@ -168,12 +168,17 @@ def run(scale: float = 1.0) -> list[tuple[str, str, str]]:
         rate = _rate(form, rows)
         figure = f"{rate / clean:.0%} ({rate:,.0f} rows/s)"
         results.append((f"The same {what}", figure, f"at least {target}%"))
-    rows = rows.head(max(int(TOPIC_ROWS * scale), 2 * STARTUP_ROWS))
+    return results + topics(scale)
+
+
+def topics(scale: float = 1.0) -> list[tuple[str, str, str]]:
+    """By the job's CPU time, since the broker shares its cores."""
+    rows = readings(max(int(TOPIC_ROWS * scale), 2 * STARTUP_ROWS), seed=0)
     with Broker() as broker:
-        plain = _rate(_topic(broker, _json), rows)
-        results.append(("Reduce from a topic of JSON", f"{plain:,.0f} rows/s", ""))
+        plain = _rate(_topic(broker, _json), rows, "cpu_seconds")
+        results = [("Reduce from a topic of JSON", f"{plain:,.0f} rows a CPU-second", "")]
         for what, encode in (("Avro", _avro), ("Protobuf", _protobuf)):
-            rate = _rate(_topic(broker, encode), rows)
-            figure = f"{rate / plain:.0%} ({rate:,.0f} rows/s)"
+            rate = _rate(_topic(broker, encode), rows, "cpu_seconds")
+            figure = f"{rate / plain:.0%} ({rate:,.0f})"
             results.append((f"The same from {what}", figure, "at least 100%"))
     return results
