@@ -48,8 +48,8 @@ SIGNALS = {
 def _cpu_seconds(stream: sj.Stream, path: Path) -> float:
     began = time.process_time()
     counts = sj.Job("j", {"out": stream}).run(inputs={"a": path}, outputs={"out": "/dev/null"})
-    if counts.rejected.total():
-        raise RunError(f"rows were rejected: {counts.rejected}")
+    if counts.rejects.total():
+        raise RunError(f"rows were rejected: {counts.rejects}")
     return time.process_time() - began
 
 
@@ -64,6 +64,8 @@ def against_the_plain_window(rows: int, keys: int) -> dict[str, float]:
         for name, stream in ({"plain": PLAIN} | SIGNALS).items():
             _cpu_seconds(stream, few)
             rates[name] = rows / _cpu_seconds(stream, whole)
+        # The first run also pays for the memory that the others reuse.
+        rates["plain"] = max(rates["plain"], rows / _cpu_seconds(PLAIN, whole))
     return rates
 
 
