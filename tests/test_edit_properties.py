@@ -107,11 +107,9 @@ class Widened:
     def __getattr__(self, name):
         return getattr(self._stream, name)
 
-    def reduce(self, **settings):
+    def reduce(self, window=None, **settings):
         # A new total counts from the edit, and so starts the horizon of its window anew.
-        return self._stream.reduce(
-            **settings, **({} if settings.get("window") == "all" else self._more)
-        )
+        return self._stream.reduce(window, **settings, **({} if window == "all" else self._more))
 
 
 def random_tree(rng):
