@@ -11,7 +11,11 @@ from tests.connecting import duck, eventually, lake, publish, reading, sql, tabl
 from tests.serving import until
 
 # Columns that come and go, and must change their types.
-ODD = {"a number": [1, 2.5, None], "text": ["x", "é'\\", 7, None], "list": [[1, {"a": None}], {}, None]}
+ODD = {
+    "a number": [1, 2.5, None],
+    "text": ["x", "é'\\", 7, None],
+    "list": [[1, {"a": None}], {}, None],
+}
 
 
 def outputs():

@@ -198,19 +198,16 @@ def _spans(
     decoded: Decoded, known: Sequence[str], *, bounded_size: bool
 ) -> Iterator[tuple[Sequence[str], int, int]]:
     """Each batch's columns and rows. All have the `known` columns, if there are any."""
-
-    def halved(start: int, stop: int) -> Iterator[tuple[Sequence[str], int, int]]:
+    spans = list(_runs(decoded))[::-1]
+    while spans:
+        start, stop = spans.pop()
         names, most = known or decoded.names, MOST_CELLS // max(stop - start, 1)
         if len(names) >= most and not known:
             names = decoded.names_of(start, stop)
         if len(names) >= most and bounded_size and stop - start > 1:
-            yield from halved(start, (start + stop) // 2)
-            yield from halved((start + stop) // 2, stop)
+            spans += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
         else:
             yield names, start, stop
-
-    for start, stop in _runs(decoded):
-        yield from halved(start, stop)
 
 
 def _messages(batch: Batch, fetch: Fetch) -> Ints:

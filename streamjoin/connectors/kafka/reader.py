@@ -20,7 +20,7 @@ from streamjoin.connectors.kafka.unpacking import Batches, Records
 from streamjoin.windows.durations import SECOND
 
 # Each fetch has a cost of its own, so it takes this many messages, within these sizes.
-_MESSAGES_AT_ONCE, _SMALLEST_FETCH, _LARGEST_FETCH = 50_000, 4 << 20, 14 << 20
+_MESSAGES_AT_ONCE, _SMALLEST_FETCH, _LARGEST_FETCH = 50_000, 4 << 20, 12 << 20
 _LEAST_BYTES = 16 << 10
 # Longer than this between two answers, and it is we who were away.
 _LONGEST_GAP_SECONDS = 5
