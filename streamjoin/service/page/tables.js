@@ -51,7 +51,7 @@ function showState(state) {
   const notes = rows.length ? [`A worker keeps up to ${bytes(state.max_state)} of state in memory (--max-state).`] : [];
   if (state.corrections) {
     const { correct_for, horizon, history, budget } = state.corrections, short = horizon < correct_for ? `, of the ${lasting(correct_for)} asked for` : "";
-    notes.push(`Rows up to ${lasting(horizon)} behind the watermark correct the results${short}. History takes ${bytes(history)} of ${bytes(budget)} (--correct-budget), mostly on disk.`);
+    notes.push(`Rows up to ${lasting(horizon)} behind the watermark correct the results${short}.`, `History takes ${bytes(history)} of ${bytes(budget)} (--correct-budget), mostly on disk.`);
   } else if (rows.length && state.partitions.length) notes.push("Late rows do not correct the results.");
   show(byId("history"), notes.map((note) => element("p", "", note)));
 }
