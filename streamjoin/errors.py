@@ -22,6 +22,14 @@ class JobError(_ShownError, ValueError):
     """A mistake in the job or the call. The command line exits with status 2."""
 
 
+class NoColumnError(JobError):
+    """An input turned out to lack a column that the job names."""
+
+    def __init__(self, message: str, column: str) -> None:
+        super().__init__(message)
+        self.column = column
+
+
 class RunError(_ShownError, RuntimeError):
     """A job that is right could not go on. The command line exits with status 1."""
 

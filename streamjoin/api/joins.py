@@ -20,6 +20,7 @@ from streamjoin.plan.joins import (
     Scope,
 )
 from streamjoin.plan.unmatched import full_join
+from streamjoin.plan.updating import regular_join
 from streamjoin.windows.durations import Duration
 
 
@@ -40,12 +41,14 @@ def join(
     algorithm: Algorithm = "auto",
     remedy: Remedy = "twice",
     threads: int | None = None,
+    updating: bool = False,
     id: str | None = None,
 ) -> Stream:
     """One row from each input, with equal keys, within a window.
 
     The columns are the key, the latest of the rows' times, and the rest as `<input>_<column>`,
     which are also the names that `where` uses. `remedy` and `threads` are the handshake's.
+    With `updating`, a join without a window also runs on topics, and keeps every row for ever.
     """
     if not all(isinstance(each, Stream | Table) for each in inputs):
         raise JobError("join takes streams and tables, and its options by name")
@@ -85,6 +88,8 @@ def join(
     )
     plan.check()
     nodes = tuple(each.node for each in ordered)
+    if updating:
+        return Stream(regular_join(nodes, plan, id), "_".join(plan.names), None)
     emits_tables = how == "full" and len(streams) == 1
     node = full_join(nodes, plan, id) if emits_tables else Join(nodes, plan, id=id)
     return Stream(node, "_".join(plan.names), plan.time)

@@ -6,6 +6,7 @@ from streamjoin.api.joins import join
 from streamjoin.api.signals import aggregate, diff, ewma, held, increase, lag, rate
 from streamjoin.api.sinks import sink
 from streamjoin.api.sources import Table, source, table
+from streamjoin.api.sql import sql, sql_outputs
 from streamjoin.api.stream import Reduced, Stream, union
 from streamjoin.api.testing import MemoryTopics, in_memory
 from streamjoin.errors import JobError, RunError
@@ -111,6 +112,8 @@ __all__ = [
     "sink",
     "slope",
     "source",
+    "sql",
+    "sql_outputs",
     "std",
     "sum",
     "t_test",

@@ -11,13 +11,14 @@ import polars as pl
 from streamjoin.api import running
 from streamjoin.api.arguments import checked
 from streamjoin.errors import JobError, checking
-from streamjoin.plan import events, keyed, rowwise, signals, terms, top
+from streamjoin.plan import events, keyed, over, reshaping, rowwise, signals, terms, top, updating
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan
 from streamjoin.plan.reductions import Application, Fill, Reduction
 from streamjoin.plan.union import Union
 from streamjoin.windows import aggregates
 from streamjoin.windows.aggregates import Aggregate, Column, plain_name
+from streamjoin.windows.cumulating import Cumulating
 from streamjoin.windows.durations import END, Duration, nanoseconds, positive
 from streamjoin.windows.kinds import Size, Window
 
@@ -192,6 +193,49 @@ class Stream:
         compared = plain_name(by) or terms.check(by)
         node = top.Top((rows.node,), int(n), (compared,), windows, renamed, id=id)
         return replace(self.then(node), time="window_end")
+
+    @checked
+    def cumulate(self, window: Duration, *, step: Duration, **results: Aggregate) -> "Reduced":
+        """As `reduce`, with a result after each `step` for the window so far."""
+        with checking():
+            aggregates.check(results)
+            growing = Cumulating.by(step, window)
+            return self._reduced(updating.reduction(self.node, growing, results), None)
+
+    @checked
+    def over(self, window: Duration, **results: Aggregate) -> "Stream":
+        """Each row, with aggregates of its key's rows in the window that it ends: such as 10m,
+        100rows or all."""
+        with checking():
+            aggregates.check(results)
+            node = over.Over((self.node,), Window.of(window, "1row"), results)
+        node.as_reduce.spec.check()
+        return self.then(node)
+
+    @checked
+    def totals(self, **results: Aggregate) -> "Stream":
+        """Aggregates of all of each key's rows. A live result is retracted whenever it changes."""
+        aggregates.check(results)
+        for each in results.values():
+            updating.check_total(each)
+        node = updating.Totals((self.node,), results)
+        replace(node.as_reduce.spec, window=Window.of("1h")).check()
+        return Stream(node, self.name, None)
+
+    @checked
+    def rank(self, n: int, *, by: Names, lowest: bool = False, id: str | None = None) -> "Stream":
+        """As `top`, among all of each key's rows. A live result is retracted when it drops out."""
+        if n < 1 or not names(by):
+            raise JobError("rank takes a number of rows from 1 up, and columns to order them by")
+        order = tuple(updating.SortKey(name, not lowest, False) for name in names(by))
+        return Stream(updating.Rank((self.node,), order, "rank", int(n), id=id), self.name, None)
+
+    @checked
+    def unnest(self, column: str, name: str, *, keep_empty: bool = False) -> "Stream":
+        """A row for each member of an array, which is the further column `name`."""
+        if name in self.key:
+            raise JobError(f"{name} is in the key: give the members another name")
+        return self.then(reshaping.Unnest((self.node,), column, name, outer=keep_empty))
 
     @checked
     def alert(

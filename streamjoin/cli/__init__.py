@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import click
 
-from streamjoin.cli import compute, demo, feed, logs, manage, options, peek
+from streamjoin.cli import compute, demo, feed, logs, manage, options, peek, sql
 from streamjoin.errors import JobError, RunError
 
 _M_ARENA_MAX = -8
@@ -25,7 +25,7 @@ def command() -> None:
 
 
 for each in (
-    *(compute.join, compute.reduce, compute.fuse, compute.run),
+    *(compute.join, compute.reduce, compute.fuse, sql.sql, compute.run),
     *(peek.peek, feed.simulate, feed.replay, demo.demo),
     *(manage.explain, manage.status, manage.reset),
 ):

@@ -1,13 +1,14 @@
 """The commands that look after a job: `explain`, `status` and `reset`."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from streamjoin.cli import compute, options
+from streamjoin.cli import compute, options, sql
 from streamjoin.connectors.locations import topic_at
 from streamjoin.errors import JobError
 
@@ -25,11 +26,14 @@ def explain(call: Sequence[str], rate: float, keys: int) -> None:
     Examples:
       streamjoin explain comfort.py --rate 50000 --keys 10000 --parallelism 4
       streamjoin explain join a.jsonl b.jsonl --key room --time ts --within 2s
+      streamjoin explain sql hourly.sql --input readings=readings.jsonl --time ts
     """
     commands = {
-        each.name: each for each in (compute.join, compute.reduce, compute.fuse, compute.run)
+        each.name: each
+        for each in (compute.join, compute.reduce, compute.fuse, compute.run, sql.sql)
     }
-    name, *rest = call if call[0] in commands else ("run", *call)
+    is_sql = call[0].endswith(".sql") or re.match(r"(?i)\s*(select|with|create|insert)\s", call[0])
+    name, *rest = call if call[0] in commands else ("sql" if is_sql else "run", *call)
     with commands[name].make_context(
         f"streamjoin explain {name}", rest, obj={"rate": rate, "keys": keys}
     ) as context:

@@ -33,6 +33,7 @@ class ListsValues(click.Command):
             "--weight": r"[^-].*=[\d.]+",
         }
         forms |= dict.fromkeys(["--input", "--output"] if self.name == "run" else [], r"\w[^=]*=.+")
+        forms |= {"--input": r"[\w.-]+=\S+"} if self.name == "sql" else {}
         repeated: list[str] = []
         for word in args:
             option = repeated[-2] if repeated[1:] else ""

@@ -12,8 +12,9 @@ from streamjoin.data.numbers import NUMBER
 from streamjoin.kernels import bytewise
 from streamjoin.kernels.arrays import Bytes, Flags, Ints, grown
 from streamjoin.kernels.compiling import kernel
+from streamjoin.windows.durations import UNITS
 
-_SEPARATOR = "\x1f"
+_SEPARATOR, _NULL = "\x1f", "\0"
 
 
 KeyText = Callable[[Sequence[pl.Series]], pl.Series]
@@ -27,6 +28,21 @@ def key_text(parts: Sequence[pl.Series]) -> pl.Series:
 def key_text_of_format_1(parts: Sequence[pl.Series]) -> pl.Series:
     """In which 7.0 is not 7. State that was stored under such keys is found only by them."""
     return _joined([_text(part) for part in parts])
+
+
+def group_text(parts: Sequence[pl.Series]) -> pl.Series:
+    """As `key_text`, but null and the empty text are values too, and a time is its instant."""
+    return _joined([_marked(part) for part in parts])
+
+
+def _marked(part: pl.Series) -> pl.Series:
+    if isinstance(part.dtype, pl.Datetime):
+        part = part.to_physical() * pl.Series([UNITS[part.dtype.time_unit]], dtype=pl.Int128)
+    text = columns.text(part.fill_nan(None) if part.dtype.is_float() else part)
+    text = _whole_if_it_can_be(part, text)
+    if not part.dtype.is_numeric() and (odd := text < "\x01").any():
+        text = (_NULL + _NULL + text).zip_with(odd, text)
+    return text.fill_null(_NULL) if text.has_nulls() else text
 
 
 def _text(part: pl.Series) -> pl.Series:

@@ -30,6 +30,10 @@ class Source:
     is_table: bool = False
     # Of a table: whether a row meets its latest version, whatever the row's time. None if unsaid.
     latest: bool | None = None
+    # What SQL declares: the other columns that hold times; and those that hold objects or arrays,
+    # within which anything may be absent.
+    other_times: tuple[str, ...] = field(default=(), repr=False)
+    nested: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def time_name(self) -> str | None:

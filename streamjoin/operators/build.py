@@ -1,6 +1,6 @@
 """The operator that does each kind of node."""
 
-from streamjoin.operators import arrays, rowwise, waiting
+from streamjoin.operators import arrays, reshaping, rowwise, waiting
 from streamjoin.operators.base import Operator, Setup
 from streamjoin.operators.functions import MapBatches, MapRows
 from streamjoin.operators.join.forward import ForwardJoin
@@ -9,10 +9,17 @@ from streamjoin.operators.join.unmatched import MatchedRows, Unmatched
 from streamjoin.operators.keyed.alerts import Alert, Presence
 from streamjoin.operators.keyed.process import Process
 from streamjoin.operators.keyed.signals import DropSignals, Signals
+from streamjoin.operators.over import Over
+from streamjoin.operators.ranking import WindowRank
 from streamjoin.operators.top import Top
+from streamjoin.operators.updating.join import RegularJoin
+from streamjoin.operators.updating.rank import Rank
+from streamjoin.operators.updating.remember import Remember
+from streamjoin.operators.updating.totals import Totals
 from streamjoin.operators.window.build import build as build_window
 from streamjoin.plan import arrays as array_nodes
-from streamjoin.plan import events, joins, keyed, signals, top, union, unmatched
+from streamjoin.plan import events, joins, keyed, over, signals, top, union, unmatched, updating
+from streamjoin.plan import reshaping as shape_nodes
 from streamjoin.plan import rowwise as row_nodes
 from streamjoin.plan.nodes import Node
 
@@ -23,6 +30,38 @@ def build(node: Node, setup: Setup) -> Operator:
             return rowwise.Filter(node.condition, setup)
         case row_nodes.Prefilter():
             return rowwise.Prefilter(node, setup)
+        case shape_nodes.JoinKey():
+            return reshaping.JoinKey(node)
+        case shape_nodes.GroupBy():
+            return reshaping.GroupBy(node)
+        case shape_nodes.Project():
+            return reshaping.Project(node)
+        case shape_nodes.Bypass():
+            return reshaping.Bypass(node)
+        case shape_nodes.Either():
+            return reshaping.Either(node)
+        case shape_nodes.AssignWindows():
+            return reshaping.AssignWindows(node, setup)
+        case shape_nodes.ShiftTime():
+            return reshaping.ShiftTime(node, setup)
+        case shape_nodes.Retime():
+            return reshaping.Retime(node, setup)
+        case shape_nodes.Unnest():
+            return reshaping.Unnest(node)
+        case shape_nodes.Call():
+            return reshaping.Call(node, setup)
+        case over.Over():
+            return Over(node, setup)
+        case over.WindowRank():
+            return WindowRank(node, setup)
+        case updating.Totals():
+            return Totals(node, setup)
+        case updating.Rank():
+            return Rank(node, setup)
+        case updating.RegularJoin():
+            return RegularJoin(node, setup)
+        case updating.Remember():
+            return Remember(node, setup)
         case row_nodes.KeyBy():
             return rowwise.KeyBy(node.key, setup)
         case row_nodes.WithColumns():

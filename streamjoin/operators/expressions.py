@@ -19,7 +19,7 @@ from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Flags, Ints
 from streamjoin.operators import kinds
 from streamjoin.operators.base import TRIAL_ROWS
-from streamjoin.plan import selectors, terms
+from streamjoin.plan import overloads, selectors, terms
 from streamjoin.plan.programs import Program
 from streamjoin.plan.schema import Field, Schema, Use
 
@@ -110,6 +110,7 @@ class Expression:
             term = selectors.with_stand_ins(self.term, dict(types))
             if term is not self.term:
                 fields[selectors.ABSENT] = Field(pl.Null())
+            term = overloads.resolved(term, Schema(fields), self._timezone)
             self._programs[types] = Program.of(term, Schema(fields), self.use)
         return self._programs[types]
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from urllib.parse import quote
 
+from streamjoin.errors import JobError
 from streamjoin.plan import rowwise
 from streamjoin.plan.arrays import Merge, Normalize, Readings
 from streamjoin.plan.events import Events
@@ -15,7 +16,10 @@ from streamjoin.plan.keyed import Keyed, Reduce
 from streamjoin.plan.nodes import Node, in_order
 from streamjoin.plan.optimiser import rebuilt
 from streamjoin.plan.plan import CORRECT_FOR, Plan, is_table
+from streamjoin.plan.reshaping import Project, ShiftTime
 from streamjoin.plan.unmatched import MatchedRows, Unmatched
+from streamjoin.plan.updating import Rank, RegularJoin, Remember, Totals, Updating, updates
+from streamjoin.windows.cumulating import Cumulating
 from streamjoin.windows.durations import nanoseconds
 
 # The name of an output's ledger begins so.
@@ -48,6 +52,8 @@ class Run:
     places: Mapping[str, str] = field(default_factory=dict)
     # The outputs for which the stored job holds results back, whether or not it still corrects.
     held: Collection[str] = ()
+    # Whether it goes to the end of its input, and is never resumed.
+    ends: bool = False
 
 
 def live(plan: Plan, run: Run) -> Plan:
@@ -72,6 +78,8 @@ def live(plan: Plan, run: Run) -> Plan:
             corrects = retracts = False
         elif isinstance(node, MatchedRows) and retracts:
             node, retracts = replace(node, inputs=(Ledger(node.inputs, True),)), False
+        elif isinstance(node, Updating):
+            node, retracts = _updating(node, run.ends, retracting)
         elif isinstance(node, Join):
             tables = node.inputs[len(streams) :]
             follows = tuple(_is_timed(node) and _follows(t, t in endless, run) for t in tables)
@@ -81,7 +89,7 @@ def live(plan: Plan, run: Run) -> Plan:
                 changing = any(f and t in endless for f, t in zip(follows, tables, strict=True))
                 corrects &= (retracts or changing) and not isinstance(node, Unmatched)
                 node = replace(node, placed_by_key=corrects and retracts)
-            elif node.plan.window.kind == "bounded":
+            elif node.plan.window.kind == "bounded" and not (retracts and updates(node)):
                 held = (Ledger((i,), True) if i in retracting else i for i in node.inputs)
                 node, corrects, retracts = replace(node, inputs=tuple(held)), False, False
         endless.update([node] if is_endless else [])
@@ -94,10 +102,19 @@ def live(plan: Plan, run: Run) -> Plan:
     for name, end in sorted(plan.outputs.items()):
         exact = _is_retracted_exactly(end, corrected) or not _is_timed(end)
         holds = name in run.final and (end in retracting or name in run.held)
+        if holds and updates(end):
+            raise JobError(
+                f"the results of {name} update for as long as the job runs, and so never become "
+                "final for a file: write to a topic or a database, use a window, or add --until-end"
+            )
         if holds or (end in retracting and not exact):
             ledger = outputs[name] = Ledger((end,), holds)
             names[ledger] = LEDGER_OF + quote(name, safe="")
             retracting.update([] if ledger.holds else [ledger])
+        elif end in retracting and updates(end) and end.schema.rest:
+            kept = outputs[name] = Remember((end,), takes_retractions=True)
+            names[kept] = LEDGER_OF + quote(name, safe="")
+            retracting.add(kept)
     return replace(
         plan,
         outputs=outputs,
@@ -113,10 +130,21 @@ def held_outputs(plan: Plan) -> list[str]:
     return sorted(n for n, end in plan.outputs.items() if isinstance(end, Ledger) and end.holds)
 
 
+def _updating(node: Updating, ends: bool, retracting: Collection[Node]) -> tuple[Node, bool]:
+    """The step as it is run, and whether it retracts."""
+    takes = any(each in retracting for each in node.inputs)
+    if ends and isinstance(node, RegularJoin):
+        held = tuple(Ledger((each,), True) if each in retracting else each for each in node.inputs)
+        return Join(held, node.plan, id=node.id), False
+    checks = any(each.source and each in retracting for each in in_order(node.inputs))
+    fitted = replace(node, holds=ends, takes_retractions=takes, checks_retractions=checks)
+    return fitted, not ends and (takes or node.retracts)
+
+
 def _is_timed(node: Node) -> bool:
     if node.source:
         return bool(node.source.time) or node.source.is_table
-    return all(map(_is_timed, node.inputs))
+    return not isinstance(node, Updating) and all(map(_is_timed, node.inputs))
 
 
 def _follows(table: Node, unbounded: bool, run: Run) -> bool:
@@ -140,7 +168,7 @@ def advice(plan: Plan, output: str) -> str:
     """What a consumer must do about the output's corrections."""
     if not _withdraws(plan.outputs[output], plan):
         return "its rows are never retracted"
-    if (names := _upsert_columns(plan.outputs[output], plan)) is None:
+    if not (names := _upsert_columns(plan.outputs[output], plan)):
         return "a consumer must subtract its retractions, since a row may go with no replacement"
     return f"a consumer may upsert by {', '.join(names)}, and ignore its retractions"
 
@@ -162,6 +190,8 @@ def _withdraws(node: Node, plan: Plan) -> bool:
         return False
     if node.source or (node in plan.corrected and not _is_monotonic(node)):
         return True
+    if isinstance(node, Updating) and not isinstance(node, Remember) and node.retracts:
+        return True
     return any(_withdraws(each, plan) for each in node.inputs)
 
 
@@ -170,9 +200,17 @@ def _upsert_columns(node: Node, plan: Plan) -> list[str] | None:
     if isinstance(node, Reduce):
         # A late row moves the start of a running window back, and may shorten a gap to fill.
         stays = node.spec.window.kind == "time" and not node.spec.fill
-        names = [*node.key, "window_start"]
+        grows = isinstance(node.spec.window, Cumulating)
+        names = [*node.key, "window_end" if grows else "window_start"]
         return names if stays and _only_gains(node.inputs[0], plan) else None
-    if not isinstance(node, Ledger | rowwise.KeyBy | rowwise.WithColumns):
+    if isinstance(node, Totals | Rank):
+        numbered = isinstance(node, Totals) or node.numbering == "row_number"
+        place = [node.name] if isinstance(node, Rank) and node.limit != 1 else []
+        return [*node.key, *place] if numbered and not _withdraws(node.inputs[0], plan) else None
+    if isinstance(node, Project):
+        names, named = _upsert_columns(node.inputs[0], plan) or [], node.names
+        return [named[each] for each in names] if names and named.keys() >= {*names} else None
+    if not isinstance(node, Ledger | Remember | ShiftTime | rowwise.KeyBy | rowwise.WithColumns):
         return None
     names = _upsert_columns(node.inputs[0], plan) or []
     carried = all(node.origins(name) or name in _kept_key(node) for name in names)

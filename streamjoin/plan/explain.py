@@ -7,8 +7,10 @@ from streamjoin.plan import corrections, origins, waiting
 from streamjoin.plan.joins import Join, JoinPlan
 from streamjoin.plan.keyed import Windowed
 from streamjoin.plan.nodes import Node
+from streamjoin.plan.over import Over
 from streamjoin.plan.plan import Plan
 from streamjoin.plan.schema import Demand
+from streamjoin.plan.updating import Updating
 from streamjoin.windows.durations import END, SECOND, nanoseconds
 
 # A stored row of a few short columns, and a key, with the structures that find them.
@@ -40,6 +42,13 @@ def explain(plan: Plan, rate: float, keys: int, parallelism: int) -> str:
         notes: list[str] = []
         if node.source:
             notes = [f"reads {_columns(node, plan.demands[node])}"]
+        elif isinstance(node, Updating):
+            notes = [f"warning: its state grows without bound, since it keeps {node.keeps}"]
+            if isinstance(node, Join):
+                notes += ["algorithm: {}, because {}".format(*node.plan.choice())]
+                notes += [f"where {term}" for term in node.terms]
+        elif isinstance(node, Over):
+            _, size, notes = _window(plan, node.as_reduce, given[0], load)
         elif isinstance(node, Join):
             rates[node], size, notes = _join(node.plan, given, load)
             notes += [f"where {term}" for term in node.terms]
@@ -49,7 +58,7 @@ def explain(plan: Plan, rate: float, keys: int, parallelism: int) -> str:
         notes += (
             [f"its windows start{moved}"] if (moved := origins.said(node, plan.timezone)) else []
         )
-        if node.stateful:
+        if node.stateful and not isinstance(node, Updating):
             notes.append(f"state: {_amount(size)}")
         if node.needs == "first":
             notes.append("cannot be split by key, so it runs as one task at any parallelism")

@@ -156,9 +156,9 @@ class Scan(Node):
     def schema(self) -> Schema:
         source = self.source
         fields = {name: Field(DTYPES[kind]) for name, kind in source.columns.items()}
-        if len(source.time) == 1:
-            spelling = TimeSpelling(source.time_unit, source.time_format)
-            fields[source.time[0]] = replace(fields.get(source.time[0], Field()), time=spelling)
+        spelling = TimeSpelling(source.time_unit, source.time_format)
+        for name in (*(source.time if len(source.time) == 1 else ()), *source.other_times):
+            fields[name] = replace(fields.get(name, Field()), time=spelling)
         return Schema(fields, epoch_unit=source.time_unit).keyed(self.key)
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from streamjoin.plan.keyed import Windowed
 from streamjoin.plan.nodes import Node
+from streamjoin.plan.reshaping import AssignWindows
 from streamjoin.plan.top import Top
 from streamjoin.windows.kinds import Window
 
@@ -11,7 +12,7 @@ from streamjoin.windows.kinds import Window
 def window_of(node: Node) -> Window | None:
     if isinstance(node, Windowed):
         return node.spec.window
-    return node.window if isinstance(node, Top) else None
+    return node.window if isinstance(node, Top | AssignWindows) else None
 
 
 def anchored(node: Node, origin: str) -> Node:
@@ -19,7 +20,7 @@ def anchored(node: Node, origin: str) -> Node:
         return node
     if isinstance(node, Windowed):
         return replace(node, spec=replace(node.spec, window=moved))
-    assert isinstance(node, Top)
+    assert isinstance(node, Top | AssignWindows)
     return replace(node, window=moved)
 
 

@@ -129,9 +129,10 @@ class Plan:
             for port, maker in enumerate(node.inputs):
                 for column, _ in node.reads(port):
                     at = maker
-                    while not isinstance(at, Scan | Union) and (origins := at.origins(column)):
+                    while type(at) not in (Scan, Union) and (origins := at.origins(column)):
                         at, column = at.inputs[origins[0][0]], origins[0][1]
-                    if not isinstance(at, Union):
+                    is_optional = at.source and column.partition(".")[0] in at.source.nested
+                    if not (is_optional or type(at) is Union):
                         required.setdefault(at, {})[column] = None
         return {node: list(columns) for node, columns in required.items()}
 

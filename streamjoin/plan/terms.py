@@ -19,6 +19,8 @@ from streamjoin.errors import JobError
 
 # `plan.signals` marks a signal with a column whose name begins so.
 SIGNAL_MARK = "a signal, which works only in a stream's steps: "
+# `plan.overloads` marks an expression with an alias that begins so.
+RULE = "an overload: "
 _DEEPEST = 100
 _SIGNAL_FOR = {
     "shift": "sj.lag",
@@ -76,6 +78,10 @@ class Term:
             return next(iter(meta.root_names()), None)
         return meta.output_name(raise_if_undetermined=False)
 
+    @property
+    def is_overload(self) -> bool:
+        return self.operation == "Alias" and self.detail.startswith(RULE)
+
     def walk(self) -> Iterator["Term"]:
         yield self
         for each in self.arguments:
@@ -90,6 +96,8 @@ class Term:
             return _literal(self.detail)
         if operation in _SYMBOLS:
             return f" {_SYMBOLS[operation]} ".join(each)
+        if self.is_overload:
+            return _operand(self.arguments[0])
         if operation == "Alias":
             return f"{self.detail}={self.arguments[0]}"
         if operation == "Ternary":
@@ -206,8 +214,12 @@ def rewritten(term: Term, change: Callable[[Term, Any], Any]) -> pl.Expr | None:
 
     if all(each.serialised is not None for each in term.walk()):
         with suppress(KeyError, pl.exceptions.PolarsError):
-            return pl.Expr.deserialize(io.StringIO(json.dumps(rebuilt(term))), format="json")
+            return deserialised(rebuilt(term))
     return None
+
+
+def deserialised(serialised: Any) -> pl.Expr:
+    return pl.Expr.deserialize(io.StringIO(json.dumps(serialised)), format="json")
 
 
 def filled(template: pl.Expr, **parts: Any) -> Any:

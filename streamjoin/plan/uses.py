@@ -236,7 +236,8 @@ def field_of(term: Term, schema: Schema) -> Field:
     if name := copied(term):
         return schema[name]
     typing = Typing(schema)
-    return Field(None if selects(term) or typing.varies(term) else typing.dtype(term))
+    is_open = selects(term) or any(each.is_overload for each in term.walk())
+    return Field(None if is_open or typing.varies(term) else typing.dtype(term))
 
 
 def selects(term: Term) -> bool:

@@ -5,6 +5,7 @@ from streamjoin.plan.keyed import Windowed
 from streamjoin.plan.nodes import Node, in_order
 from streamjoin.plan.plan import Plan, is_table
 from streamjoin.plan.reductions import Reduction
+from streamjoin.plan.updating import Updating
 from streamjoin.windows.durations import END, spell
 
 
@@ -24,6 +25,8 @@ def told(plan: Plan, end: Node) -> str:
 
 
 def _waits(node: Node) -> bool:
+    if isinstance(node, Updating):
+        return False
     if isinstance(node, Join):
         window = node.plan.window
         return window.kind != "lookup" and not (window.kind == "time" and node.plan.how == "inner")

@@ -305,7 +305,7 @@ def _check(plan: Plan, options: Options, binding: Binding, endless: list[str]) -
             "add --until-end, or use how left; for keys that fall silent, use presence"
         )
     if binding.until is not Until.END and any(
-        isinstance(node, Join) and node.plan.window.kind == "bounded" for node in plan.names
+        type(node) is Join and node.plan.window.kind == "bounded" for node in plan.names
     ):
         raise JobError(
             f"a join without a window would keep all of the topic {endless[0]} for ever: "

@@ -1,11 +1,12 @@
 """Telling a misspelt column from one that some rows lack."""
 
 from collections.abc import Collection, Iterable, Mapping
+from difflib import get_close_matches
 from itertools import islice
 
 import polars as pl
 
-from streamjoin.errors import JobError
+from streamjoin.errors import NoColumnError
 from streamjoin.formats.json import json_rows
 from streamjoin.operators.base import TRIAL_ROWS
 
@@ -38,6 +39,8 @@ class ColumnCheck:
             return None
         found = [repr(name) for name in self._seen][:_NAMES_SHOWN]
         more = ", …" if len(self._seen) > _NAMES_SHOWN else ""
+        close = get_close_matches(next(iter(self.missing)), self._seen, 1)
+        more += f": did you mean {close[0]!r}?" if close else ""
         return (
             f"{self._subject} has no column {' or '.join(map(repr, self.missing))}; "
             f"its columns are {', '.join(found) or 'none, since no row could be read'}{more}"
@@ -45,7 +48,7 @@ class ColumnCheck:
 
     def conclude(self, *, readable: bool = True) -> None:
         if doubt := self.doubt(readable=readable):
-            raise JobError(doubt)
+            raise NoColumnError(doubt, next(iter(self.missing)))
 
 
 class DeclaredCheck:

@@ -110,6 +110,7 @@ class Context:
             is_old,
             {name: _place(sink) for name, sink in binding.outputs.items()},
             record.get("held", ()) if record else (),
+            ends and binding.until is Until.END,
         )
         plan = corrections.live(self._declared(record), run)
         plan = replace(plan, partitions=record.get("partitions", {})) if record else plan

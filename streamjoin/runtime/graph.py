@@ -19,6 +19,7 @@ from streamjoin.plan.corrections import LEDGER_OF, Ledger
 from streamjoin.plan.events import Events
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan, is_table
+from streamjoin.plan.updating import Updating
 from streamjoin.runtime.column_check import ColumnCheck, present
 from streamjoin.runtime.horizon import HORIZON, Horizon
 from streamjoin.runtime.input_times import LATEST_OF, InputTimes
@@ -202,7 +203,8 @@ class Graph:
         """Rows from another task, which may have been sent before the job was edited."""
         if edge in self.edges:
             node, port = self.edges[edge]
-            if not batch.retracts or node in self.horizon.steps or isinstance(node, Events):
+            takes = node in self.horizon.steps or isinstance(node, Events | Updating)
+            if takes or not batch.retracts:
                 width = self.plan.order_widths[node.inputs[port]]
                 yield from self.feed(node, port, batch.with_order_width(width))
         elif edge.startswith(LEDGER_OF) and not batch.retracts:

@@ -13,6 +13,7 @@ from streamjoin.operators.corrections.base import Floor, Remembering
 from streamjoin.plan.keyed import Reduce
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan, is_table
+from streamjoin.plan.reshaping import Retime
 from streamjoin.windows.durations import EARLIEST, END, START
 
 # Among the watermarks of edges. Of all tasks' the highest counts for the first, else the lowest.
@@ -81,7 +82,8 @@ class Horizon:
         if node in self.steps:
             return self.steps[node].settled
         streams = (each for each in node.inputs if not is_table(each))
-        return min(map(self._settled, streams), default=self.time)
+        settled = min(map(self._settled, streams), default=self.time)
+        return max(settled - node.lag, START) if isinstance(node, Retime) else settled
 
     def proposal(self, watermark: int) -> dict[str, int]:
         if not self.steps:

@@ -18,6 +18,7 @@ from streamjoin.plan.corrections import Ledger
 from streamjoin.plan.events import Events
 from streamjoin.plan.joins import Join
 from streamjoin.plan.plan import CORRECT_FOR, Plan
+from streamjoin.plan.updating import Updating
 from streamjoin.runtime.binding import Input, Until, check_apart
 from streamjoin.runtime.context import Context, began_in_format_1
 from streamjoin.runtime.decoder import Arrival
@@ -78,7 +79,7 @@ async def check_inputs(context: Context, record: Json | None) -> None:
                 )
         elif (
             node.stateful
-            and not (node in plan.corrected or isinstance(node, Ledger | Events))
+            and not (node in plan.corrected or isinstance(node, Ledger | Events | Updating))
             and not plan.retracting.isdisjoint(node.inputs)
         ):
             raise JobError(

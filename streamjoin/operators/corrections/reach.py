@@ -13,6 +13,7 @@ from streamjoin.plan.arrays import Merge
 from streamjoin.plan.joins import Join
 from streamjoin.plan.keyed import DropDuplicates, Sort, Windowed
 from streamjoin.plan.nodes import Node
+from streamjoin.plan.over import Over, WindowRank
 from streamjoin.plan.reductions import Reduction
 from streamjoin.plan.signals import Signals
 from streamjoin.plan.top import Top
@@ -68,8 +69,10 @@ class _Near(Reach):
 
 
 def reach_of(node: Node, timezone: str) -> Reach | None:
-    if isinstance(node, DropDuplicates | Sort):
+    if isinstance(node, DropDuplicates | Sort | WindowRank):
         return _Near(0)
+    if isinstance(node, Over):
+        return reach_of(node.as_reduce, timezone)
     if isinstance(node, Signals):
         return None
     if isinstance(node, Top):

@@ -47,7 +47,7 @@ def assemble(
         written = time + (time % 1_000 == 999) if plan.of_windows else time
         front.append(times.write(plan.time, written, form, setup.timezone))
     try:
-        rows = pl.DataFrame(front + rest, height=length)
+        rows = pl.DataFrame(front + rest or None, height=length)
     except pl.exceptions.DuplicateError:
         names = [column.name for column in front + rest]
         twice = next(name for name in names if names.count(name) > 1)

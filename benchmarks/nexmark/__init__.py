@@ -1,0 +1,1 @@
+"""Nexmark: the same queries on streamjoin and on Flink, checked against DuckDB."""

@@ -1,0 +1,1 @@
+"""Operators without a window, whose results update. `plan.updating` has their rules."""

@@ -1,0 +1,114 @@
+"""Each key's first rows in an order, among all that it has had.
+
+Where no row is ever retracted, one that has dropped out cannot return, and is not kept. Otherwise
+such rows are kept apart, and read only when a key has too few ahead of them.
+"""
+
+import numpy as np
+import polars as pl
+
+from streamjoin.data import columns
+from streamjoin.data.batch import KEY, OURS, Batch
+from streamjoin.data.keys import Keys
+from streamjoin.kernels.arrays import Ints
+from streamjoin.operators.base import Output, Setup
+from streamjoin.operators.multiset import Multiset, identities
+from streamjoin.operators.ranking import ranked
+from streamjoin.operators.updating.base import (
+    Rows,
+    UpdatingOperator,
+    own_columns,
+    pieces,
+    stacked,
+    stored_identities,
+)
+from streamjoin.plan import updating
+
+_PLACE = OURS + "place"
+
+
+class Rank(UpdatingOperator):
+    def __init__(self, node: updating.Rank, setup: Setup) -> None:
+        super().__init__(node, setup)
+        self._node = node
+        self._best, self._rest = (Rows(setup.state.table(name)) for name in ("best", "rest"))
+        # Since the last `commit`: rows and retractions.
+        self._added: list[pl.DataFrame] = []
+        self._retracted: list[pl.DataFrame] = []
+        self._header = pl.DataFrame()
+        self._bytes = 0
+
+    def take(self, port: int, batch: Batch) -> Output:
+        self._header = batch.rows.clear()
+        if not self.retractable and self._node.limit is not None and len(batch):
+            batch = batch.take(self._ranked(batch)[0])
+        rows = Rows.of(batch, retractable=self.retractable)
+        (self._retracted if batch.retracts else self._added).append(rows)
+        self._bytes += int(rows.estimated_size()) + 8 * rows.width * len(rows)
+        yield from ()
+
+    def _ranked(self, batch: Batch) -> tuple[Ints, Ints]:
+        return ranked(self._node, self.setup, batch, Keys().number(batch.key_texts()))
+
+    def commit(self) -> Output:
+        before, after = self._merged()
+        self._best.add(after)
+        if self.holds:
+            return
+        if before is not None and after is not None:
+            new = Multiset(_shown(after))
+            before = before.filter(~new.match(_shown(before)))
+            after = after.filter(new.unmatched())
+        yield from self._emit(before, retracts=True)
+        yield from self._emit(after, retracts=False)
+
+    def _merged(self) -> tuple[pl.DataFrame | None, pl.DataFrame | None]:
+        """The best rows of the keys that have changed, before and after. They leave the table."""
+        added, retracted = stacked(self._added), stacked(self._retracted)
+        self._added, self._retracted, self._bytes = [], [], 0
+        keys = [rows[KEY] for rows in (added, retracted) if rows is not None]
+        before = self._best.take(pl.concat(keys).unique()) if keys and self._best.table else None
+        # Segments give their keys in an order of their own.
+        before = None if before is None else before.sort(KEY, _PLACE, maintain_order=True)
+        pool = stacked([None if before is None else before.drop(_PLACE), added])
+        if pool is not None and retracted is not None:
+            wanted = Multiset(stored_identities(retracted))
+            pool = pool.filter(~wanted.match(stored_identities(pool)))
+            self._rest.withdraw(retracted.filter(wanted.unmatched()))
+            if before is not None and self._rest.table:
+                pool = stacked([pool, self._rest.take(self._short_of_rows(pool, before))])
+        if pool is None or not len(pool):
+            return before, None
+        pool = columns.rechunked(pool)
+        rows, places = self._ranked(Rows.batch(pool))
+        if self.retractable:
+            self._rest.add(pool.filter(np.bincount(rows, minlength=len(pool)) == 0))
+        return before, columns.take(pool, columns.index(rows)).hstack([pl.Series(_PLACE, places)])
+
+    def _short_of_rows(self, pool: pl.DataFrame, before: pl.DataFrame) -> pl.Series:
+        """The keys for which one more row like their last would still be within the limit."""
+        last = before.drop(_PLACE).filter(before[KEY].is_last_distinct())
+        # It must come after its equals.
+        both = columns.concat([last, pool] if self._node.latest_first else [pool, last])
+        rows = self._ranked(Rows.batch(both))[0] - (0 if self._node.latest_first else len(pool))
+        return last[KEY][rows[(rows >= 0) & (rows < len(last))]]
+
+    def finish(self) -> Output:
+        none = self._header.with_columns(pl.Series(self._node.name, np.empty(0, np.int64)))
+        keys = pl.Series(dtype=pl.String) if self._node.key else None
+        yield from self.results(none, keys, retracts=False)
+        yield from self._emit(self._merged()[1], retracts=False)
+        for table in pieces(self._best.table):
+            yield from self._emit(table.sort(KEY, _PLACE, maintain_order=True), retracts=False)
+
+    def _emit(self, table: pl.DataFrame | None, *, retracts: bool) -> Output:
+        if table is not None and len(table):
+            rows = own_columns(table).with_columns(table[_PLACE].alias(self._node.name))
+            yield from self.results(rows, table[KEY] if self._node.key else None, retracts=retracts)
+
+    def size(self) -> int:
+        return self._bytes
+
+
+def _shown(table: pl.DataFrame) -> pl.Series:
+    return table[_PLACE].cast(pl.String) + identities(own_columns(table).hstack([table[KEY]]))

@@ -1,0 +1,336 @@
+"""SQL: Flink's results, each kind of clause, and the command."""
+
+import json
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import polars as pl
+import pytest
+from click.testing import CliRunner
+
+import streamjoin as sj
+from streamjoin.cli import command
+from tests.queries import by_duckdb, comparable
+from tests.support import ROOT, T, cli, parse, write_jsonl
+
+FLINK = json.loads((ROOT / "tests/fixtures/flink-expressions.json").read_text())
+READINGS = [
+    {"room": "lab", "ts": T, "value": 21, "device": {"id": 7}, "parts": [{"w": 1}, {"w": 2}]},
+    {"room": "hall", "ts": T + 20_000, "value": 18.5, "device": {"id": 8}, "parts": []},
+    {"room": "lab", "ts": T + 30_000, "value": 24, "device": {"id": 7}, "parts": [{"w": 5}]},
+    {"room": None, "ts": T + 70_000, "value": 3, "device": {"id": 9}, "parts": None},
+    {"room": "lab", "ts": T + 90_000, "value": 27, "device": {"id": 7}, "parts": [{"w": 6}]},
+]
+ROOMS = [{"room": "lab", "floor": 2}, {"room": "attic", "floor": 3}]
+MINUTES = "TABLE(TUMBLE(TABLE t, DESCRIPTOR(ts), INTERVAL '1' MINUTE))"
+
+
+@pytest.fixture
+def files(tmp_path):
+    return {
+        "t": write_jsonl(tmp_path / "t.jsonl", READINGS),
+        "rooms": write_jsonl(tmp_path / "rooms.jsonl", ROOMS),
+    }
+
+
+def job_of(query, timezone="UTC", **streams):
+    streams = {"t": sj.source("t", time="ts"), "rooms": sj.source("rooms")} | streams
+    return sj.Job("query", {"out": sj.sql(query, **streams)}, timezone=timezone)
+
+
+def run(query, inputs, **streams):
+    job = job_of(query, **streams)
+    read = {node.source.name for node in job.plan.names if node.source}
+    results = job.collect(**{name: inputs[name] for name in read})
+    assert results.rejects["reason"].to_list() == []
+    return results["out"]
+
+
+def rows(query, inputs, **streams):
+    return sorted(run(query, inputs, **streams).rows(), key=str)
+
+
+def test_expressions_give_what_flink_gave(tmp_path):
+    answers = FLINK["answers"]
+    listed = ", ".join(f"{each} AS c{place}" for place, each in enumerate(answers))
+    path = write_jsonl(tmp_path / "t.jsonl", [FLINK["row"]])
+    (row,) = sj.sql(f"{FLINK['table']}; SELECT {listed} FROM t").collect(path).rows()
+
+    def as_written(value):
+        if isinstance(value, datetime):
+            return f"{value:%Y-%m-%d %H:%M:%S.%f}".rstrip("0").rstrip(".")
+        return float(value) if isinstance(value, Decimal) else value
+
+    found = {each: as_written(value) for each, value in zip(answers, row, strict=True)}
+    assert {e: repr(v) for e, v in found.items()} == {e: repr(v) for e, v in answers.items()}
+
+
+def test_division_follows_the_type_and_never_the_value(files):
+    query = (
+        "SELECT SUM(value) / 2 AS half, AVG(value) AS mean FROM t WHERE room = 'lab' AND value < 25"
+    )
+    assert rows(query, files) == [(22.5, 22.5)]
+    typed = pl.DataFrame({"room": "lab", "ts": T, "value": [21, 24]})
+    assert repr(rows(query, {"t": typed})) == "[(22, 22)]"
+    assert rows(query, {"t": typed.cast({"value": pl.Float64})}) == [(22.5, 22.5)]
+
+
+def test_columns_come_in_order_and_a_repeated_name_gets_a_number(files):
+    query = "SELECT value, r.room, t.room, value + 1, floor FROM t JOIN rooms r ON t.room = r.room"
+    assert run(query, files).columns == ["value", "room", "room0", "EXPR$3", "floor"]
+    query = "SELECT * EXCEPT (device, parts) FROM t JOIN rooms ON t.room = rooms.room"
+    assert run(query, files).columns == ["room", "ts", "value", "room0", "floor"]
+    query = "SELECT * FROM (SELECT room, value FROM t) FULL JOIN rooms USING (room) WHERE floor = 3"
+    assert run(query, files).to_dicts() == [{"room": "attic", "value": None, "floor": 3}]
+
+
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [
+        ("SELECT t.device.id, parts[2].w FROM t WHERE device.id = 7 AND value = 21", [(7, 2)]),
+        ("SELECT room, p.w FROM t, UNNEST(parts) AS p WHERE p.w > 2", [("lab", 5), ("lab", 6)]),
+        (
+            """SELECT p.w, place FROM t LEFT JOIN UNNEST(t.parts) WITH ORDINALITY AS u (p, place)
+               ON TRUE WHERE ts < 1767225630000""",
+            [(1, 1), (2, 2), (None, None)],
+        ),
+        (
+            """CREATE TABLE t (parts ARRAY<ROW<w INT>>);
+               SELECT SUM(w / 2) FROM t CROSS JOIN UNNEST(parts) AS u (w)""",
+            [(6,)],
+        ),
+        ("SELECT x FROM t, UNNEST(SPLIT(room, 'a')) AS u (x) WHERE value = 21", [("b",), ("l",)]),
+        (
+            """CREATE VIEW warm (place) AS SELECT room FROM t WHERE value > 20;
+               WITH known AS (SELECT room FROM rooms) SELECT place FROM warm UNION SELECT *
+               FROM known""",
+            [("attic",), ("lab",)],
+        ),
+        (
+            "SELECT COUNT(room), COUNT(floor) FROM (SELECT * FROM t UNION ALL SELECT * FROM rooms)",
+            [(6, 2)],
+        ),
+        ("SELECT COUNT(*), SUM(value) FROM t WHERE value > 99", [(0, None)]),
+        ("SELECT COUNT(*) FROM t, rooms", [(10,)]),
+        ("SELECT UPPER(room) AS r, COUNT(*) AS n FROM t GROUP BY r HAVING n > 1", [("LAB", 3)]),
+        (
+            """SELECT FIRST_VALUE(value), LAST_VALUE(room), MAX_BY(ts, value), MIN(ts),
+               ARG_MIN(value, of => device.id) FROM t""",
+            [(21, "lab", T + 90_000, T, 9)],
+        ),
+        (
+            """SELECT value FROM t WINDOW w AS (PARTITION BY room ORDER BY ts DESC)
+               QUALIFY ROW_NUMBER() OVER w = 1""",
+            [(18.5,), (27.0,), (3.0,)],
+        ),
+        (
+            """SELECT RATE(value, INTERVAL '1' MINUTE) OVER (PARTITION BY room ORDER BY ts)
+               FROM t WHERE room = 'lab'""",
+            [(3.0,), (6.0,), (None,)],
+        ),
+        (
+            f"""SELECT MEDIAN(value), PERCENTILE(value, 1), TOP(value, 2) AS best,
+               SLOPE(value, value)
+                FROM {MINUTES} WHERE room = 'lab' AND value < 25
+                GROUP BY window_start, window_end""",
+            [(22.5, 24.0, 24, 21, 1.0)],
+        ),
+        (
+            """SELECT window_start, window_end, COUNT(*)
+               FROM SESSION(DATA => TABLE t PARTITION BY room, TIMECOL => DESCRIPTOR(ts),
+                            GAP => INTERVAL '30' SECOND)
+               WHERE room = 'lab' GROUP BY room, window_start, window_end""",
+            [(T, T + 60_000, 2), (T + 90_000, T + 120_000, 1)],
+        ),
+        (
+            """SELECT HOP_END(ts, INTERVAL '1' MINUTE, INTERVAL '2' MINUTE), COUNT(*) FROM t
+               GROUP BY HOP(ts, INTERVAL '1' MINUTE, INTERVAL '2' MINUTE)""",
+            [(T + 60_000, 3), (T + 120_000, 5), (T + 180_000, 2)],
+        ),
+        (
+            f"""WITH m AS (SELECT window_start, window_end, window_time, COUNT(*) AS n
+               FROM {MINUTES}
+                           GROUP BY window_start, window_end, window_time)
+                SELECT window_end, MAX(n)
+               FROM TUMBLE(TABLE m, DESCRIPTOR(window_time), INTERVAL '1' HOUR)
+                GROUP BY window_start, window_end""",
+            [(T + 3_600_000, 3)],
+        ),
+        (
+            """SELECT t.room, r.room, floor FROM t LEFT JOIN rooms FOR SYSTEM_TIME AS OF t.ts AS r
+               ON r.room = t.room WHERE value < 22""",
+            [("hall", None, None), ("lab", "lab", 2), (None, None, None)],
+        ),
+        (
+            """CREATE VIEW latest AS SELECT room, value FROM
+                 (SELECT *, ROW_NUMBER() OVER (PARTITION BY room ORDER BY ts DESC) AS n FROM t)
+               WHERE n = 1;
+               SELECT t.value, v.value FROM t JOIN latest FOR SYSTEM_TIME AS OF t.ts v
+               ON v.room = t.room
+               WHERE t.room = 'lab'""",
+            [(21, 21), (24, 24), (27, 27)],
+        ),
+        (
+            """SELECT window_start, COUNT(*), INCREASE(value), TIME_WEIGHTED_MEAN(value)
+               FROM TUMBLE(TABLE t, DESCRIPTOR(ts), INTERVAL '2' MINUTE, INTERVAL '-90' SECOND)
+               WHERE room = 'lab' AND value > 21 GROUP BY window_start, window_end""",
+            [(T + 30_000, 2, 3, 25.5)],
+        ),
+        (
+            "SELECT a.value, b.value FROM t a ASOF JOIN t b ON a.room = b.room AND a.ts < b.ts",
+            [(21, 24), (24, 27)],
+        ),
+        (
+            """SELECT a.value, b.value FROM t a ASOF JOIN t b MATCH_CONDITION (a.ts > b.ts)
+               USING (room)""",
+            [(24, 21), (27, 24)],
+        ),
+        (
+            """CREATE TEMPORARY TABLE t (
+                 room STRING NOT NULL, ts BIGINT, hot AS `value` > 25, `value` DOUBLE,
+                 at AS TO_TIMESTAMP_LTZ(ts, 3), WATERMARK FOR at AS at,
+               PRIMARY KEY (room) NOT ENFORCED
+               ) WITH ('connector' = 'kafka');
+               SELECT hot, MAX(ts / 1000), MINUTE(MIN(at)) FROM t
+               GROUP BY hot, TUMBLE(at, INTERVAL '1' DAY)""",
+            [(False, T // 1_000 + 70, 0), (True, T // 1_000 + 90, 1)],
+        ),
+    ],
+)
+def test_clauses_on_undeclared_files(query, expected, files):
+    assert rows(query, files) == expected
+
+
+def test_statistics_agree_with_duckdb():
+    frame = pl.DataFrame({"k": [1, 1, 1, 2], "x": [1.0, 2, 4, 8], "y": [3.0, 1, 9, 2], "ts": T})
+    query = """SELECT k, VAR_POP(x) AS a, STDDEV_POP(x) AS b, STDDEV(x) AS c, COVAR_SAMP(x, y) AS d
+               FROM t GROUP BY k"""
+    assert comparable(run(query, {"t": frame})) == comparable(by_duckdb(query, {"t": frame}))
+
+
+def test_a_null_key_is_a_group_apart_from_any_text():
+    frame = pl.DataFrame({"k": [None, "", "\0", "\0\0", "NA", None], "ts": T})
+    found = dict(run("SELECT k, COUNT(*) FROM t GROUP BY k", {"t": frame}).rows())
+    assert found == {None: 2, "": 1, "\0": 1, "\0\0": 1, "NA": 1}
+
+
+def test_times_follow_the_zone_of_the_job(files):
+    query = """SELECT HOUR(ts), DATE_FORMAT(ts, 'dd HH:mm') FROM t
+               WHERE ts < TIMESTAMP '2026-01-01 05:30:10'"""
+    zoned = pl.DataFrame(
+        {"ts": [datetime(2026, 1, 1, tzinfo=UTC), datetime(2026, 1, 2, tzinfo=UTC)]}
+    )
+    for given in files["t"], zoned:
+        assert rows(query, {"t": given}, timezone="Asia/Kolkata") == [(5, "01 05:30")]
+
+
+def test_python_functions_get_batches_and_results_feed_python_steps(files):
+    def fahrenheit(celsius):
+        assert isinstance(celsius, pl.Series)
+        return celsius * 1.8 + 32
+
+    stream = sj.sql(
+        "SELECT ts, room, Fahrenheit(value - 1) AS f FROM t WHERE room = 'lab'",
+        t=sj.source("t", time="ts").filter(pl.col("value") < 25),
+        functions={"fahrenheit": fahrenheit},
+    )
+    result = stream.key_by("room").reduce("1h", low=sj.min("f")).collect(files["t"])
+    assert result["room", "low"].rows() == [("lab", 68.0)]
+
+
+def test_a_table_is_looked_up(files):
+    query = "SELECT SUM(rooms.floor) FROM t JOIN rooms ON rooms.room = t.room"
+    assert rows(query, files, rooms=sj.table("rooms", key="room")) == [(6,)]
+
+
+def test_a_row_that_cannot_be_cast_is_rejected_alone():
+    job = job_of("SELECT CAST(s AS INT) AS n FROM t")
+    results = job.collect(t=pl.DataFrame({"s": ["1", "x"], "ts": T}))
+    assert (results["out"].rows(), len(results.rejects)) == ([(1,)], 1)
+
+
+def test_explain_warns_of_state_and_shows_one_join_for_a_chain():
+    def explained(on):
+        joins = " ".join(f"JOIN t {name} ON {on(name)}" for name in "bc")
+        return sj.explain(job_of(f"SELECT a.value FROM t a {joins}"))
+
+    unbounded = explained(lambda name: f"{name}.room = a.room")
+    assert unbounded.count("state grows without bound") == 1
+    assert "mjoin, because 3 streams" in unbounded
+    assert "mjoin, because 3" in explained(
+        lambda name: f"{name}.room = a.room AND {name}.ts = a.ts"
+    )
+    near = "BETWEEN a.ts - INTERVAL '1' SECOND AND a.ts + INTERVAL '1' SECOND"
+    pairwise = explained(lambda name: f"{name}.room = a.room AND {name}.ts {near}")
+    assert pairwise.count("symmetric-hash") == 2
+    assert "grows" not in pairwise
+    totals = sj.explain(job_of("SELECT room AS r, COUNT(*) FROM t GROUP BY room"))
+    assert "may upsert by r," in totals
+
+
+async def test_null_keys_of_outer_joins_stay_on_their_task():
+    query = "SELECT a.n FROM t a LEFT JOIN t b ON a.k = b.k LEFT JOIN t c ON b.k = c.k"
+    async with sj.in_memory(job_of(query), parallelism=2) as topics:
+        await topics.send("t", [{"k": None, "n": n, "ts": T} for n in range(9)])
+        assert len(topics.latest("out")) == 9
+        tasks = [each.task for each in topics.worker.working.values()]
+        assert sum(task.graph.rows_kept for task in tasks) == 0
+
+
+async def test_a_result_that_updates_is_retracted_whatever_its_batch_had():
+    query = """SELECT * FROM (SELECT *, ROW_NUMBER() OVER (PARTITION BY k ORDER BY v DESC) AS n
+               FROM t)
+               WHERE n = 1"""
+    async with sj.in_memory(job_of(query)) as topics:
+        await topics.send("t", [{"k": 1, "v": 1, "ts": T}])
+        await topics.send("t", [{"k": 2, "v": 1, "ts": T, "note": "new"}])
+        await topics.restart()
+        await topics.send("t", [{"k": 1, "v": 2, "ts": T}, {"k": 2, "v": 0, "ts": T}])
+        assert topics.rows("out.retractions") == topics.rows("out")[:1]
+        assert [(row["k"], row["v"]) for row in topics.latest("out")] == [(2, 1), (1, 2)]
+
+
+def test_the_command(files, tmp_path):
+    script = tmp_path / "rooms.sql"
+    script.write_text(f"""
+        CREATE TABLE counts (place STRING, n DOUBLE);
+        INSERT INTO counts SELECT room, COUNT(*) FROM t GROUP BY room;
+        INSERT INTO minutes SELECT window_end, MAX(value) AS high FROM {MINUTES}
+            GROUP BY window_start, window_end""")
+    given = "--input", f"t={files['t']}", "--time", "ts"
+    done = cli("sql", script, *given, "-o", f"counts={tmp_path / 'counts.csv'}", "-o", "minutes=-")
+    assert parse(done.stdout) == [
+        {"window_end": T + 60_000, "high": 24},
+        {"window_end": T + 120_000, "high": 27},
+    ]
+    assert (tmp_path / "counts.csv").read_text().split() == [
+        "place,n",
+        "lab,3.0",
+        "hall,1.0",
+        ",1.0",
+    ]
+    assert "totals of group_by" in cli("explain", script, *given).stdout
+    wrong = cli("sql", "SELECT room,\n  valeu FROM t", *given, status=2).stderr
+    assert "line 2, column 3: t has no column 'valeu'" in wrong
+    assert "did you mean 'value'?" in wrong
+
+
+def test_the_watermark_is_the_lateness_unless_the_command_gives_one():
+    table = "CREATE TABLE t (ts TIMESTAMP(3), WATERMARK FOR ts AS ts - INTERVAL '5' SECOND);"
+    call = ["explain", f"{table} SELECT COUNT(*) OVER (ORDER BY ts) FROM t"]
+    assert "waits 5s" in CliRunner().invoke(command, call).output
+    assert "waits 2m" in CliRunner().invoke(command, [*call, "--lateness", "2m"]).output
+
+
+def test_the_same_steps_in_python(files):
+    t = sj.source("t", time="ts").filter(pl.col("room") == "lab").key_by("room")
+
+    def column(stream, name):
+        return stream.collect(files["t"])[name].to_list()
+
+    assert column(t.totals(total=sj.sum("value")), "total") == [72]
+    assert column(t.rank(2, by="value"), "value") == [27, 24]
+    assert column(t.over("2rows", total=sj.sum("value")), "total") == [21, 45, 51]
+    assert column(t.cumulate("3m", step="1m", n=sj.count()), "n") == [2, 3, 3]
+    assert column(t.unnest("parts", "part").select(w="part.w"), "w") == [1, 2, 5, 6]
+    assert len(column(sj.join(t.named("a"), t.named("b"), updating=True), "room")) == 9
