@@ -63,7 +63,7 @@ def check(name: str, inputs: Path, output: Path, *, changes: bool = False) -> in
         def digest(rows: duckdb.DuckDBPyRelation, sign: str = "1", of: str = "") -> tuple:
             hashed = ", ".join(f'{of}"{column}"::{types[column]}' for column in settled)
             totals = f"sum({sign}), sum({sign} * hash({hashed})::HUGEINT)"
-            return tuple(each or 0 for each in rows.aggregate(totals).fetchone())
+            return tuple(each or 0 for each in rows.aggregate(totals).fetchall()[0])
 
         wanted, found = digest(expected), (0, 0)
         if files := [str(each) for each in output.iterdir() if each.stat().st_size]:
