@@ -1,11 +1,11 @@
 """Signals against the plain window, the memory of timers, and `process` against Quix Streams."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
-import tracemalloc
 from collections import deque
 from pathlib import Path
 
@@ -13,15 +13,14 @@ import numpy as np
 import polars as pl
 
 import streamjoin as sj
-from benchmarks.cluster import Cluster
+from benchmarks.cluster import Cluster, new_broker
 from benchmarks.environments import JOBS, python_of
 from benchmarks.features import Rows
 from benchmarks.features.operators import MS
-from benchmarks.inputs import input_folder, readings
-from benchmarks.timing import RunError
+from benchmarks.inputs import readings
+from benchmarks.timing import RunError, anonymous_bytes
 from streamjoin.data.batch import Batch
 from streamjoin.runtime.graph import Graph
-from tools.broker import Broker
 
 SOURCE = sj.source("a", key="sensor", time="ts")
 VALUE = pl.col("value")
@@ -70,21 +69,18 @@ def against_the_plain_window(rows: int, keys: int) -> dict[str, float]:
 
 
 def timer_megabytes(count: int) -> float:
-    """What `presence` holds for so many keys, each with a timer."""
-    keys = pl.select(sensor=pl.format("sensor-{}", pl.int_range(count)))
+    """How much the process grows while `presence` takes so many keys, each with a timer."""
     graph = Graph(sj.Job("j", {"out": SOURCE.presence("1h")}).plan)
-    source, operator = next(iter(graph.names)), graph.stateful["presence"]
-    for number, rows in enumerate(keys.iter_slices(50_000)):
+    source, step = next(iter(graph.names)), 20_000
+    # The first batch loads the kernels, and is not counted.
+    for number in range(count // step + 1):
         if number == 1:
-            # Kernels are loaded by now. What Polars holds is added below.
-            before = operator.size()
-            tracemalloc.start()
-        times, order = np.full(len(rows), number * MS), np.zeros((len(rows), 2), np.int64)
+            before = anonymous_bytes(os.getpid())
+        rows = pl.select(sensor=pl.format("sensor-{}", pl.int_range(step) + number * step))
+        times, order = np.full(step, number * MS), np.zeros((step, 2), np.int64)
         deque(graph.push(source, Batch(rows, times, order, rows["sensor"], "ms")), 0)
         deque(graph.advance((number + 1) * MS), 0)
-    arrays = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    return (before + arrays + operator.labels._rows.size()) / 1e6
+    return (anonymous_bytes(os.getpid()) - before) / 1e6
 
 
 def against_quix(rows: int) -> dict[str, float]:
@@ -93,34 +89,37 @@ def against_quix(rows: int) -> dict[str, float]:
         "streamjoin": [sys.executable, JOBS / "streamjoin_process.py"],
         "Quix Streams": [python_of("quix"), JOBS / "quix_process.py"],
     }
-    frame = pl.read_ndjson(input_folder(rows) / "a.jsonl")
+    frame = readings(rows, 0)
     state = pl.when(VALUE > 28).then(True).when(VALUE < 12).then(False).forward_fill()
     wanted = frame.select((state.fill_null(False).cast(int).diff() < 0).over("sensor").sum()).item()
     rates = {}
-    with Broker(settings={"log.retention.ms": -1}) as broker, tempfile.TemporaryDirectory() as cwd:
+    with new_broker(shares_partitions=False) as broker, tempfile.TemporaryDirectory() as cwd:
         cluster = Cluster(broker.address)
-        cluster.load("a", rows)
+        cluster.create("a")
+        producer = cluster.producer(linger_ms=100)
+        for key, line in zip(frame["sensor"], frame.write_ndjson().splitlines(), strict=True):
+            producer.produce("a", line, key)
+        producer.flush()
         for name, command in commands.items():
             call = [*command, broker.address, output := cluster.new_output()]
             done = subprocess.run(call, cwd=cwd, capture_output=True, text=True, check=False)
             if done.returncode:
                 raise RunError(f"{name} failed\n{done.stderr[-2000:]}")
-            with cluster.consumer(output) as consumer:
-                events = len(consumer.consume(wanted + 1, 10))
-            if events != wanted:
+            if (events := sum(1 for _ in cluster.values(output))) != wanted:
                 raise RunError(f"{name} wrote {events:,} events, not {wanted:,}")
             rates[name] = rows / json.loads(done.stdout.splitlines()[-1])
     return rates
 
 
 def run(scale: float = 1.0) -> Rows:
+    timers = timer_megabytes(1_000_000)
     few, many = (against_the_plain_window(int(3_000_000 * scale), keys) for keys in (10, 1_000_000))
     plain = f"{few['plain'] / 1e6:.1f}M; {many['plain'] / 1e6:.1f}M"
     found = [("the plain window, rows a CPU-second at 10 keys; at a million", plain, "")]
     for name in SIGNALS:
         shares = "; ".join(f"{each[name] / each['plain']:.0%}" for each in (few, many))
         found.append((name, shares, "" if name.startswith("approx") else "at least 50%"))
-    found.append(("a million timers", f"{timer_megabytes(1_000_000):.0f} MB", "under 100 MB"))
+    found.append(("a million timers", f"{timers:.0f} MB", "under 100 MB"))
     ours, theirs = against_quix(int(1_000_000 * scale)).values()
     measured = f"{ours / 1e3:,.0f}k and {theirs / 1e3:,.0f}k: {ours / theirs:.1f}×"
     return [*found, ("`process` and Quix Streams, rows a CPU-second", measured, "at least 5×")]

@@ -32,5 +32,5 @@ def count_cycles(row: dict[str, Any], state: State) -> dict[str, Any] | None:
 events = app.dataframe(app.topic("a")).apply(count_cycles, stateful=True)
 events.filter(lambda event: event is not None).to_topic(app.topic(output))
 began = time.process_time()
-app.run(timeout=5, collect=False)
+app.run(timeout=15, collect=False)
 print(time.process_time() - began)

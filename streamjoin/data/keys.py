@@ -100,7 +100,8 @@ class Keys:
             )
             if done == len(texts):
                 return numbers
-            smaller, self._table = self._table, np.zeros(len(self._table) * 4, np.int64)
+            growth = 4 if len(self._table) < 1 << 20 else 2
+            smaller, self._table = self._table, np.zeros(len(self._table) * growth, np.int64)
             _rehash(smaller, self._table)
 
     def texts(self, numbers: Ints) -> pl.Series:

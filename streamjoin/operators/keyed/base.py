@@ -39,10 +39,17 @@ class KeyedOperator(InOrder):
         self.labels = self.labels.emptied()
         # The time of each key's last row.
         self._last: Ints = np.empty(0, np.int64)
+        self._reserved = 0
 
     def _reserve(self, count: int) -> None:
         """Make room for so many keys."""
-        self._last = grown(self._last, count, START)
+        self._last, self._reserved = self._grown(self._last, count, START), count
+
+    def _grown(self, times: Ints, count: int, fill: int) -> Ints:
+        """Spare room is left unwritten, and so takes no memory."""
+        times = grown(times, count)
+        times[self._reserved : count] = fill
+        return times
 
     @abstractmethod
     def _read(self, batch: Batch) -> Generator[Rejects, None, Batch]:

@@ -18,7 +18,7 @@ from streamjoin.data import columns
 from streamjoin.data.batch import FORM, OURS, Batch, Rejects, no_order
 from streamjoin.data.keys import murmur2
 from streamjoin.formats import times
-from streamjoin.kernels.arrays import Flags, Ints, grown
+from streamjoin.kernels.arrays import Flags, Ints
 from streamjoin.operators.base import Output, Setup, State
 from streamjoin.operators.keyed.base import ROWS_AT_ONCE, KeyedOperator
 from streamjoin.plan import events
@@ -58,9 +58,9 @@ class EventOperator(KeyedOperator):
         self._earliest = NO_TIMER
 
     def _reserve(self, count: int) -> None:
+        self._due = self._grown(self._due, count, NO_TIMER)
+        self._last_event = self._grown(self._last_event, count, START)
         super()._reserve(count)
-        self._due = grown(self._due, count, NO_TIMER)
-        self._last_event = grown(self._last_event, count, START)
 
     @abstractmethod
     def _on_rows(self, batch: Batch, keys: Ints) -> Made:

@@ -73,6 +73,10 @@ class FilledWindows(TimeWindows):
             yield from found or each.columns(name)
 
     def _emit(self, results: Results, states: State | None) -> Output:
+        if not self._method:
+            self._note(results.windows)
+            yield from super()._emit(results, states)
+            return
         windows, rejected = results.windows, np.zeros(len(results.windows.key), np.bool_)
         if any(flags.any() for flags in results.faults.values()):
             rejected = yield from self.batch_of(results).rejected(results.faults)
@@ -89,6 +93,11 @@ class FilledWindows(TimeWindows):
             header = [column.clear() for column in results.values]
             nothing = Results(windows.take(none), results.order[none], header)
             yield replace(self.batch_of(nothing), states=states)
+
+    def _note(self, windows: Closed) -> None:
+        """With no column to fill, only where a gap may begin matters."""
+        latest = pl.DataFrame({KEY: windows.key, WINDOW: windows.number, TIME: windows.end - 1})
+        self._remember(_with_flags(latest.filter(latest[KEY].is_last_distinct())))
 
     def _after_closing(self) -> Output:
         """Emit the results that have waited in vain."""
@@ -143,7 +152,7 @@ class FilledWindows(TimeWindows):
         fillers: Mapping[str, gaps.Filler],
     ) -> Iterator[Results]:
         order, rejected = order_of(rows, self.order_width), columns.flags(rows[_REJECTED])
-        missing = timeline.missing(ready, self._longest) * bool(self._method)
+        missing = timeline.missing(ready, self._longest)
         for place, short in with_gaps(missing, RESULTS_AT_ONCE):
             row = ready[place]
             start, end = self._grid.bounds(timeline.numbers[row] - short)

@@ -101,6 +101,8 @@ class OrderingWindows(WindowOperator):
         return max(self._waiting.pending(), cold.latest() + 1 if cold else START)
 
     def needed(self) -> int:
+        if self.spec.follows_rows and self.spec.endless:
+            return self.held()
         return max(super().needed(), min(self._waiting.rows, self.held()))
 
     def size(self) -> int:
