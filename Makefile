@@ -3,7 +3,7 @@ PORT ?= 9092
 FAULTS ?= 200
 SEED ?= 1
 BIN := .venv/bin
-KERNEL_TESTS := $(addprefix tests/test_,scanners.py join_properties.py window_properties.py)
+KERNEL_TESTS := $(addprefix tests/test_,scanners.py mqtt_packets.py join_properties.py window_properties.py)
 
 .PHONY: demo test bounds lint broker servers faults bench
 

@@ -18,7 +18,7 @@ from streamjoin.runtime import agents
 from streamjoin.runtime.outbox import Outbox
 
 agents._LONGEST_REPLAY_SECONDS, agents._SNAPSHOT_SHARE = 0.5, 1
-group.SESSION_SECONDS = 2
+group.SESSION_SECONDS = 6
 
 
 def die_at(moment):

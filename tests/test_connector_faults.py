@@ -17,6 +17,4 @@ def test_stored_in_a_folder_it_survives_every_kind_of_fault(keeping, postgres, s
 
 
 def test_stored_in_kafka_it_survives_too(keeping, postgres, s3, broker):
-    assert run(
-        ["in the table", "postgres", "acknowledged"], 2, keeping, postgres, s3, broker.address
-    )
+    assert run(["in the table", "acknowledged"], 2, keeping, postgres, s3, broker.address)

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import shutil
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import polars as pl
 import pytest
@@ -102,6 +104,20 @@ async def test_several_tasks_and_workers_deliver_each_row_once(broker, postgres,
         await serving
         add(0.5), add(3)
         await eventually(total, [(12, 24)])
+
+
+def test_a_folder_keeps_state_beyond_memory_through_a_rescale(broker, postgres, unique, tmp_path):
+    topic, state = create_topic(broker, unique), tmp_path / "state"
+    run = partial(summing().run, inputs={"in": topic}, outputs={"out": table(postgres, unique)})
+    for minute, tasks in (0, 1), (0.5, 2), (1, 1):
+        produce(broker, unique, [reading(minute, n, f"k{n}") for n in range(5_000)])
+        run(state=state, catch_up=True, parallelism=tasks, max_state=100_000)
+        if not minute:
+            shutil.copytree(state, tmp_path / "backup")
+    found = sql(postgres, f"SELECT k, n, total FROM {unique} ORDER BY total")
+    assert found == [(f"k{n}", 2, 2 * n) for n in range(5_000)]
+    with pytest.raises(sj.RunError, match="has later results than the job's store"):
+        run(state=tmp_path / "backup", catch_up=True)
 
 
 def test_an_outage_is_told_everywhere_and_no_password_is(tmp_path):

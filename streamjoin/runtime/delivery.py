@@ -137,6 +137,12 @@ class Delivery:
         destination = self._destination
         stored = await self._watched(destination.open(self._outbox.layout, self._note.log))
         self._has_opened = True
+        if stored and stored > (await self._outbox.cluster.extents(self._topic))[ROWS].end:
+            raise RunError(
+                f"{self.status.place} has later results than the job's store, as when that is an "
+                "old copy, so rows would be lost or repeated: put the latest store back, or start "
+                "over with `streamjoin reset`"
+            )
         if stored is not None and stored < self._position and not destination.final_only:
             log.warning(
                 "%s lacks rows that it had taken, as after a restored backup, and the job no "
