@@ -123,6 +123,11 @@ def test_a_folder_keeps_state_beyond_memory_through_a_rescale(broker, postgres, 
 def test_an_outage_is_told_everywhere_and_no_password_is(tmp_path):
     port, state, log = free_port(), tmp_path / "state", tmp_path / "log"
     page = f"http://127.0.0.1:{port}"
+
+    def both(minute):
+        """PostgreSQL refuses the second key."""
+        return [reading(minute), reading(minute, k="\0")]
+
     for mqtt in started(Mosquitto(users={"job": PASSWORD})):
         for postgres in started(Postgres(password=PASSWORD)):
             call = ["reduce", f"mqtt://job:{PASSWORD}@{mqtt.address}/plant/#", "--key", "k"]
@@ -131,21 +136,21 @@ def test_an_outage_is_told_everywhere_and_no_password_is(tmp_path):
             watched = ["--http", port, "--stuck-after", "1s"]
             with log.open("w") as out, ended(spawn(*call, *watched, stderr=out)) as job:
                 wait_until(lambda: "running" in get(f"{page}/healthz")[1])
-                publish(mqtt, "plant/a", [reading(0), reading(1)], user="job")
+                publish(mqtt, "plant/a", both(0) + both(1), user="job")
                 wait_until(lambda p=postgres: sql(p, "SELECT * FROM counts"))
                 postgres.stop()
-                publish(mqtt, "plant/a", [reading(2)], user="job")
+                publish(mqtt, "plant/a", both(2), user="job")
                 wait_until(lambda: "The job waits for it" in say("status", "--state", state))
                 wait_until(lambda: "waiting for postgresql:" in get(f"{page}/healthz")[1])
                 shown = [get(f"{page}/{path}")[1] for path in ("healthz", "metrics", "overview")]
-                assert metric(shown[1], "destination_waiting_rows") == 1
+                assert metric(shown[1], "destination_waiting_rows") == 2
                 assert metric(shown[1], "destination_lag_seconds") > 0
-                assert "table=counts" in shown[2]
+                assert "table=counts" in shown[2] and "refused by the table" in shown[2]
                 shown += [
                     say("status", "--state", state),
                     say("status", "--json", "--state", state),
                 ]
-                assert "s behind, with 1 waiting" in shown[3]
+                assert "s behind, with 2 waiting, and has rejected 1." in shown[3]
                 shown += [say(*call, "--dry-run"), say("explain", *call)]
                 with pytest.raises(sj.RunError, match="counts is running on"):
                     say("reset", "--state", state, "--yes")

@@ -249,3 +249,14 @@ async def test_a_refreshed_table_follows_updates_and_deletes(postgres, mosquitto
     sql(postgres, f"UPDATE {unique} SET column1 = 'c' WHERE column1 = 'b'")
     async with job.start(**options):
         await eventually(limits_now, {"a": 5, "b": None, "c": 2})
+
+
+async def test_an_updating_query_keeps_its_table_current(postgres, mosquitto, unique, tmp_path):
+    source = sj.source("in", time="ts", columns={"k": str, "v": int})
+    job = sj.Job("j", {"out": sj.sql("SELECT k, SUM(v) AS total FROM r GROUP BY k", r=source)})
+    places = f"mqtt://{mosquitto.address}/{unique}", table(postgres, unique)
+    async with running(job, *places, state=tmp_path):
+        for n in 1, 2:
+            publish(mosquitto, unique, [reading(n, 1), reading(n, 5, "b")])
+            wanted = [("a", n), ("b", 5 * n)]
+            await eventually(lambda: sql(postgres, f"SELECT * FROM {unique} ORDER BY k"), wanted)

@@ -106,6 +106,7 @@ class Bridges:
             if writer:
                 await writer.flush()
         stats.counts.rejects[rejects.reason] += len(rejects)
+        stats.undeliverable[rejects.reason] += len(rejects)
         stats.counts.rows_out[output] -= len(rejects)
 
     async def exhausted(self, working: Mapping[int, Agents], stop: Callable[[], None]) -> None:

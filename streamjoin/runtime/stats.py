@@ -99,6 +99,8 @@ class Stats:
         # By output and by input: the destinations and the servers that this worker attends to.
         self.deliveries: dict[str, DeliveryStatus] = {}
         self.receivers: dict[str, Outage] = {}
+        # The rows that those destinations could not take, by reason. No task's totals have them.
+        self.undeliverable: Counter[str] = Counter()
         self._lateness, self._late_by = lateness, 0
         # The commonest words that stood where a number was needed.
         self._words: Counter[str] = Counter()

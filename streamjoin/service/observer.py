@@ -139,6 +139,7 @@ class Observer:
                 name: {"waiting": each.waiting, "lag": each.lag_seconds, "down": bool(each.trouble)}
                 for name, each in stats.deliveries.items()
             },
+            "undeliverable": dict(stats.undeliverable),
             "compiling": is_compiling(),
             "reports": [self._report(task) for task in self._tasks()],
             "rejects": {reason: list(rows) for reason, rows in stats.latest_rejects.items()},

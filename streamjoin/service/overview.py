@@ -39,6 +39,7 @@ class Overview:
         reports, totals = list(self._reports.values()), Counts()
         for report in reports:
             totals.add(Counts.of(report["totals"]))
+        totals.rejects.update(_summed(each["undeliverable"] for each in workers))
         rates = _summed(report["rates"] for report in reports)
         owned = {task for each in workers for task in each["tasks"]}
         watermarks = [report["watermark"] for report in reports]
