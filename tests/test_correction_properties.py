@@ -234,7 +234,7 @@ def drive_late(job, sends, seed):
     return [json.loads(text) for text in standing.elements()], counted
 
 
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + 3 * SEEDS))
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + 4 * SEEDS + 1))
 def test_corrected_operators_equal_plain_ones_on_sorted_rows(seed):
     rng = random.Random(seed)
     first = list(STEPS)[seed % len(STEPS)]
@@ -341,3 +341,15 @@ def test_sessions_of_joined_windows_equal_duckdb_within_any_budget(seed):
         """
     ).fetchall()
     assert sorted((row["k"], row["v"], row["n"]) for row in latest) == sorted(expected)
+
+
+@pytest.mark.parametrize("step", ["held rollup", "fill linear", "forward"])
+def test_steps_that_wait_for_a_later_row_survive_crashes_and_rescaling(step, tmp_path):
+    rng, (a, b) = random.Random(step), (sj.source(name, key="k", time="ts") for name in "ab")
+    job = sj.Job("job", {"out": STEPS[step](a, b)}, lateness="2s")
+    topics = [node.source.name for node in job.plan.names if node.source]
+    sends = traffic(rng, topics)
+    latest, rejects, _ = asyncio.run(run_live(job, sends, rng))
+    assert not rejects
+    job.run(inputs=as_files(sends, topics, tmp_path), outputs={"out": tmp_path / "out.jsonl"})
+    assert_same(without_nulls(latest), without_nulls(parse((tmp_path / "out.jsonl").read_text())))

@@ -305,3 +305,26 @@ def test_a_change_of_the_clock_cuts_the_days_last_window_short(zone, size, slide
 def test_a_mistake_is_told(make, told):
     with pytest.raises(sj.JobError, match=told):
         make()
+
+
+async def test_a_job_from_format_1_keeps_its_windows_until_it_is_told(monkeypatch, caplog):
+    def job(**origin):
+        hourly = SOURCE.reduce("1h", n=sj.count())
+        return sj.Job("j", {"out": hourly}, timezone="Asia/Kolkata", correct_for="0", **origin)
+
+    async def start_of_window(hour):
+        await topics.send("in", [{"k": "a", "ts": T + hour * HOUR}])
+        await topics.advance("3h")
+        return (topics.rows("out")[-1]["window_start"] - T) / HOUR
+
+    caplog.set_level("INFO", "streamjoin")
+    async with sj.in_memory(
+        job(origin="epoch"), now=datetime.fromtimestamp(T / 1e3, UTC)
+    ) as topics:
+        for module in ("context", "retractions"):
+            monkeypatch.setattr(f"streamjoin.runtime.{module}.began_in_format_1", lambda _: True)
+        await topics.restart(job())
+        assert await start_of_window(0) == 0
+        assert "keeps --origin epoch" in caplog.text
+        await topics.restart(job(origin="00:00"), accept_changes=True)
+        assert await start_of_window(3) == 2.5

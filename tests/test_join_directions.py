@@ -7,8 +7,10 @@ import duckdb
 import pandas as pd
 import polars as pl
 import pytest
+from click.testing import CliRunner
 
 import streamjoin as sj
+from streamjoin import cli
 from tests.driver import assert_same, drive, readings
 from tests.support import T, public_data
 
@@ -104,3 +106,11 @@ async def test_which_registered_devices_never_reported(parallelism):
 def test_a_wrong_direction_is_refused():
     with pytest.raises(sj.JobError, match="forward, nearest"):
         sj.join(A, B, asof="sideways")
+
+
+def test_the_command_line_has_the_direction_and_each_inputs_lateness():
+    join = ["explain", "join", "a.csv", "b.csv", "--time", "ts", "--asof-direction", "nearest"]
+    options = ["--within", "5s", "--lateness", "2s", "--lateness", "b=9s"]
+    told = CliRunner().invoke(cli.command, [*join, *options]).output
+    assert "as of nearest" in told
+    assert "waits 9s, the lateness of b, and then up to 5s for a partner" in told

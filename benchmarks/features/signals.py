@@ -39,8 +39,6 @@ SIGNALS = {
     "increase, by window": SOURCE.reduce("1m", x=sj.increase("value")),
     "time_weighted_mean": SOURCE.reduce("1m", x=sj.time_weighted_mean("value")),
     "time_in": SOURCE.reduce("1m", x=sj.time_in(VALUE > 20, True)),
-    "approx_percentile": SOURCE.reduce("1m", x=sj.approx_percentile("value", 95)),
-    "approx_distinct": SOURCE.reduce("1m", x=sj.approx_distinct("value")),
 }
 
 
@@ -68,8 +66,8 @@ def against_the_plain_window(rows: int, keys: int) -> dict[str, float]:
     return rates
 
 
-def timer_megabytes(count: int) -> float:
-    """How much the process grows while `presence` takes so many keys, each with a timer."""
+def timer_megabytes(count: int) -> tuple[float, float]:
+    """The state of `presence` with so many keys, each with a timer; and how much the process grew."""
     graph = Graph(sj.Job("j", {"out": SOURCE.presence("1h")}).plan)
     source, step = next(iter(graph.names)), 20_000
     # The first batch loads the kernels, and is not counted.
@@ -80,7 +78,7 @@ def timer_megabytes(count: int) -> float:
         times, order = np.full(step, number * MS), np.zeros((step, 2), np.int64)
         deque(graph.push(source, Batch(rows, times, order, rows["sensor"], "ms")), 0)
         deque(graph.advance((number + 1) * MS), 0)
-    return (anonymous_bytes(os.getpid()) - before) / 1e6
+    return graph.stateful["presence"].size() / 1e6, (anonymous_bytes(os.getpid()) - before) / 1e6
 
 
 def against_quix(rows: int) -> dict[str, float]:
@@ -100,8 +98,9 @@ def against_quix(rows: int) -> dict[str, float]:
         for key, line in zip(frame["sensor"], frame.write_ndjson().splitlines(), strict=True):
             producer.produce("a", line, key)
         producer.flush()
-        for name, command in commands.items():
-            call = [*command, broker.address, output := cluster.new_output()]
+        # Our first run may compile kernels, and the second takes its place.
+        for name in ["streamjoin", *commands]:
+            call = [*commands[name], broker.address, output := cluster.new_output()]
             done = subprocess.run(call, cwd=cwd, capture_output=True, text=True, check=False)
             if done.returncode:
                 raise RunError(f"{name} failed\n{done.stderr[-2000:]}")
@@ -112,14 +111,16 @@ def against_quix(rows: int) -> dict[str, float]:
 
 
 def run(scale: float = 1.0) -> Rows:
-    timers = timer_megabytes(1_000_000)
-    few, many = (against_the_plain_window(int(3_000_000 * scale), keys) for keys in (10, 1_000_000))
+    timers = "{:.0f} MB; {:.0f} MB".format(*timer_megabytes(1_000_000))
+    few, many = (against_the_plain_window(int(2_000_000 * scale), keys) for keys in (10, 1_000_000))
     plain = f"{few['plain'] / 1e6:.1f}M; {many['plain'] / 1e6:.1f}M"
     found = [("the plain window, rows a CPU-second at 10 keys; at a million", plain, "")]
     for name in SIGNALS:
         shares = "; ".join(f"{each[name] / each['plain']:.0%}" for each in (few, many))
-        found.append((name, shares, "" if name.startswith("approx") else "at least 50%"))
-    found.append(("a million timers", f"{timers:.0f} MB", "under 100 MB"))
-    ours, theirs = against_quix(int(1_000_000 * scale)).values()
+        found.append((name, shares, "at least 50%"))
+    found.append(
+        ("a million timers: their state; the growth of the process", timers, "under 100 MB")
+    )
+    ours, theirs = against_quix(int(500_000 * scale)).values()
     measured = f"{ours / 1e3:,.0f}k and {theirs / 1e3:,.0f}k: {ours / theirs:.1f}×"
     return [*found, ("`process` and Quix Streams, rows a CPU-second", measured, "at least 5×")]

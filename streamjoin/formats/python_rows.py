@@ -4,6 +4,7 @@ import base64
 import json
 from collections.abc import Mapping, Sequence
 from datetime import date, time
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,7 @@ from streamjoin.data.numbers import NUMBER
 
 def to_dicts(rows: pl.DataFrame) -> list[dict[str, Any]]:
     values = [_values(each) for each in rows]
-    names = rows.columns
-    return [dict(zip(names, row, strict=False)) for row in zip(*values, strict=True)]
+    return list(map(dict, map(zip, repeat(rows.columns), zip(*values, strict=True))))
 
 
 def _values(series: pl.Series) -> list[Any]:
