@@ -27,7 +27,8 @@ from benchmarks.features import Rows
 from benchmarks.inputs import readings
 from tools.servers import Mosquitto, Postgres, Server
 
-TABLE_ROWS, LAKE_ROWS, MESSAGES, WARM_UP_ROWS = 1_000_000, 4_000_000, 200_000, 1_000
+TABLE_ROWS, LAKE_ROWS, WARM_UP_ROWS = 1_000_000, 2_000_000, 1_000
+QUEUED_MESSAGES, LIVE_MESSAGES = 60_000, 200_000
 REPEATS = 3
 PASS_ON = sj.Job("bench", {"out": sj.source("in", key="sensor", time="ts")})
 _names = map("bench{}".format, count())
@@ -208,6 +209,10 @@ async def _mqtt_live(rows: pl.DataFrame) -> str:
 
         options = {"inputs": {"in": place}, "outputs": {"out": sj.sink(take)}, "state": folder}
         async with PASS_ON.start(**options):
+            await asyncio.to_thread(_flood, server, packets[:WARM_UP_ROWS])
+            while sum(parts) < min(WARM_UP_ROWS, len(rows)):
+                await asyncio.sleep(0.05)
+            parts.clear()
             began = time.perf_counter()
             await asyncio.to_thread(_flood, server, packets)
             published = time.perf_counter()
@@ -216,23 +221,24 @@ async def _mqtt_live(rows: pl.DataFrame) -> str:
         busy = sum(psutil.Process(server.process.pid).cpu_times()[:2])
     return (
         f"{_rate(len(rows), arrivals[-1] - began)} messages/s, {len(rows) - sum(parts):,} lost; "
-        f"the broker was busy for {busy / (arrivals[-1] - began):.0%} of the time"
+        f"the broker passes {_rate(len(rows), busy)} for each CPU-second"
     )
 
 
 def run(scale: float) -> Rows:
     table = _postgres(_timestamped(round(TABLE_ROWS * scale)))
     unordered, ordered = _delta(_timestamped(round(LAKE_ROWS * scale)))
-    messages = _readings(round(MESSAGES * scale))
+    messages = _readings(round(QUEUED_MESSAGES * scale))
     plain, ours = _mqtt_backlog(messages)
     backlog = (
         f"{_rate(len(messages), ours.wall)} messages/s against {_rate(len(messages), plain.wall)}: "
         f"{plain.wall / ours.wall:.1f}×; by the subscriber's CPU time, {plain.own / ours.own:.1f}×"
     )
+    live = asyncio.run(_mqtt_live(_readings(round(LIVE_MESSAGES * scale))))
     return [
         ("PostgreSQL, against a bare COPY of Polars' CSV", table, "70%"),
         ("Delta, against a bare write by day", unordered, "70%"),
         ("Delta, against a bare write by day, in key order as ours is", ordered, ""),
         ("MQTT backlog, with --state, against a paho subscriber that parses JSON", backlog, "2×"),
-        ("MQTT live, on a default mosquitto", asyncio.run(_mqtt_live(messages)), ""),
+        ("MQTT live, on a default mosquitto", live, "none lost"),
     ]

@@ -11,7 +11,8 @@ import click
 import streamjoin as sj
 from streamjoin.cli import options, reading
 from streamjoin.cli.execute import execute
-from streamjoin.connectors.locations import job_name, plain_name
+from streamjoin.connectors.locations import job_name
+from streamjoin.connectors.urls import plain_name
 from streamjoin.errors import JobError
 
 

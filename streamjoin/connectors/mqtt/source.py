@@ -26,9 +26,9 @@ log = logging.getLogger("streamjoin")
 
 _FILTER = r"(([^/+#]*|\+)/)*([^/+#]*|\+|#)"
 _SECONDS_TO_SUBSCRIBE = 10
-# A trickle is gathered for a moment, since each batch costs a write to the disk. A broker that
-# has stopped at its limit of unacknowledged messages, which is at least 10, is not kept waiting.
-_TRICKLE, _SECONDS_TO_GATHER = 10, 0.01
+# Messages are gathered for a moment, since each batch costs a write to the disk. A broker that
+# stops at a limit of unacknowledged messages, which is at least 10, is not kept waiting.
+_LOWEST_LIMIT, _SECONDS_TO_GATHER = 10, 0.01
 _FRAMING, _BYTES_SHOWN = 256, 1_000
 
 
@@ -39,7 +39,8 @@ class MqttSource(InboxSource):
         if not re.fullmatch(_FILTER, url.path):
             raise JobError(f"in {url}, + must be a whole level, and # the whole of the last")
         self._is_subscribed = False
-        self._gathers = False
+        # The largest batch so far. If it comes again, it is taken for the broker's limit.
+        self._largest, self._is_limited, self._gathers = 0, False, False
 
     @property
     def uses_keys(self) -> bool:
@@ -94,7 +95,9 @@ class MqttSource(InboxSource):
                 raise RefusedError(f"it refuses the subscription, with reason {code}")
             self._is_subscribed = True
         published = np.flatnonzero(kinds == PacketTypes.PUBLISH)
-        self._gathers = 0 < len(published) < _TRICKLE
+        if (count := len(published)) >= self._largest:
+            self._largest, self._is_limited = count, count == self._largest
+        self._gathers = count > 0 and (count < _LOWEST_LIMIT or not self._is_limited)
         if len(published):
             topics, payloads = (
                 parts.take(columns.index(4 * published + at).to_arrow()) for at in (0, 2)
