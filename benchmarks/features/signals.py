@@ -67,7 +67,7 @@ def against_the_plain_window(rows: int, keys: int) -> dict[str, float]:
 
 
 def timer_megabytes(count: int) -> tuple[float, float]:
-    """The state of `presence` with a timer for each of so many keys, and the growth of the process."""
+    """The state of `presence` with a timer for each key, and the growth of the process."""
     graph = Graph(sj.Job("j", {"out": SOURCE.presence("1h")}).plan)
     source, step = next(iter(graph.names)), 20_000
     # The first batch loads the kernels, and is not counted.
