@@ -17,8 +17,10 @@ def started(broker):
         if os.environ.get("CI") == "true":
             raise
         pytest.skip(f"the server cannot start here: {error}")
-    yield broker
-    broker.__exit__()
+    try:
+        yield broker
+    finally:
+        broker.__exit__()
 
 
 @pytest.fixture(scope="session")
