@@ -1,5 +1,7 @@
 """Nexmark's queries give DuckDB's results, and the check can tell."""
 
+from itertools import product
+
 import pytest
 
 import streamjoin as sj
@@ -18,12 +20,15 @@ def inputs(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", QUERIES)
-def test_nexmark(name, inputs, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "max_state"), [*product(QUERIES, [10**9]), *product(["q4", "q16", "q19"], [100_000])]
+)
+def test_nexmark(name, max_state, inputs, tmp_path):
     job = sj.Job(name, {"out": sj.sql(DECLARATIONS + QUERIES[name])})
     read = {node.source.name for node in job.plan.names if node.source}
     output = tmp_path / "out.jsonl"
-    job.run(inputs={each: inputs / f"{each}.jsonl" for each in read}, outputs={"out": output})
+    places = {each: inputs / f"{each}.jsonl" for each in read}
+    job.run(inputs=places, outputs={"out": output}, max_state=max_state)
     assert check(name, inputs, tmp_path) > 0
     if name == "q2":
         output.write_text(output.read_text().replace('"price":', '"price":1', 1))

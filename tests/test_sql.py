@@ -3,6 +3,7 @@
 import json
 from datetime import UTC, datetime
 from decimal import Decimal
+from itertools import product
 
 import polars as pl
 import pytest
@@ -11,7 +12,7 @@ from click.testing import CliRunner
 import streamjoin as sj
 from streamjoin.cli import command
 from tests.queries import by_duckdb, comparable
-from tests.support import ROOT, T, cli, parse, write_jsonl
+from tests.support import ROOT, T, cli, consume, create_topic, parse, produce, write_jsonl
 
 FLINK = json.loads((ROOT / "tests/fixtures/flink-expressions.json").read_text())
 READINGS = [
@@ -238,6 +239,20 @@ def test_python_functions_get_batches_and_results_feed_python_steps(files):
     assert result["room", "low"].rows() == [("lab", 68.0)]
 
 
+def test_rows_with_null_keys_have_every_column_of_an_outer_join(files, tmp_path):
+    query = "SELECT t.value, r.* FROM t LEFT JOIN rooms r ON t.room = r.room WHERE t.value < 22"
+    job_of(query).run(inputs=files, outputs={"out": tmp_path / "out.csv"})
+    header, *lines = (tmp_path / "out.csv").read_text().split()
+    assert (header, sorted(lines)) == ("value,room,floor", ["18.5,,", "21,lab,2", "3,,"])
+
+
+def test_keys_of_several_columns_never_run_together():
+    parts = ["", "a", "\x1f", "\\", "\\\x1f", None]
+    frame = pl.DataFrame(list(product(parts, repeat=3)), ["a", "b", "c"], orient="row")
+    found = run("SELECT DISTINCT a, b, c FROM rooms", {"rooms": frame})
+    assert len(found) == len(frame)
+
+
 def test_a_table_is_looked_up(files):
     query = "SELECT SUM(rooms.floor) FROM t JOIN rooms ON rooms.room = t.room"
     assert rows(query, files, rooms=sj.table("rooms", key="room")) == [(6,)]
@@ -334,3 +349,26 @@ def test_the_same_steps_in_python(files):
     assert column(t.cumulate("3m", step="1m", n=sj.count()), "n") == [2, 3, 3]
     assert column(t.unnest("parts", "part").select(w="part.w"), "w") == [1, 2, 5, 6]
     assert len(column(sj.join(t.named("a"), t.named("b"), updating=True), "room")) == 9
+
+
+def test_totals_of_totals_resume_on_kafka(broker):
+    """The second job takes the first's retractions."""
+    rows_at, counts_at, sizes_at = (
+        create_topic(broker, f"sql-{name}", 2) for name in ("rows", "counts", "sizes")
+    )
+
+    def caught_up(query, place, output):
+        cli("sql", query, "--input", f"t={place}", "-o", output, "--catch-up")
+        topic = output.rpartition("/")[2]
+        standing = comparable(consume(broker, topic))
+        standing.subtract(comparable(consume(broker, f"{topic}.retractions")))
+        assert min(standing.values()) >= 0
+        return sorted(tuple(value for _, value in row) for row in standing.elements())
+
+    counts = "SELECT k, COUNT(*) AS n FROM t GROUP BY k", rows_at, counts_at
+    produce(broker, "sql-rows", [{"k": k} for k in "aab"], key="k")
+    assert caught_up(*counts) == [("a", 2), ("b", 1)]
+    produce(broker, "sql-rows", [{"k": k} for k in "bc"], key="k")
+    assert caught_up(*counts) == [("a", 2), ("b", 2), ("c", 1)]
+    sizes = "SELECT n, COUNT(*) AS keys FROM t GROUP BY n", counts_at, sizes_at
+    assert caught_up(*sizes) == [(1, 1), (2, 2)]

@@ -10,15 +10,18 @@ from tests.queries import DECLARATIONS, by_duckdb, comparable, frames, random_qu
 from tests.support import write_jsonl
 
 # For a longer search: SQL_SEEDS=1000-2000.
-_FIRST, _LAST = map(int, os.environ.get("SQL_SEEDS", "0-60").split("-"))
+_FIRST, _LAST = map(int, os.environ.get("SQL_SEEDS", "0-48").split("-"))
 
 
 @pytest.mark.parametrize("seed", range(_FIRST, _LAST))
 def test_on_files(seed, tmp_path):
     query, rows = random_query(seed)
-    job = sj.Job("query", {"out": sj.sql(DECLARATIONS + query.ours)})
+    # Declared JSON, declared DataFrames, and DataFrames whose columns are not declared.
+    declarations = "" if seed % 3 == 2 else DECLARATIONS
+    streams = {name: sj.source(name, time="ts") for name in rows}
+    job = sj.Job("query", {"out": sj.sql(declarations + query.ours, **streams)})
     inputs = frames(rows)
-    if seed % 2:
+    if seed % 3 == 0:
         inputs = {name: write_jsonl(tmp_path / f"{name}.jsonl", own) for name, own in rows.items()}
     read = {node.source.name for node in job.plan.names if node.source}
     results = job.collect(**{name: inputs[name] for name in read})

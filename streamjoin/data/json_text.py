@@ -5,13 +5,11 @@ A column comes as its offsets, its bytes, and which of its values are present.
 
 from itertools import product
 
-import numpy as np
-
 from streamjoin.kernels import bytewise
 from streamjoin.kernels.arrays import Bytes, Flags, Ints
 from streamjoin.kernels.compiling import inlined, kernel
 
-_QUOTE, _BACKSLASH, _SPACE, _U, _NINE = b'"\\ u9'
+_QUOTE, _BACKSLASH, _SPACE, _U, _NINE, _DELETE = b'"\\ u9\x7f'
 _LETTERS, _CONTROLS = tuple(b"bfnrt"), tuple(b"\b\f\n\r\t")
 _HEX, _NULL = tuple(b"0123456789abcdef"), tuple(b"null")
 
@@ -38,13 +36,14 @@ def quote(starts: Ints, data: Bytes, present: Flags, out: Bytes, ends: Ints, val
         if present[row]:
             out[n] = _QUOTE
             n += 1
-            for at in range(starts[row], starts[row + 1]):
-                byte = data[np.uint64(at)]
-                if byte < _SPACE or byte in (_QUOTE, _BACKSLASH):
-                    n = _escape(byte, out, n)
-                else:
-                    out[np.uint64(n)] = byte
-                    n += 1
+            at, end = starts[row], starts[row + 1]
+            while at < end:
+                plain = bytewise.plain_end(data, at, end)
+                at, n = plain + 1, _copy(data, at, plain, out, n)
+                if plain < end and data[plain] > _DELETE:
+                    out[n], n = data[plain], n + 1
+                elif plain < end:
+                    n = _escape(data[plain], out, n)
             out[n] = _QUOTE
             n += 1
         valid[row], ends[row + 1] = present[row], n

@@ -11,10 +11,11 @@ from streamjoin.data import columns
 from streamjoin.data.numbers import NUMBER
 from streamjoin.kernels import bytewise
 from streamjoin.kernels.arrays import Bytes, Flags, Ints, grown
-from streamjoin.kernels.compiling import kernel
+from streamjoin.kernels.compiling import inlined, kernel
 from streamjoin.windows.durations import UNITS
 
-_SEPARATOR, _NULL = "\x1f", "\0"
+_SEPARATOR, _BACKSLASH = b"\x1f\\"
+_NULL = "\0"
 
 
 KeyText = Callable[[Sequence[pl.Series]], pl.Series]
@@ -74,9 +75,47 @@ def _joined(texts: Sequence[pl.Series]) -> pl.Series:
     if len(texts) == 1:
         return texts[0]
     # Escaped, so that different columns never join into the same text.
-    special, escapes = ["\\", _SEPARATOR], ["\\\\", "\\" + _SEPARATOR]
-    escaped = [pl.lit(text).str.replace_many(special, escapes) for text in texts]
-    return pl.select(pl.concat_str(escaped, separator=_SEPARATOR)).to_series()
+    parts = [columns.parts(text) for text in texts]
+    joined = parts[0]
+    for place, part in enumerate(parts[1:]):
+        room = 2 * sum(int(ends[-1] - ends[0]) for ends, _, _ in (joined, part)) + len(texts[0])
+        fill = partial(_join, *joined, *part, not place)
+        made = columns.filled_array(len(texts[0]), room, fill, as_text=True)
+        joined = columns.parts(made)
+    return pl.Series(texts[0].name, made)
+
+
+@kernel
+def _join(
+    ends: Ints,
+    data: Bytes,
+    present: Flags,
+    next_ends: Ints,
+    next_data: Bytes,
+    next_present: Flags,
+    escapes_first: bool,
+    out: Bytes,
+    offsets: Ints,
+    valid: Flags,
+) -> None:
+    at = offsets[0] = 0
+    for row in range(len(valid)):
+        valid[row] = present[row] and next_present[row]
+        if escapes_first:
+            at = _escaped(data, ends[row], ends[row + 1], out, at)
+        else:
+            at = bytewise.copy(data, ends[row], ends[row + 1] - ends[row], out, at)
+        out[at] = _SEPARATOR
+        at = offsets[row + 1] = _escaped(next_data, next_ends[row], next_ends[row + 1], out, at + 1)
+
+
+@inlined
+def _escaped(data: Bytes, start: int, end: int, out: Bytes, at: int) -> int:
+    for place in range(start, end):
+        if data[place] in (_SEPARATOR, _BACKSLASH):
+            out[at], at = _BACKSLASH, at + 1
+        out[at], at = data[place], at + 1
+    return at
 
 
 class Keys:

@@ -206,7 +206,8 @@ def _run(
     checks = [guard.alias(why) for why, guard in guards.items()]
     try:
         # A lazy query does only once what the expression and its guards share.
-        result = inputs.lazy().select(program.expression, *checks).collect()
+        # The streaming engine takes longer to start than a batch does.
+        result = inputs.lazy().select(program.expression, *checks).collect(engine="in-memory")
     except pl.exceptions.PolarsError as error:
         if len(inputs) > 1:
             # One value may be at fault, so find it by halves.

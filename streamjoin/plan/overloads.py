@@ -4,6 +4,7 @@ The types of Parquet and DataFrames are known only when rows come. Until then su
 stands in the plan as what it means for undeclared columns, under an alias that names its rule.
 """
 
+import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -29,7 +30,8 @@ class Site(NamedTuple):
     whole: Operand
     operands: Sequence[Operand]
     timezone: str
-    option: int
+    # A constant that the rule was given.
+    option: Any
 
 
 Rule = Callable[[Site], pl.Expr]
@@ -40,7 +42,7 @@ def overload(rule: Rule) -> Callable[..., pl.Expr]:
     """Gives the function that marks an expression for the rule. Its name is part of the plan."""
     name = rule.__name__.lstrip("_")
     _RULES[name] = rule
-    return lambda expression, option=0: expression.alias(f"{RULE}{name} {option}")
+    return lambda expression, option=0: expression.alias(f"{RULE}{name} {json.dumps(option)}")
 
 
 def resolved(term: Term, schema: Schema, timezone: str) -> Term:
@@ -59,7 +61,7 @@ def _applied(typing: Typing, timezone: str, term: Term, serialised: Any) -> Any:
 
     if not term.is_overload:
         return serialised
-    name, option = term.detail.removeprefix(RULE).split()
+    name, option = term.detail.removeprefix(RULE).split(" ", 1)
     whole = terms.parse(terms.deserialised(serialised)).arguments[0]
-    site = Site(operand(whole), [*map(operand, whole.arguments)], timezone, int(option))
+    site = Site(operand(whole), [*map(operand, whole.arguments)], timezone, json.loads(option))
     return terms.filled(_RULES[name](site))

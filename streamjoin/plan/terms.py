@@ -97,7 +97,9 @@ class Term:
         if operation in _SYMBOLS:
             return f" {_SYMBOLS[operation]} ".join(each)
         if self.is_overload:
-            return _operand(self.arguments[0])
+            name, option = self.detail.removeprefix(RULE).split(" ", 1)
+            given = [*map(str, self.arguments[0].arguments), *[option] * (option != "0")]
+            return f"{name}({', '.join(given)})"
         if operation == "Alias":
             return f"{self.detail}={self.arguments[0]}"
         if operation == "Ternary":

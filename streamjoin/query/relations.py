@@ -7,7 +7,7 @@ only at an output or a union, and the plan prunes through any depth of nesting.
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import polars as pl
 from sqlglot import exp
@@ -152,15 +152,16 @@ class Relation:
 
     def adding(self, expression: pl.Expr, wish: str) -> tuple["Relation", str]:
         node, name = self.node, self.spare_name(wish)
-        if type(node) is WithColumns and all(HIDDEN in each for each in node.made):
-            for made, term in node.made.items():
-                if term.arguments[0].expression.meta.eq(expression) and made.startswith(
-                    name.rstrip("'")
-                ):
+        earlier = node
+        while _is_ours(earlier):
+            for made, term in earlier.made.items():
+                alike = made.rstrip("'") == name.rstrip("'")
+                if alike and term.arguments[0].expression.meta.eq(expression):
                     return self, made
-            if node.made.keys().isdisjoint(expression.meta.root_names()):
-                more = (*node.expressions, expression.alias(name))
-                return self.then(replace(node, expressions=more)), name
+            earlier = earlier.inputs[0]
+        if _is_ours(node) and node.made.keys().isdisjoint(expression.meta.root_names()):
+            more = (*node.expressions, expression.alias(name))
+            return self.then(replace(node, expressions=more)), name
         return self.then(WithColumns((node,), (expression.alias(name),))), name
 
     def assigned(self) -> "Relation":
@@ -210,6 +211,10 @@ class Relation:
             for each in self.columns
         ]
         return Project((self.node,), tuple(parts))
+
+
+def _is_ours(node: Node) -> TypeGuard[WithColumns]:
+    return type(node) is WithColumns and not node.selects and all(HIDDEN in n for n in node.made)
 
 
 EXACT = Clock(0, 0)

@@ -149,14 +149,21 @@ def pattern(tree: Tree) -> str:
 
 
 def formatted(time: pl.Expr, layout: str) -> pl.Expr:
+    return _date_format(time.dt.to_string(layout), layout)
+
+
+@overload
+def _date_format(site: Site) -> pl.Expr:
     """Formatting is slow, so each different time is done once."""
+    time, layout = site.operands[0].expression, site.option
     finest = ("f", "us"), ("S", "s"), ("M", "m"), ("[HIp]", "h"), (".", "d")
     unit = next((unit for letter, unit in finest if re.search(rf"%[-\d]?{letter}", layout)), "d")
     if unit == "us":
-        return time.dt.to_string(layout)
+        return site.whole.expression
     coarse = time.dt.replace_time_zone(None).dt.truncate(f"1{unit}")
     known = coarse.unique(maintain_order=True)
-    return coarse.replace_strict(known, known.dt.to_string(layout), return_dtype=pl.String)
+    # Of no rows, Polars would keep their type.
+    return coarse.replace_strict(known, known.dt.to_string(layout)).cast(pl.String)
 
 
 def _to_timestamp(text: pl.Expr, layout: str | None = None) -> pl.Expr:
