@@ -13,7 +13,15 @@ import pytest
 import streamjoin as sj
 from streamjoin.connectors.kafka.cluster import KafkaCluster
 from streamjoin.connectors.memory import MemoryCluster
-from streamjoin.runtime import agents, control, rescale, segment_log, snapshots, worker
+from streamjoin.runtime import (
+    agents,
+    checkpointer,
+    control,
+    rescale,
+    segment_log,
+    snapshots,
+    worker,
+)
 from streamjoin.runtime.segment_log import SegmentLog
 from streamjoin.state import merging, store
 from streamjoin.state.segment import Segment
@@ -140,6 +148,19 @@ async def test_a_rescale_has_one_old_task_s_segments_on_disk_at_a_time(eager, mo
         await topics.send("b", unique_keys(0, 8_000))
         assert sorted(each["a_v"] for each in topics.rows("out")) == list(range(8_000))
     assert 1_500 < max(most) < 2_500
+
+
+async def test_fewer_tasks_take_over_state_that_spilled_and_was_never_stored(monkeypatch):
+    monkeypatch.setattr(agents, "_LONGEST_REPLAY_SECONDS", 1e9)
+    monkeypatch.setattr(checkpointer.Checkpointer, "has_much_to_store", False)
+    job = sj.Job("j", {"out": sj.join(A, B, within="1s", how="left")})
+    rows = [{"k": f"k{n}", "ts": T, "v": n} for n in range(2_000)]
+    async with sj.in_memory(job, now=NOW, parallelism=2, max_state=40_000) as topics:
+        await topics.send("a", rows)
+        assert "j.segments" not in topics.cluster.topics
+        await topics.restart(crash=True, parallelism=1)
+        await topics.send("b", rows)
+        assert sorted(row["b_v"] for row in topics.rows("out")) == list(range(2_000))
 
 
 async def test_a_snapshot_writes_what_is_new_and_the_topic_levels_off(eager, monkeypatch):

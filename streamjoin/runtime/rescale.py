@@ -51,7 +51,8 @@ async def lay_out(context: Context, store: Store) -> bool:
         context.adopt(record)
         plan = context.plan_for(record)
         old = [Task(context, plan, index, before, store) for index in range(before)]
-        logs = [store.segment_log(index, count) for index in range(max(count, before))]
+        # An old task may write the first segment of all, so the topic needs its partition too.
+        logs = [store.segment_log(index, len(journals)) for index in range(len(journals))]
         for each in logs:
             stack.push_async_callback(each.close)
         turns = OldTasks(old, logs)
