@@ -172,6 +172,11 @@ def test_columns_come_in_order_and_a_repeated_name_gets_a_number(files):
             [(21, 21), (24, 24), (27, 27)],
         ),
         (
+            f"""SELECT SESSION_START(window_time, INTERVAL '1' HOUR) FROM {MINUTES}
+                GROUP BY SESSION(window_time, INTERVAL '1' HOUR)""",
+            [(T + 59_999,)],
+        ),
+        (
             """SELECT window_start, COUNT(*), INCREASE(value), TIME_WEIGHTED_MEAN(value)
                FROM TUMBLE(TABLE t, DESCRIPTOR(ts), INTERVAL '2' MINUTE, INTERVAL '-90' SECOND)
                WHERE room = 'lab' AND value > 21 GROUP BY window_start, window_end""",
@@ -303,6 +308,20 @@ async def test_a_result_that_updates_is_retracted_whatever_its_batch_had():
         await topics.send("t", [{"k": 1, "v": 2, "ts": T}, {"k": 2, "v": 0, "ts": T}])
         assert topics.rows("out.retractions") == topics.rows("out")[:1]
         assert [(row["k"], row["v"]) for row in topics.latest("out")] == [(2, 1), (1, 2)]
+
+
+async def test_a_topic_meets_the_totals_of_a_file_at_once(files):
+    query = "SELECT t.v, r.top FROM t, (SELECT MAX(floor) AS top FROM rooms) r WHERE t.v < r.top"
+    async with sj.in_memory(job_of(query), inputs={"rooms": files["rooms"]}) as topics:
+        await topics.send("t", [{"v": v, "ts": T} for v in (2, 4)])
+        assert topics.latest("out") == [{"v": 2, "top": 3}]
+
+
+async def test_results_that_update_for_ever_cannot_go_to_a_series_of_files(tmp_path):
+    job, series = job_of("SELECT COUNT(*) FROM t"), str(tmp_path / "*.jsonl")
+    with pytest.raises(sj.JobError, match="never become final"):
+        async with sj.in_memory(job, outputs={"out": series}, state=tmp_path / "state"):
+            pass
 
 
 def test_the_command(files, tmp_path):

@@ -55,9 +55,11 @@ def windowed(
     binder.relation = binder.relation.assigned()
     column = binder.relation.clock(binder.value(time), str(call_name(call)))
     held = tuple(binder.hold(binder.value(each)) for each in key)
-    relation = binder.relation.timed_by(column)
+    window = _window(call, intervals)
+    # A session's bounds are its rows' own times.
+    relation = binder.relation.timed_by(column, slack=MILLISECOND * window.on_grid)
     start, end, last = map(relation.spare_name, _COLUMNS)
-    pending = Pending(start, end, last, _window(call, intervals), held, call)
+    pending = Pending(start, end, last, window, held, call)
     binder.relation = replace(relation, pending=pending, clocks={}, bounds=())
     return pending
 
