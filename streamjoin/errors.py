@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Real
 
-_PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(password=)[^&\s']+")
+# A mistyped address, or one that has been taken for a path, has fewer slashes.
+_PASSWORD = re.compile(
+    r"((?::/+|\b(?:mqtts?|postgres(?:ql)?):)[^\s:/]*:)\S*(?=@)|(password=)[^&\s']+"
+)
 
 
 def without_passwords(text: str) -> str:

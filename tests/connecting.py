@@ -40,9 +40,9 @@ def reading(minute, v=1, k="a"):
 
 
 async def eventually(read, wanted):
-    deadline = time.monotonic() + 120
+    deadline, pause = time.monotonic() + 120, 0.05
     while (found := await asyncio.to_thread(read)) != wanted and time.monotonic() < deadline:
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(pause := min(1.3 * pause, 1))
     assert found == wanted, f"{found} != {wanted}"
 
 

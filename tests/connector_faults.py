@@ -33,6 +33,7 @@ MOMENTS = [
 FAULTS = [*MOMENTS, "worker", "postgres", "s3", "mosquitto"]
 # A broker that is killed loses messages by itself, so it is shut down, and saves what it holds.
 KEEPING = ["persistence true", "max_queued_messages 0"]
+_ROUNDS_A_FAULT = 50
 
 
 class Devices(threading.Thread):
@@ -40,6 +41,8 @@ class Devices(threading.Thread):
         super().__init__(daemon=True)
         self._publisher, self._draw = publisher, random.Random(seed)
         self.rows, self.going = [], True
+        # The rounds that they may still send at full speed. A slow machine gets no more to do.
+        self.allowance = _ROUNDS_A_FAULT
 
     def run(self):
         draw, minute, sent = self._draw, 0, []
@@ -53,7 +56,8 @@ class Devices(threading.Thread):
                 for _ in range(1 + (draw.random() < 0.05)):
                     sent.append(self._publisher.publish("plant/" + k, json.dumps(row), 1))
                 self.rows.append(row)
-            time.sleep(0.03)
+            self.allowance -= 1
+            time.sleep(0.03 if self.allowance > 0 else 0.5)
         for k in "abcde":
             self._publisher.publish("plant/" + k, json.dumps(reading(minute + 600, 0, k)), 1)
 
@@ -77,10 +81,11 @@ def run(faults, seed, mqtt, postgres, s3, brokers=None):
         def await_progress():
             before = delivered()
             wait_until(lambda: delivered() != before, 180)
+            devices.allowance = _ROUNDS_A_FAULT
 
         worker = spawn(*call, env=environment, stderr=log)
         stack.callback(lambda: (worker.kill(), worker.wait()))
-        wait_until(lambda: delivered() == [] and "running" in (folder / "log").read_text(), 180)
+        wait_until(lambda: worker.poll() or "running" in (folder / "log").read_text(), 180)
         devices = Devices(stack.enter_context(client(mqtt, "devices")), seed)
         stack.callback(setattr, devices, "going", False)
         devices.start()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -67,6 +68,58 @@ async def test_a_function_that_fails_and_a_restart_lose_no_row(broker, unique, t
     await until(lambda: f"{unique}.out.outbox" not in admin(broker).list_topics().topics)
     await job.serve(**places, catch_up=True, **options)
     assert found == list(range(12)) * 2
+
+
+async def test_an_output_is_not_removed_with_its_undelivered_rows(mosquitto, unique, tmp_path):
+    rows, found, tried = passing().outputs["out"], [], []
+    takes = sj.sink(lambda some: found.extend(some["v"]))
+    options = {"inputs": {"in": f"mqtt://{mosquitto.address}/{unique}"}, "state": tmp_path}
+    both, one = sj.Job("j", {"a": rows, "b": rows}), sj.Job("j", {"a": rows})
+    kept = {"outputs": {"a": sj.sink(len)}, "catch_up": True, **options}
+
+    async def strand(v):
+        def fails(some):
+            tried.append(v)
+            raise ConnectionError
+
+        async with both.start(outputs={"a": sj.sink(len), "b": sj.sink(fails)}, **options):
+            publish(mosquitto, unique, [reading(v, v)])
+            await until(lambda: v in tried)
+
+    async def deliver():
+        await both.serve(outputs={"a": sj.sink(len), "b": takes}, catch_up=True, **options)
+
+    await strand(1)
+    with pytest.raises(sj.JobError, match=r"undelivered rows for a function \(1\)"):
+        await one.serve(**kept)
+    assert (await control.rehearse(one.worker(**kept).context))[-2:] == [
+        "dropped: undelivered rows for a function (1)",
+        "That takes --accept-changes.",
+    ]
+    await deliver()
+    await one.serve(**kept)
+    await strand(2)
+    await one.serve(**kept, accept_changes=True)
+    await deliver()
+    assert found == [1]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        ["status", "j", f"postgresql://me:{PASSWORD}@127.0.0.1:1/db"],
+        ["reduce", "a.jsonl", "--parallelism", f"mqtt://me@plant:{PASSWORD}@127.0.0.1:1/t"],
+        ["peek", f"postgresql:/me:{PASSWORD}@127.0.0.1:1/db"],
+        ["peek", f"mqtt:me:{PASSWORD}@127.0.0.1:1/t"],
+        ["peek", "postgresql://127.0.0.1:7654?3@127.0.0.1:1/db?table=t"],
+    ],
+)
+def test_a_mistyped_command_shows_no_password(call):
+    try:
+        told = say(*call)
+    except sj.JobError as error:
+        told = str(error)
+    assert re.search(r":\*\*\*@|%3F", told) and not re.search(f"{PASSWORD}|7654", told)
 
 
 async def test_a_function_gets_retractions_marked(mosquitto, unique, tmp_path):
@@ -168,6 +221,7 @@ def test_an_outage_is_told_everywhere_and_no_password_is(tmp_path):
 def test_a_live_topic_goes_to_a_series_of_files_once(broker, unique, tmp_path, suffix):
     topic, job = create_topic(broker, unique), sj.Job(unique, passing().outputs)
     places = {"inputs": {"in": topic}, "outputs": {"out": f"{tmp_path}/raw/*.{suffix}"}}
+    places |= {} if suffix == "parquet" else {"state": tmp_path}
     for rows in [reading(0, 0), reading(1, 1)], [], [reading(2, 2)]:
         produce(broker, unique, rows)
         job.run(**places, catch_up=True)

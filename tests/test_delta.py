@@ -137,6 +137,26 @@ def test_any_names_are_written_and_read_back(tmp_path, write):
     assert found.to_dicts() == [row | {"ts": at(row["ts"])} for row in rows[::-1]]
 
 
+def test_a_later_column_may_have_the_partitions_name_or_none(tmp_path, write):
+    for minute, more in enumerate([{}, {"day": "Monday", "": 1}]):
+        assert write([reading(minute) | more], tmp_path / "t") == []
+    assert write([reading(0) | {"Day": 1}], tmp_path / "u") == []
+    found = lake(tmp_path / "t").sort("ts").select("day", "day_", "_").rows()
+    assert found == [(at(T).date(), None, None), (at(T).date(), "Monday", 1)]
+    assert lake(tmp_path / "u").select("_day", "Day").rows() == [(at(T).date(), 1)]
+
+
+def test_a_nested_value_is_never_cut_to_fit(tmp_path, write):
+    def frame(**more):
+        return pl.DataFrame([reading(0) | more, reading(1), reading(2)])
+
+    assert write(frame(list=[1], place={"x": 1}), tmp_path / "t") == []
+    assert write(frame(list=[2.0], place={"x": 2}), tmp_path / "t") == []
+    assert write(frame(list=[1.5]), tmp_path / "t") == ["not List: list"]
+    assert write(frame(place={"x": 1, "y": 2}), tmp_path / "t") == ["not Struct: place"]
+    assert sorted(lake(tmp_path / "t")["list"].drop_nulls().to_list()) == [[1], [2]]
+
+
 def test_anothers_table_is_read_and_appended_to_or_refused(tmp_path, write):
     theirs = pl.DataFrame({"k": ["x", "y"], "ts": [at(T), at(T + 1)], "v": [1.5, 2.5]})
     write_deltalake(tmp_path / "plain", theirs)

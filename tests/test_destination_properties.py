@@ -8,7 +8,6 @@ import pytest
 
 import streamjoin as sj
 from tests.connecting import duck, eventually, lake, publish, reading, sql, table
-from tests.serving import until
 
 # Columns that come and go, and must change their types.
 ODD = {
@@ -77,7 +76,7 @@ async def test_rows_in_any_order_end_as_duckdb_has_them(
     async with job.start(inputs=inputs, outputs=places, state=tmp_path) as run:
         for start in range(0, len(rows), 20):
             publish(mosquitto, unique, rows[start : start + 20])
-            await until(lambda start=start: run.problem or run.counts.rows_in.total() > start)
+            await eventually(lambda start=start: run.counts.rows_in.total() > start, True)
         publish(mosquitto, unique, [reading(200, 0, k) for k in "abc"])
         await eventually(found, brute(rows))
         assert run.counts.retracted.keys() == job.outputs.keys()

@@ -53,6 +53,23 @@ async def test_a_burst_far_beyond_the_brokers_default_queue_arrives_whole(
     assert found == list(range(len(rows)))
 
 
+async def test_a_session_that_is_taken_over_gives_only_the_new_filter(mosquitto, unique, tmp_path):
+    found, out = collector()
+
+    async def catch_up(topics, state):
+        source = f"mqtt://{mosquitto.address}/{unique}/{topics}?client_id={unique}"
+        places = {"inputs": {"in": source}, "outputs": {"out": out}}
+        await passing().serve(**places, state=tmp_path / state, catch_up=True)
+
+    publish(mosquitto, f"{unique}/a.b/1", [reading(0, 9)], retain=True)
+    await catch_up("other/#", "old")
+    await catch_up("a.b/+/#", "new")
+    for v, topic in enumerate(["other/1", "a.b/1", "a.b/1/2/3", "other"]):
+        publish(mosquitto, f"{unique}/{topic}", [reading(v, v)])
+    await catch_up("a.b/+/#", "new")
+    assert found == [9, 1, 2]
+
+
 async def test_jobs_with_a_shared_subscription_share_its_messages(mosquitto, unique, tmp_path):
     source = f"mqtt://{mosquitto.address}/$share/both/{unique}"
     (first, one), (second, other) = collector(), collector()

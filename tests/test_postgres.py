@@ -3,8 +3,9 @@
 import json
 import random
 from collections import Counter
-from datetime import date, timedelta
+from datetime import date, time, timedelta
 from decimal import Decimal
+from math import inf
 
 import polars as pl
 import pytest
@@ -77,6 +78,7 @@ def test_typed_columns_keep_their_types_and_values(postgres, unique, write):
         "ts": at(T) + timedelta(microseconds=5),
         "on": True,
         "day": date(2026, 2, 3),
+        "clock": time(1, 2, 3, 4),
         "price": Decimal("12345678901234567890.25"),
         "took": timedelta(seconds=1.5),
         "tags": ["a", "b"],
@@ -128,6 +130,28 @@ def test_a_row_that_the_users_table_refuses_costs_only_itself(postgres, unique, 
     assert sql(postgres, f"SELECT v FROM {unique} ORDER BY id") == [
         (n,) for n in range(100) if n not in bad
     ]
+
+
+def test_names_that_postgresql_refuses_or_shortens_keep_their_values(postgres, unique, write):
+    long = "é" * 31 + "x"
+    assert write([reading(0) | {"xmin": 2, "a\0b": 3, "": 4, long + "1": 5}]) == []
+    assert write([reading(1) | {long + "2": 6}]) == []
+    assert write([reading(2) | {long + "2": 7, long + "1": 8, long: 9}]) == []
+    assert list(types(postgres, unique))[3:7] == ["xmin_", r"a\0b", "_", long]
+    assert [row[3:] for row in sql(postgres, f"SELECT * FROM {unique} ORDER BY ts")] == [
+        (2, 3, 4, 5, None, None),
+        (None, None, None, None, 6, None),
+        (None, None, None, 8, 7, 9),
+    ]
+
+
+def test_a_full_table_and_a_deferred_constraint_cost_only_their_rows(postgres, unique, write):
+    filling = ", ".join(f"c{n} int" for n in range(1_597))
+    late = "UNIQUE DEFERRABLE INITIALLY DEFERRED"
+    sql(postgres, f"CREATE TABLE {unique} (k text, ts timestamptz, v int {late}, {filling})")
+    rows = [reading(0, 1), reading(1, 1), reading(2, 2) | {"more": 1}, reading(3, 3)]
+    assert len(write(rows)) == 2
+    assert sql(postgres, f"SELECT v FROM {unique} ORDER BY v") == [(1,), (3,)]
 
 
 def test_a_result_without_rows_still_makes_its_table(postgres, unique, write):
@@ -189,13 +213,16 @@ async def test_a_late_row_is_corrected_in_place_across_a_restart(
         await eventually(totals, [(at(T), 2, 1.5), (at(T + MINUTE), 1, 2)])
 
 
-async def test_retractions_take_one_of_equal_rows_each(postgres, unique):
-    draw, place, kept = random.Random(2), destination(table(postgres, unique)), Counter()
+# The first is also a type, and the second a part of the query that deletes.
+@pytest.mark.parametrize("name", ["point", "given"])
+async def test_retractions_take_one_of_equal_rows_each(postgres, unique, name):
+    draw, place, kept = random.Random(2), destination(table(postgres, name)), Counter()
+    floats = [0.1 + 0.2, 1e300, -inf, None]
     layout = Layout(("k",), {"ts": passing().plan.outputs["out"].schema.fields["ts"].time})
     schema = {"k": pl.String, "ts": pl.Int64, "v": pl.Float64, "tags": pl.List(pl.String)}
     await place.open(layout, unique)
     for position in range(1, 9):
-        choices = (["a", "'", None], [T, T + 1], [0.1 + 0.2, 1e300, None], [("x",), (), None])
+        choices = (["a", "'", None], [T, T + 1], floats, [("x",), (), None])
         rows = [tuple(map(draw.choice, choices)) for _ in range(30)]
         gone = draw.sample(sorted((kept + Counter(rows)).elements(), key=repr), 20)
         for some, retracts in (rows, False), (gone, True):
@@ -204,7 +231,7 @@ async def test_retractions_take_one_of_equal_rows_each(postgres, unique):
         await place.commit(position)
         kept = kept + Counter(rows) - Counter(gone)
     await place.close()
-    found = sql(postgres, f"SELECT * FROM {unique}")
+    found = sql(postgres, f"SELECT * FROM {name}")
     assert Counter((k, ts, v, tags and tuple(tags)) for k, ts, v, tags in found if tags != []) == {
         (k, at(ts), v, tags): n for (k, ts, v, tags), n in kept.items() if tags != ()
     }
@@ -251,6 +278,23 @@ async def test_a_refreshed_table_follows_updates_and_deletes(postgres, mosquitto
         await eventually(limits_now, {"a": 5, "b": None, "c": 2})
 
 
+async def test_a_refreshed_version_can_be_put_back(postgres, mosquitto, unique, tmp_path):
+    sql(postgres, f"CREATE TABLE {unique} AS SELECT 'a' k, {T} since, 0 top")
+    limits, found = sj.table("t", key="k", time="since"), []
+    job = sj.Job("j", {"out": sj.join(sj.source("in", key="k", time="ts"), limits)}, lateness="0s")
+    inputs = {"in": f"mqtt://{mosquitto.address}/{unique}"}
+    inputs["t"] = table(postgres, unique) + "&refresh=1h"
+
+    def note(rows):
+        found.extend(row["t_top"] for row in rows.to_dicts() if not row.get("_retracted"))
+
+    for minute, top in enumerate([1, 2, 1]):
+        sql(postgres, f"UPDATE {unique} SET top = {top}")
+        async with job.start(inputs=inputs, outputs={"out": sj.sink(note)}, state=tmp_path):
+            publish(mosquitto, unique, [reading(2 * minute + n) for n in (1, 2)])
+            await eventually(lambda: found[-1:], [top])
+
+
 async def test_an_updating_query_keeps_its_table_current(postgres, mosquitto, unique, tmp_path):
     source = sj.source("in", time="ts", columns={"k": str, "v": int})
     job = sj.Job("j", {"out": sj.sql("SELECT k, SUM(v) AS total FROM r GROUP BY k", r=source)})
@@ -260,3 +304,14 @@ async def test_an_updating_query_keeps_its_table_current(postgres, mosquitto, un
             publish(mosquitto, unique, [reading(n, 1), reading(n, 5, "b")])
             wanted = [("a", n), ("b", 5 * n)]
             await eventually(lambda: sql(postgres, f"SELECT * FROM {unique} ORDER BY k"), wanted)
+
+    def edited(query, out):
+        job = sj.Job("j", {"out": sj.sql(query, r=source)})
+        options = {"state": tmp_path, "catch_up": True, "accept_changes": True}
+        return job.serve(inputs={"in": places[0]}, outputs={"out": out}, **options)
+
+    doubled = "SELECT k, 2 * SUM(v) AS total FROM r GROUP BY k"
+    with pytest.raises(sj.JobError, match="could not find the ones that it has written"):
+        await edited(doubled, places[1])
+    await edited("SELECT k, SUM(v) AS total FROM r WHERE v > 0 GROUP BY k", places[1])
+    await edited(doubled, places[1] + "_new")

@@ -3,16 +3,30 @@
 import os
 import sys
 from contextlib import suppress
+from typing import Any
 
 import click
 
 from streamjoin.cli import compute, demo, feed, logs, manage, options, peek, sql
-from streamjoin.errors import JobError, RunError
+from streamjoin.errors import JobError, RunError, without_passwords
 
 _M_ARENA_MAX = -8
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.ClickException as error:
+            # It may repeat an argument.
+            error.message = without_passwords(error.message)
+            raise
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(package_name="streamjoin")
 def command() -> None:
     """Join, window and aggregate sensor streams, on Kafka and on files.

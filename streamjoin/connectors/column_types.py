@@ -75,6 +75,8 @@ def fitted(column: pl.Series, dtype: pl.DataType, layout: Layout) -> tuple[pl.Se
         return columns.repeated(None, len(column), pl.String if dtype == EXACT else dtype).alias(
             name
         ), none
+    if dtype == INSTANT and getattr(column.dtype, "time_zone", None):
+        return column.dt.cast_time_unit("us").dt.convert_time_zone("UTC"), none
     if dtype == INSTANT and (spelling := layout.times.get(name)):
         read = times.read(column, layout.timezone, spelling.unit, spelling.layout)
         unread = np.logical_or.reduce([none, *read.faults.values()])
@@ -102,7 +104,14 @@ def fitted(column: pl.Series, dtype: pl.DataType, layout: Layout) -> tuple[pl.Se
         cast = given.cast(dtype, strict=False)
     except pl.exceptions.PolarsError:
         cast = columns.repeated(None, len(column), dtype).alias(name)
-    return cast, columns.flags(cast.is_null() & column.is_not_null())
+    unfit = columns.flags(cast.is_null() & column.is_not_null())
+    if dtype.is_nested() and given.dtype.is_nested() and not unfit.all():
+        # A cast drops fields, and cuts fractions off, without a word.
+        try:
+            unfit = unfit | columns.flags(cast.cast(given.dtype, strict=False).ne_missing(given))
+        except pl.exceptions.PolarsError:
+            unfit = columns.flags(column.is_not_null())
+    return cast, unfit
 
 
 def _too_long(column: pl.Series, floats: pl.Series) -> Flags:

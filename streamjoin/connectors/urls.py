@@ -45,7 +45,11 @@ class Url:
                 )
             return Url(scheme, "", path, options_of(query))
         found = re.fullmatch(f"//{_SERVER}", rest, re.DOTALL)
-        if not found or not all(re.fullmatch(_HOST, each) for each in found["host"].split(",")):
+        if (
+            not found
+            or not all(re.fullmatch(_HOST, each) for each in found["host"].split(","))
+            or re.match("[^=]*@", found["query"] or "")
+        ):
             # Not repeated, since what is wrong with it may be its password.
             raise JobError(
                 f"an address is written {scheme}://[USER[:PASSWORD]@]HOST[:PORT]/...; "

@@ -138,6 +138,9 @@ def text(column: pl.Series) -> pl.Series:
     """Each value as text, without JSON's quotes and escapes: what keys compare by."""
     if column.dtype == NUMBER:
         return number.texts(column)
+    if column.dtype == pl.Time:
+        # A cast would drop the fraction of a second.
+        return column.dt.to_string("%H:%M:%S%.f")
     if column.dtype != JSON:
         spelt = column.dtype.is_nested() or column.dtype == pl.Duration
         return text(to_json(column)) if spelt else column.cast(pl.String)

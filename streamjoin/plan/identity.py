@@ -25,6 +25,7 @@ from streamjoin.plan.provenance import (
 from streamjoin.plan.rowwise import KeyBy, Map, WithColumns
 from streamjoin.plan.schema import Demand
 from streamjoin.plan.signals import PREFIX, Signals
+from streamjoin.plan.updating import updates
 
 # By column: the earlier aggregates behind it, and whether it has an aggregate's own values.
 Held = Mapping[str, tuple[list[str], bool]]
@@ -167,6 +168,17 @@ def output_lineage(plan: Plan, output: str, *, ordered: bool = False) -> str:
         if node.source or node.stateful
     ]
     return digest(written[end], repr(rules), plan.places.get(output, ""))
+
+
+def updating_lineage(plan: Plan, output: str) -> str | None:
+    """A digest of the steps that make an output's retractions from state, if its results update.
+
+    They have no horizon, so after a change to these steps a retraction is not the row as written.
+    """
+    end = (plan.declared or plan.outputs)[output]
+    alone = Plan(plan.name, {output: end}, in_order([end]))
+    steps = [_computes(n, alone.demands[n], False) for n in alone.names if updates(n)]
+    return digest(repr(steps)) if steps else None
 
 
 def _computes(node: Node, wanted: Demand, ordered: bool) -> list[str]:

@@ -19,6 +19,7 @@ from streamjoin.runtime import exchange, journal, outbox
 from streamjoin.runtime.claim import foreign_topics, has_stored
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.journal import Journal, Json
+from streamjoin.runtime.record import stranded
 from streamjoin.runtime.stats import log, printable
 
 
@@ -81,8 +82,10 @@ async def rehearse(context: Context) -> list[str]:
             else stack.enter_async_context(_store(Path(folder), name))
         )
         record = await journal.read_record(cluster, name)
+        left = await stranded(context, cluster, record) if record else {}
     edit = context.edit(record) if record else replace(context.edit(None), stored={})
-    return [*map(printable, edit.listed()), *["That takes --accept-changes."] * bool(edit.dropped)]
+    lines = [*edit.listed(), *(f"dropped: {rows}" for rows in left.values())]
+    return [*map(printable, lines), *["That takes --accept-changes."] * bool(edit.dropped or left)]
 
 
 async def reset(home: str | Path, name: str) -> None:

@@ -90,11 +90,15 @@ class Delivery:
         """Wait until all that is in the outbox has been delivered. It must be running."""
         self._goal = goal = (await self._outbox.cluster.extents(self._topic))[ROWS].end
         self._wake()
-        while not (self._is_open and self._has_reached(goal) and not self._taken):
+        while not (self._is_open and self._has_reached(goal) and self._is_noted):
             await self._change(1)
         if not self._outbox.is_kept:
             with suppress(UnavailableError):
                 await self._destination.forget()
+
+    @property
+    def _is_noted(self) -> bool:
+        return not self._taken and self._note.position == self._position
 
     def _has_reached(self, goal: int) -> bool:
         return self._cursor >= goal and not (self._ahead and self._ahead[0].offset < goal)
@@ -186,7 +190,7 @@ class Delivery:
             if self._taken and (now >= due or is_last or not destination.transactional):
                 await self._commit()
             elif not self._ahead:
-                await self._trim()
+                await (self._keep_note() if is_last else self._trim())
                 self._wake()
                 await self._change(min(due - now, 1) if self._taken else 1)
 
@@ -201,8 +205,9 @@ class Delivery:
         self._wake()
         for last, rows in await asyncio.to_thread(_frames, entries, self._told):
             rejects = await self._watched(self._destination.write(rows, retracts=retracts))
-            if last >= self._told:
-                for each in () if retracts else rejects:
+            # Rows that were taken at one attempt may yet be refused at the next.
+            if last >= self._told and rejects and not retracts:
+                for each in rejects:
                     await self._reject(each)
                     self._rejected += len(each)
                 self._told = last + 1

@@ -85,6 +85,10 @@ async def backlog(cluster: Cluster, topic: str) -> dict[str, Any] | None:
     }
 
 
+async def discard(cluster: Cluster, topic: str) -> None:
+    await cluster.delete_before(topic, ROWS, (await cluster.extents(topic))[ROWS].stable_end)
+
+
 class Courier(Protocol):
     async def room(self) -> None: ...
 

@@ -8,11 +8,13 @@ import hashlib
 from collections import defaultdict
 from difflib import SequenceMatcher
 
-from streamjoin.connectors.base import Bookmark, Writer
+from streamjoin.connectors.base import Bookmark, Cluster, Writer
+from streamjoin.connectors.locations import OUTBOX, box_name
 from streamjoin.connectors.sink import Sink
 from streamjoin.errors import JobError, RunError
 from streamjoin.plan.corrections import held_outputs
-from streamjoin.runtime import placement
+from streamjoin.plan.identity import updating_lineage
+from streamjoin.runtime import outbox, placement
 from streamjoin.runtime.claim import unsigned_topics
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.journal import FORMAT, Json
@@ -54,9 +56,35 @@ async def describe(context: Context, stored: Json | None) -> Json:
         "rejects": _place(binding.rejects),
         "partitions": placement.recorded(partition_counts(context, stored), stored),
         "held": held_outputs(context.plan_for(stored)),
+        "updated": _updated_in_place(context, stored),
         "steps": [f"{node.kind} ({_short(node.text)})" for node in context.job.names],
         "unsigned": unsigned_topics(stored) if stored else [],
     }
+
+
+def _updated_in_place(context: Context, stored: Json | None) -> dict[str, str]:
+    """By place: how the rows of a table are made, if any of them may have to be found again."""
+    plan = context.plan_for(stored)
+    return {
+        _place(sink): lineage
+        for name, sink in context.binding.outputs.items()
+        if isinstance(sink, Outbox)
+        and sink.destination.transactional
+        and plan.outputs[name] in plan.retracting
+        and (lineage := updating_lineage(plan, name))
+    }
+
+
+async def stranded(context: Context, cluster: Cluster, stored: Json) -> dict[str, str]:
+    """By topic, in words: the undelivered rows of outboxes that this run would not deliver."""
+    found = {}
+    for name, place in stored.get("outputs", {}).items():
+        sink = context.binding.outputs.get(name)
+        if not (sink and (isinstance(sink, Outbox) or _place(sink) == place)):
+            topic = box_name(context.job.name, name, OUTBOX)
+            if (backlog := await outbox.backlog(cluster, topic)) and backlog["waiting"]:
+                found[topic] = f"undelivered rows for {place} ({backlog['waiting']:,})"
+    return found
 
 
 def partition_counts(context: Context, stored: Json | None) -> dict[str, int]:
@@ -107,6 +135,13 @@ async def check_record(context: Context, stored: Json | None, *, tell: bool = Fa
             )
     if "outputs" not in stored:
         return
+    assert context.binding.home
+    cluster = context.clusters[context.binding.home]
+    if (left := await stranded(context, cluster, stored)) and not context.options.accept_changes:
+        raise JobError(
+            f"{name} has {' and '.join(left.values())}, and would drop them. Run it once as it was "
+            "with --catch-up, which delivers them, or allow that with --accept-changes"
+        )
     outputs = _output_changes(stored["outputs"], now["outputs"])
     if _is_redirected(stored["outputs"], now["outputs"]) and not context.options.accept_changes:
         raise JobError(
@@ -121,6 +156,16 @@ async def check_record(context: Context, stored: Json | None, *, tell: bool = Fa
             "them. Run it once as it was with --correct-for 0, which writes them, and then go on "
             "with --accept-changes"
         )
+    for place, lineage in now["updated"].items():
+        if stored.get("updated", {}).get(place, lineage) != lineage:
+            raise JobError(
+                f"{name} updates {place} in place, and has changed how those rows are made, so it "
+                "could not find the ones that it has written. Put it back; or write to another "
+                "table, with --accept-changes; or empty that one and `streamjoin reset` the job"
+            )
+    for topic, rows in left.items():
+        log.warning("%s drops %s", name, printable(rows))
+        await outbox.discard(cluster, topic)
     changes = outputs + _step_changes(stored["steps"], now["steps"])
     if stored["rejects"] != now["rejects"]:
         changes.append(f"its rejects went to {stored['rejects']}, and now go to {now['rejects']}")

@@ -6,7 +6,7 @@ position under the log's name. Delta refuses it if another writer has since used
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date
 from math import inf
 
@@ -69,21 +69,16 @@ class Writer:
     def _files_for(self, rows: pl.DataFrame) -> Files:
         layout = self._layout
         if not self._files:
-            day = next(name for name in DAYS if name not in rows) if layout.time else None
+            day = DAYS[DAYS[0] in map(str.lower, rows.columns)] if layout.time else None
             day = day_column(self._table) if self._table else day
             order = [*layout.key, *filter(None, [layout.time])]
             self._files = Files(self._location, day, list(dict.fromkeys(order)))
-        if self._files.day in rows.columns:
-            raise JobError(
-                f"delta:{self._location.uri} is partitioned by its own column {self._files.day}, "
-                "so the results can have none of that name: rename theirs"
-            )
         return self._files
 
     def write(self, rows: pl.DataFrame, *, retracts: bool) -> list[Rejects]:
         files, layout, faults = self._files_for(rows), self._layout, {}
         made = []
-        for column in rows:
+        for column in _apart(rows, files.day):
             if not retracts:
                 self._add_column(column)
             if (dtype := self._schema.get(column.name)) is None:
@@ -148,10 +143,10 @@ class Writer:
         instants = rows[name]
         if getattr(instants.dtype, "time_zone", None):
             instants = instants.dt.convert_time_zone(self._layout.timezone)
-        days = instants.dt.date()
-        if days.n_unique() == 1:
-            return [(days[0], rows)]
-        groups = days.to_frame("day").with_row_index("row").group_by("day")
+        ends = instants[[instants.arg_min() or 0, instants.arg_max() or 0]].dt.date()
+        if ends[0] == ends[1] and not instants.has_nulls():
+            return [(ends[0], rows)]
+        groups = instants.dt.date().to_frame("day").with_row_index("row").group_by("day")
         return [(day, columns.take(rows, own["row"])) for (day,), own in groups]
 
     def _listed(self, files: Files, days: Sequence[Day] | None) -> list[DataFile]:
@@ -282,6 +277,15 @@ class Writer:
             if table.vacuum(dry_run=True):
                 table.vacuum(dry_run=False)
                 self._reload()
+
+
+def _apart(rows: pl.DataFrame, day: str | None) -> Iterator[pl.Series]:
+    """The columns, with `_` after a name that is empty or the partition column's."""
+    for column in rows:
+        name = column.name
+        while name.lower() in ("", day) or (name != column.name and name in rows):
+            name += "_"
+        yield column.alias(name)
 
 
 def _to_merge(files: list[DataFile], width: int, *, whole: bool) -> list[DataFile]:

@@ -21,6 +21,7 @@ from streamjoin.connectors.topics import Clusters
 from streamjoin.connectors.urls import Url
 from streamjoin.data import columns
 from streamjoin.errors import JobError
+from streamjoin.kernels.arrays import Ints
 
 log = logging.getLogger("streamjoin")
 
@@ -32,6 +33,17 @@ _LOWEST_LIMIT, _SECONDS_TO_GATHER = 10, 0.01
 _FRAMING, _BYTES_SHOWN = 256, 1_000
 
 
+def _expression(topics: str) -> str:
+    """The regular expression of a topic filter."""
+    levels = ("[^/]*" if each == "+" else pl.escape_regex(each) for each in topics.split("/"))
+    whole = re.sub(r"/\\#$", "(/.*)?", "/".join(levels))
+    return "" if topics == "#" else f"(?s)^{whole}$"
+
+
+def _part(parts: Any, packets: Ints, which: int) -> Any:
+    return parts.take(columns.index(4 * packets + which).to_arrow())
+
+
 class MqttSource(InboxSource):
     def __init__(self, url: Url, request: Request, clusters: Clusters) -> None:
         super().__init__(str(url), request, clusters)
@@ -39,6 +51,8 @@ class MqttSource(InboxSource):
         if not re.fullmatch(_FILTER, url.path):
             raise JobError(f"in {url}, + must be a whole level, and # the whole of the last")
         self._is_subscribed = False
+        # A session under the user's id may still have the subscriptions of an earlier job.
+        self._wanted = _expression(url.unshared) if "client_id" in url.options else None
         # The largest batch so far. If it comes again, it is taken for the broker's limit.
         self._largest, self._is_limited, self._gathers = 0, False, False
 
@@ -98,14 +112,16 @@ class MqttSource(InboxSource):
         if (count := len(published)) >= self._largest:
             self._largest, self._is_limited = count, count == self._largest
         self._gathers = count > 0 and (count < _LOWEST_LIMIT or not self._is_limited)
-        if len(published):
-            topics, payloads = (
-                parts.take(columns.index(4 * published + at).to_arrow()) for at in (0, 2)
-            )
-            await self.store(topics, self._storable(topics, payloads))
+        if count:
             ids = ids[published]
+            if self._wanted:
+                named = pl.Series(_part(parts, published, 0)).cast(pl.String)
+                published = published[named.str.contains(self._wanted).to_numpy()]
+            if len(published):
+                topics, payloads = (_part(parts, published, at) for at in (0, 2))
+                await self.store(topics, self._storable(topics, payloads))
             await asyncio.to_thread(session.acknowledge, ids[ids > 0])
-        return len(published)
+        return count
 
     def _storable(self, topics: Any, payloads: Any) -> Any:
         """An empty message, which clears a retained one, is a tombstone.

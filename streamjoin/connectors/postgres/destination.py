@@ -15,11 +15,11 @@ from psycopg import errors, sql
 from streamjoin.connectors.destination import Destination, Layout, rejected
 from streamjoin.connectors.outage import UnavailableError
 from streamjoin.connectors.postgres.connection import Server, is_limit
-from streamjoin.connectors.postgres.table import Table, stored_name
+from streamjoin.connectors.postgres.table import Table
 from streamjoin.connectors.urls import Url
 from streamjoin.data import columns, json_objects
 from streamjoin.data.batch import Rejects
-from streamjoin.errors import JobError
+from streamjoin.kernels.arrays import Flags
 
 _POSITIONS = "streamjoin_positions"
 _ROWS_AT_ONCE = 8_192
@@ -97,13 +97,12 @@ class PostgresDestination(Destination):
                 "SELECT set_config('synchronous_commit', 'local', true) "
                 "WHERE current_setting('synchronous_commit') = 'off'"
             )
-            await self._connection.execute("SET LOCAL jit = off")
+            # A constraint that was checked at the commit would fail all rows for the sake of one.
+            await self._connection.execute("SET LOCAL jit = off; SET CONSTRAINTS ALL IMMEDIATE")
             await self._table.load()
             self._has_begun = True
 
     async def write(self, rows: pl.DataFrame, *, retracts: bool) -> list[Rejects]:
-        if len({*map(stored_name, rows.columns)}) < rows.width:
-            raise JobError(f"two columns for {self} begin with the same 63 bytes: rename one")
         with self._server.explained("write"):
             await self._begin()
             if not rows.width:
@@ -116,7 +115,11 @@ class PostgresDestination(Destination):
         cells, unfit = await asyncio.to_thread(table.spelt, rows)
         while any([await table.widen(rows[name]) for name in unfit]):
             cells, unfit = await asyncio.to_thread(table.spelt, rows)
-        rejects, left = rejected(rows, {table.reason(name): unfit[name] for name in unfit})
+        faults: dict[str, Flags] = {}
+        for name, flagged in unfit.items():
+            reason = table.reason(name)
+            faults[reason] = faults.get(reason, flagged) | flagged
+        rejects, left = rejected(rows, faults)
         if unfit:
             rows, cells = rows.filter(left), cells.filter(left)
         for cause, which in (await self._sifted(self._copy, cells)).items():
@@ -158,7 +161,7 @@ class PostgresDestination(Destination):
 
     async def _retract(self, rows: pl.DataFrame) -> list[Rejects]:
         known = self._table.columns or {}
-        rows = columns.frame((c for c in rows if stored_name(c.name) in known), len(rows))
+        rows = columns.frame((c for c in rows if self._table.stored(c.name) in known), len(rows))
         if rows.width:
             cells, unfit = await asyncio.to_thread(self._table.spelt, rows)
             # A row that does not fit was never written.
@@ -171,7 +174,7 @@ class PostgresDestination(Destination):
             return sql.SQL(", ").join(sql.Identifier(table, name) for name in names)
 
         # The time and the key narrow the search, and the first of them has an index.
-        clues = map(stored_name, filter(None, [self._layout.time, *self._layout.key]))
+        clues = map(self._table.stored, filter(None, [self._layout.time, *self._layout.key]))
         usable = (c.name for c in cells if not c.has_nulls() and c.dtype != columns.JSON)
         names = [*filter({*usable}.__contains__, clues)]
         await self._index(names[:1])
@@ -181,10 +184,10 @@ class PostgresDestination(Destination):
         near = sql.SQL(" AND ").join([sql.SQL("true"), *tests])
         # A function takes at most 100 arguments.
         others = [name for name in self._table.columns or () if name not in cells][:100]
-        texts = await asyncio.to_thread(lambda: json_objects.encode(cells).str.join(",").item())
+        texts = await asyncio.to_thread(_as_json, cells)
         query = sql.SQL(_DELETE).format(
             table=self._table.name,
-            rows=sql.Literal(f"[{texts}]"),
+            rows=sql.Literal(texts),
             given=listed("given", cells.columns),
             own=listed("t", cells.columns),
             others=sql.SQL("num_nonnulls({})," if others else "").format(listed("t", others)),
@@ -232,6 +235,12 @@ class PostgresDestination(Destination):
         if self._is_open:
             self._is_open = False
             await self._connection.close()
+
+
+def _as_json(cells: pl.DataFrame) -> str:
+    # JSON has no infinity.
+    texts = (c.cast(pl.String) if c.dtype.is_float() else c for c in cells)
+    return f"[{json_objects.encode(columns.frame(texts, len(cells))).str.join(',').item()}]"
 
 
 def _as_csv(cells: pl.DataFrame) -> memoryview:

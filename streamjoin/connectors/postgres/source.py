@@ -3,12 +3,13 @@
 import asyncio
 import tempfile
 import time
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from itertools import chain
 from math import inf
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -139,7 +140,14 @@ class RefreshedTable(InboxSource):
         if not self._request.declared.time:
             return messages.unique("key", keep="last").drop_nulls("row")
         deletions_after = pl.col("row").is_null().cum_sum(reverse=True).over("key")
-        return messages.filter(deletions_after == 0)
+        return self._latest_versions(messages.filter(deletions_after == 0))
+
+    def _latest_versions(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Of a key's rows with one time, only the last counts."""
+        if rows.is_empty():
+            return rows
+        timed = rows.with_columns(time=_values(rows["row"], self._request.declared.time))
+        return timed.unique(["key", "time"], keep="last", maintain_order=True).drop("time")
 
     def _changes(self, text: bytearray) -> pl.DataFrame:
         declared = self._request.declared
@@ -147,15 +155,21 @@ class RefreshedTable(InboxSource):
         buffer, content = columns.allocate(len(text), np.uint8)
         content[:] = np.frombuffer(text, np.uint8)
         lines = chunks.messages(buffer, np.concatenate([[0], ends]))
-        decoded = json_rows.decode(*columns.buffers(lines), None)
-        parts = (json_rows.column(decoded.rows, name).alias(name) for name in declared.key)
-        keys = json_objects.encode(columns.frame(parts, len(decoded)))
-        now = pl.DataFrame({"key": keys, "row": pl.Series(lines)[decoded.message]})
+        now = pl.DataFrame({"key": _values(lines, declared.key), "row": pl.Series(lines)})
         if not declared.time:
             # All of a key's rows count, so each has a message key of its own.
             nth = pl.int_range(pl.len()).over("key").cast(pl.String)
             now = now.sort("row").with_columns(pl.col("key") + nth)
         now = now.cast(pl.Binary)
+        now = self._latest_versions(now) if declared.time else now
         gone = self._known.join(now, "key", "anti").unique("key")
         new = now.join(self._known, ["key", "row"], "anti", maintain_order="left")
         return pl.concat([new, gone.with_columns(row=pl.lit(None, pl.Binary))])
+
+
+def _values(lines: Any, names: Sequence[str]) -> pl.Series:
+    """Of each line of JSON: these columns, as one text."""
+    decoded = json_rows.decode(*columns.buffers(lines), None)
+    parts = (json_rows.column(decoded.rows, name).alias(name) for name in names)
+    texts = json_objects.encode(columns.frame(parts, len(decoded)))
+    return columns.repeated("", len(lines)).scatter(decoded.message, texts)

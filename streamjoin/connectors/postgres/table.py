@@ -1,5 +1,6 @@
 """A table's columns: making and widening them, and spelling values for them."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,7 +18,10 @@ from streamjoin.kernels.arrays import Flags
 
 # Comments on the columns that we made, and may change. The second is text until a value comes.
 _OURS, _UNDECIDED = "Typed by streamjoin", "To be typed by streamjoin"
+# In such a comment, before the name in the results, if the column has another.
+_FROM = ", from "
 _LONGEST_NAME = 63
+_SYSTEM_COLUMNS = {"tableoid", "xmin", "xmax", "cmin", "cmax", "ctid"}
 _NAMES: dict[pl.DataType, str] = {
     pl.Int64(): "bigint",
     pl.Float64(): "double precision",
@@ -38,11 +42,19 @@ _DTYPES = {name: dtype for dtype, name in _NAMES.items()} | {
 class Column(NamedTuple):
     type: str
     comment: str | None
+    # Of one that we made: its name in the results, in quotes.
+    origin: str | None
+
+    @staticmethod
+    def of(name: str, kind: str, comment: str | None) -> "Column":
+        note, _, origin = (comment or "").partition(_FROM)
+        return Column(kind, note, (origin or repr(name)) if note in (_OURS, _UNDECIDED) else None)
 
 
-def stored_name(name: str) -> str:
-    """As PostgreSQL would shorten it. It takes no empty name."""
-    return name.encode()[:_LONGEST_NAME].decode(errors="ignore") or "_"
+def _allowed(name: str, length: int = _LONGEST_NAME) -> str:
+    """Shortened as PostgreSQL would. It takes no NUL, no empty name, and none of its own."""
+    short = name.replace("\0", "_").encode()[:length].decode(errors="ignore")
+    return short + "_" * (not short or short in _SYSTEM_COLUMNS)
 
 
 def _type_name(dtype: pl.DataType) -> str:
@@ -66,43 +78,69 @@ class Table:
 
     async def load(self) -> None:
         found = await self._connection.execute(
-            """SELECT attname, format_type(atttypid, NULL), col_description(attrelid, attnum)
-               FROM pg_attribute WHERE attrelid = to_regclass(%s) AND NOT attisdropped
+            """SELECT nspname, relname, attname, format_type(atttypid, NULL),
+                      col_description(attrelid, attnum)
+               FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
+               JOIN pg_namespace n ON n.oid = relnamespace
+               WHERE attrelid = to_regclass(%s) AND NOT attisdropped
                AND (attnum > 0 OR attname = 'tableoid') ORDER BY attnum""",
             [self.name.as_string()],
         )
-        rows = await found.fetchall()
-        self.columns = {n: Column(*rest) for n, *rest in rows if n != "tableoid"} if rows else None
+        self.columns = None
+        if rows := await found.fetchall():
+            # Without its schema, a table called `point` would be taken for the type.
+            self.name = sql.Identifier(*rows[0][:2])
+            self.columns = {row[2]: Column.of(*row[2:]) for row in rows if row[2] != "tableoid"}
+
+    def stored(self, name: str) -> str:
+        """The column for the results' column of this name. No two of those share one of ours."""
+        own = (self.columns or {}).get(allowed := _allowed(name))
+        if not own or own.origin is None or (own.origin == repr(name)):
+            return allowed
+        mark = hashlib.sha256(name.encode()).hexdigest()[:8]
+        return f"{_allowed(name, _LONGEST_NAME - len(mark) - 1)}_{mark}"
 
     async def _run(self, template: str, *parts: sql.Composable) -> Any:
         return await self._connection.execute(sql.SQL(template).format(*parts))
 
     async def extend(self, rows: pl.DataFrame) -> None:
         """Make the table and the columns that these rows need."""
-        known = self.columns or {}
         if self.columns is None:
             await self._run("CREATE TABLE {} ()", self.name)
+            await self.load()
+        assert self.columns is not None
         for column in rows:
-            own = known.get(name := stored_name(column.name))
+            own = self.columns.get(name := self.stored(column.name))
             if own and (own.comment != _UNDECIDED or column.null_count() == len(column)):
                 continue
             dtype = column_types.natural(column, self._layout)
-            kind, named = sql.SQL(_type_name(dtype)), sql.Identifier(name)
+            kind = _type_name(dtype)
             if own:
-                await self._retype(name, _type_name(dtype))
-            else:
-                await self._run("ALTER TABLE {} ADD {} {}", self.name, named, kind)
-            note = sql.Literal(_UNDECIDED if dtype == pl.Null else _OURS)
-            await self._run("COMMENT ON COLUMN {}.{} IS {}", self.name, named, note)
-            self.columns = None
-        if self.columns is None:
-            await self.load()
+                kind = kind if await self._retype(name, kind) else own.type
+            elif not await self._add(name, kind):
+                continue
+            note = _UNDECIDED if dtype == pl.Null else _OURS
+            note += f"{_FROM}{column.name!r}" * (name != column.name)
+            await self._run(
+                "COMMENT ON COLUMN {}.{} IS {}", self.name, sql.Identifier(name), sql.Literal(note)
+            )
+            self.columns[name] = Column.of(name, kind, note)
+
+    async def _add(self, name: str, kind: str) -> bool:
+        try:
+            async with self._connection.transaction():
+                await self._run(
+                    "ALTER TABLE {} ADD {} {}", self.name, sql.Identifier(name), sql.SQL(kind)
+                )
+        except errors.TooManyColumns:
+            return False
+        return True
 
     async def widen(self, column: pl.Series) -> bool:
         """For values of which some do not fit. Returns whether it did."""
         assert self.columns is not None
-        own = self.columns[name := stored_name(column.name)]
-        if own.comment != _OURS or not (dtype := _DTYPES.get(own.type)):
+        own = self.columns.get(name := self.stored(column.name))
+        if not own or own.comment != _OURS or not (dtype := _DTYPES.get(own.type)):
             return False
         wider = column_types.widened(dtype, column, self._layout)
         if dtype == pl.Int64 and wider == pl.Float64:
@@ -135,17 +173,21 @@ class Table:
     def spelt(self, rows: pl.DataFrame) -> tuple[pl.DataFrame, Mapping[str, Flags]]:
         """Values as the server reads them, and by column, those that it would change or refuse."""
         assert self.columns is not None
-        made, unfit = [], dict[str, Flags]()
+        made, unfit = dict[str, pl.Series](), dict[str, Flags]()
         for column in rows:
-            name = stored_name(column.name)
-            values, flagged = _spelt(column, self.columns[name].type, self._layout)
-            made.append(values.alias(name))
+            if (own := self.columns.get(name := self.stored(column.name))) and name not in made:
+                values, flagged = _spelt(column, own.type, self._layout)
+                made[name] = values.alias(name)
+            else:
+                flagged = columns.flags(column.is_not_null())
             unfit |= {column.name: flagged} if flagged.any() else {}
-        return columns.frame(made, len(rows)), unfit
+        return columns.frame(made.values(), len(rows)), unfit
 
     def reason(self, name: str) -> str:
         assert self.columns is not None
-        return f"not {self.columns[stored_name(name)].type}: {name}"
+        if own := self.columns.get(self.stored(name)):
+            return f"not {own.type}: {name}"
+        return "refused by the table: it has room for no more columns"
 
 
 def _spelt(column: pl.Series, kind: str, layout: Layout) -> tuple[pl.Series, Flags]:
