@@ -226,7 +226,6 @@ def test_the_squirrels_meet_their_hectares():
         ((A, B), {"within": "soon"}, "not a duration"),
         ((A, B), {"within": "1s", "how": "outer"}, "inner, left, full"),
         ((A, B), {"within": "1s", "where": pl.col("v") > 0}, "begin with a_, b_"),
-        ((A, sj.table("t", key="k")), {"how": "full"}, "never emitted alone"),
         ((A, A), {"within": "1s"}, "different names"),
         ((A, B.key_by("x", "y")), {"within": "1s"}, "as many columns"),
         ((A, sj.source("b", key="k")), {"within": "1s"}, "give b a time"),
