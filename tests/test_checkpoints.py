@@ -163,6 +163,20 @@ async def test_fewer_tasks_take_over_state_that_spilled_and_was_never_stored(mon
         assert sorted(row["b_v"] for row in topics.rows("out")) == list(range(2_000))
 
 
+async def test_several_tasks_of_an_inner_join_that_has_spilled_are_laid_out_anew(eager):
+    job = sj.Job("j", {"out": sj.join(A, B, within="1s")})
+    async with sj.in_memory(job, now=NOW, parallelism=2) as topics:
+        for turn in range(3):
+            await topics.send("a", unique_keys(turn, 400))
+            await topics.send("b", [{"k": "other", "ts": T + 60_000 * turn}])
+        assert all(
+            each.task.graph.stores["join"].spilled() for each in topics.worker.working.values()
+        )
+        await topics.restart(parallelism=3)
+        await topics.send("b", unique_keys(0, 400))
+        assert sorted(each["a_v"] for each in topics.rows("out")) == list(range(400))
+
+
 async def test_a_snapshot_writes_what_is_new_and_the_topic_levels_off(eager, monkeypatch):
     written, write = [], SegmentLog.write
 

@@ -86,6 +86,24 @@ def test_any_changed_byte_that_a_checksum_covers_is_noticed():
             values(bytes(damaged))
 
 
+@pytest.mark.parametrize(("stop", "epoch"), [(10, 1), (12, 2), (16, 2), (21, 3)])
+def test_a_read_that_stops_in_a_compacted_gap_has_the_epoch_of_that_place(stop, epoch):
+    """With an earlier one, the broker would answer the next read that the log was cut back."""
+
+    def batch(first, further, leader):
+        builder = DefaultRecordBatchBuilder(2, 0, False, -1, -1, -1, 1_000)
+        builder.append(further, 5, None, b"value", [])
+        built = bytearray(builder.build())
+        built[:8], built[12:16] = first.to_bytes(8), leader.to_bytes(4)
+        return bytes(built)
+
+    data = batch(0, 9, 1) + batch(10, 5, 2) + batch(20, 0, 3)
+    batches = Batches(SimpleNamespace(batches=data, partition=0, end=21, aborted=()), 0)
+    batches.unpack(records := Records(1_000, 1), stop)
+    assert list(records.arrays(keys=False)[1]) == [n for n in (9, 15, 20) if n < stop]
+    assert (batches.position, batches.epoch) == (stop, epoch)
+
+
 async def test_interleaved_transactions_are_read_as_other_clients_read_them(broker, unique):
     create_topic(broker, unique)
     writers = [producer(broker, transactional_id=f"{unique}-{n}") for n in range(2)]

@@ -12,6 +12,7 @@ import streamjoin as sj
 from streamjoin.data.batch import KEY, TIME, Batch
 from streamjoin.operators.join.tables import MESSAGE_KEY, Table
 from streamjoin.state.budget import Budget
+from streamjoin.state.history import History, Ranges
 from streamjoin.state.store import StateStore
 from streamjoin.state.table import Lookup, key_spans, time_stops
 from streamjoin.windows.durations import END, START
@@ -185,3 +186,12 @@ def test_files_in_any_order_join_beyond_the_budget(window, condition, tmp_path):
     actual = pl.read_parquet(tmp_path / "out.parquet").select("a_n", "b_n")
     assert actual.sort(pl.all()).equals(expected.sort(pl.all()))
     assert list((tmp_path / "spill").iterdir()) == []
+
+
+def test_a_history_that_is_saved_and_restored_while_it_packs_a_chunk_has_each_row_once():
+    """As a join does with its tables' versions, whenever it tidies or is corrected."""
+    history = History(StateStore(), "past", chunk_bytes=100)
+    rows = pl.DataFrame({KEY: ["k"] * 50, TIME: range(50)})
+    history.add(rows)
+    history.restore(history.save())
+    assert history.read(Ranges(pl.Series(["k"]))).equals(rows)

@@ -189,7 +189,7 @@ class Agents:
     ) -> None:
         """`more` says that its feed has a backlog."""
         task, began = self.task, time.monotonic()
-        self.stepping = True
+        self.stepping, may_correct = True, self._postponed_since is not None
         advanced = self._advance(step, task.coordinator.look(), task.context.clusters.now(), more)
         emitted = task.counting(step, chain(taken, advanced))
         ended = False
@@ -203,7 +203,8 @@ class Agents:
         watermarks = step.watermarks[-1:] or self._last_watermarks
         moved = bool(step.ranges) or any(step.rows.values()) or watermarks != self._last_watermarks
         self._last_watermarks = watermarks
-        moved &= recorded
+        # Corrections change the state even if they change no result, so recovery must repeat them.
+        moved = (moved or may_correct) and recorded
         if moved:
             self._replay_seconds += time.monotonic() - began + _SECONDS_TO_FETCH_A_STEP
             self._unsaved_since = self._unsaved_since or began

@@ -88,6 +88,8 @@ class Committer:
         self._rejects = binding.rejects.within(writer)
         self._queue: asyncio.Queue[Boundary | _Pending] = asyncio.Queue(_BATCHES_IN_HAND)
         self._held: list[_Pending] = []
+        # The ends of steps that count as the beginning of the one that will make their corrections.
+        self._postponed: list[Boundary] = []
         self._holds = bool(writer) and task.context.options.exactly_once
         self._most_held, self._held_bytes = held_bytes, 0
         self._open = _Open()
@@ -187,13 +189,15 @@ class Committer:
                 item = await self._take(item)
                 if item is None:
                     continue
+            if item and item.postponed:
+                self._postponed.append(item)
+                continue
             if item:
                 await self._release()
-                boundary = self._reach(item)
+                for each in [*self._postponed, item]:
+                    boundary = self._reach(each)
+                self._postponed = []
             assert boundary
-            if boundary.postponed:
-                self._open.boundary = None
-                continue
             urgent = boundary.last or boundary.snapshot or not (self._open.dirty and self._writer)
             if urgent or item is None or time.monotonic() >= self._commit_due:
                 await self._commit(boundary)
@@ -220,9 +224,12 @@ class Committer:
             while time.monotonic() < deadline:
                 async with asyncio.timeout(deadline - time.monotonic()):
                     item = await self._queue.get()
-                if isinstance(item, Boundary):
+                if isinstance(item, _Pending):
+                    await item.write()
+                elif item.postponed:
+                    self._postponed.append(item)
+                else:
                     return item
-                await item.write()
         raise LongStepError("a step made results for longer than a transaction may last")
 
     async def _release(self) -> None:

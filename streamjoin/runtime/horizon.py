@@ -51,10 +51,11 @@ class Horizon:
         return max(self.time, watermark - self._plan.horizon, START)
 
     def length(self, watermark: int) -> int:
-        """How far behind the watermark a row still counts."""
+        """How far behind the watermark a row still counts, in every step."""
         if watermark in (START, END):
             return self._plan.horizon
-        return max(watermark - self.held(watermark), 0)
+        whole_from = (step.complete_from for step in self.steps.values())
+        return max(watermark - max([self.held(watermark), *whole_from]), 0)
 
     def floors(self, node: Node, watermark: int) -> list[Floor]:
         floors = []

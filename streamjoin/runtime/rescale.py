@@ -63,7 +63,7 @@ async def lay_out(context: Context, store: Store) -> bool:
                 await recover(task, histories[task.index], logs[task.index], edit)
             await turns.drain(Committer(old[0], writer, None, None))
         if record:
-            since = placement.after_results(task.graph for task in old)
+            since = await asyncio.to_thread(placement.after_results, [each.graph for each in old])
             record["partitions"] = placement.recorded(
                 partition_counts(context, record), record, since
             )

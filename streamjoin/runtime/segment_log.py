@@ -9,6 +9,7 @@
 
 import asyncio
 import secrets
+import threading
 from collections.abc import Collection, Iterable
 from functools import partial
 from typing import NamedTuple
@@ -107,7 +108,10 @@ class SegmentLog:
         if any(each.is_spilled and each not in self for each in segments):
             await self.store(segments)
 
+        own_thread = threading.get_ident()
+
         def read(location: Location) -> bytes:
+            assert threading.get_ident() != own_thread, "the event loop would wait for itself"
             return asyncio.run_coroutine_threadsafe(self.read(location), loop).result()
 
         for table in (each for own in stores for each in own.tables.values()):

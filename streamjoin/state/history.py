@@ -170,7 +170,7 @@ class History:
         found = [self.cold.of_keys(ranges.lookup).take(chosen)] if self.cold else []
         if self._is_near(ranges) and (flags := chosen(hot := self._hot_rows())).any():
             found.append(_only(hot, flags))
-            self.restore(_only(hot, ~flags))
+            self._replace_hot(_only(hot, ~flags))
         return _joined(found)
 
     def before(self, time: int) -> pl.DataFrame | None:
@@ -188,7 +188,7 @@ class History:
                 hot = self._hot_rows()
                 flags = hot[TIME].to_numpy() < stop
                 found.append(_only(hot, flags))
-                self.restore(_only(hot, ~flags))
+                self._replace_hot(_only(hot, ~flags))
             if (rows := _joined(found)) is not None:
                 yield rows
 
@@ -212,7 +212,7 @@ class History:
     def expire(self, before: int) -> None:
         self._cold.expire(before)
         if self._latest < before:
-            self.restore(None)
+            self._replace_hot(None)
 
     def delete_before(self, time: int) -> None:
         """As `expire`, for a time that differs between tasks, and so cannot be dealt out anew."""
@@ -221,12 +221,12 @@ class History:
         self.cold.prune()
         if self._earliest < time:
             hot = self._hot_rows()
-            self.restore(_only(hot, hot[TIME].to_numpy() >= time))
+            self._replace_hot(_only(hot, hot[TIME].to_numpy() >= time))
 
     def clear(self) -> None:
         self.cold.clear()
         self.cold.horizon = START
-        self.restore(None)
+        self._replace_hot(None)
 
     def size(self) -> int:
         held = self._bytes + (self._sealing.nbytes if self._sealing else 0)
@@ -242,7 +242,7 @@ class History:
         if len(rows := self._unexpired()):
             run = _PACKER.submit(self._run, rows.clone(), self._bytes)
             self._sealing = _Sealing(rows, self._latest, self._bytes, run)
-        self.restore(None)
+        self._replace_hot(None)
 
     def _run(self, rows: pl.DataFrame, nbytes: int) -> list[Segment]:
         if isinstance(self._cold, _Log):
@@ -258,7 +258,12 @@ class History:
         rows = _joined([self._sealing.rows, self._unexpired()]) if self._sealing else None
         return self._unexpired() if rows is None else rows
 
-    def restore(self, rows: pl.DataFrame | None) -> None:
+    def restore(self, rows: pl.DataFrame) -> None:
+        # What `save` gave includes a chunk that is still being packed.
+        self._sealing = None
+        self._replace_hot(rows)
+
+    def _replace_hot(self, rows: pl.DataFrame | None) -> None:
         self._hot, self._bytes, self._earliest, self._latest = [], 0, END, START
         if rows is not None:
             self._hold(rows)

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamjoin.connectors.kafka import framing
-from streamjoin.connectors.kafka.framing import AT, COUNT, EPOCH, FIRST, LENGTH
+from streamjoin.connectors.kafka.framing import AFTER, AT, COUNT, EPOCH, FIRST, LENGTH
 from streamjoin.connectors.kafka.protocol import NO_EPOCH, Answer
 from streamjoin.data import slices
 from streamjoin.data.batch import OFFSET_BITS
@@ -22,7 +22,7 @@ from streamjoin.errors import RunError
 from streamjoin.kernels.arrays import Bytes, Ints
 
 _SNAPPY, _STREAMS = 2, {1: "gzip", 3: "lz4", 4: "zstd"}
-# The least part of that for one partition.
+# One partition has at least one part in so many of a fetch.
 _MOST_SHARES = 16
 
 
@@ -57,7 +57,9 @@ class _Run:
         taken[finished:, COUNT] = more
         self.batches[:1, COUNT] -= more
         data, self._rest = self._rest[:used], self._rest[used:]
-        return data, taken[: finished + (more > 0) or 1], reached
+        # The last is the one whose leader epoch holds at that offset, even if it gave no record.
+        is_within_next = not finished or reached > taken[finished - 1, AFTER]
+        return data, taken[: finished + int(is_within_next)], reached
 
     def _read(self, size: int) -> None:
         if not self.is_read and (lacking := size - len(self._rest)) > 0:

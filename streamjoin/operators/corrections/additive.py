@@ -33,6 +33,10 @@ class AdditiveJoin(Remembering):
         store.most_hot_bytes = min(store.most_hot_bytes, _CHUNKS_HOT * keeping.chunk_bytes)
 
     def process(self, port: int, batch: Batch) -> Output:
+        if batch.retracts:
+            # It was on its way from another task when an edit made this input one that only adds.
+            yield from batch.rejected({"late: a retraction": np.ones(len(batch), np.bool_)})
+            return
         frozen = self.complete_from if batch.corrects else START
         batch, earliest = replace(batch, corrects=False), int(batch.time.min(initial=END))
         if earliest < max(self.watermark, frozen):
@@ -60,7 +64,9 @@ class AdditiveJoin(Remembering):
         return [(end, each.live * each.row_bytes) for end, each in ends if end < self.watermark]
 
     def latest(self) -> int:
-        return Instance(self.inner, self._store.tables).latest()
+        # No segment is read for this, since in a rescale it would first have to be fetched.
+        cold = (each.latest for each in self._store.segments())
+        return max([Instance(self.inner, {}).latest(), *cold])
 
     def renew(self) -> None:
         super().renew()
