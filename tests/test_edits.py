@@ -1,9 +1,13 @@
 """A stored job is edited, and keeps all the state that the edit does not touch."""
 
+import sys
+import threading
+
 import polars as pl
 import pytest
 
 import streamjoin as sj
+from streamjoin.plan import terms
 from streamjoin.state import store
 from tests.support import T, cli, consume, create_topic, parse, produce, spawn, wait_until
 from tests.test_correction_properties import messages
@@ -75,6 +79,66 @@ async def test_an_option_of_an_aggregates_expression_is_part_of_its_definition()
         await topics.send("a", rows(20, 60, 70))
         await topics.advance("10m")
         assert [row["n"] for row in topics.rows("out")] == [None, 1]
+
+
+@pytest.mark.filterwarnings("ignore::polars.exceptions.PolarsInefficientMapWarning")
+@pytest.mark.parametrize("later", [False, True])
+async def test_the_code_in_an_aggregates_expression_is_part_of_its_definition(later):
+    def minutes(function):
+        if later:
+            seconds = A.reduce("1s", v=sj.aggregate(function, x=sj.max("v")))
+            return job(out=seconds.reduce("1m", total=sj.sum("v")))
+        return job(out=A.reduce("1m", total=sj.sum(V.map_elements(function, pl.Float64) + 0)))
+
+    same, changed = (lambda x: abs(x) * 2.0), (lambda x: abs(x) + 2.0)
+    async with sj.in_memory(minutes(lambda x: abs(x) * 2.0), now=NOW) as topics:
+        await topics.send("a", rows(10, 20, 40))
+        await topics.restart(minutes(same))
+        with pytest.raises(sj.JobError, match="would drop"):
+            await topics.restart(minutes(changed))
+        await topics.restart(minutes(changed), accept_changes=True)
+        await topics.send("a", rows(50, 70))
+        await topics.advance("10m")
+        assert [row["total"] for row in topics.rows("out")] == [None, 72]
+
+
+def test_a_functions_code_is_known_without_cloudpickle_and_whatever_it_refers_to(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cloudpickle", None)
+    lock = threading.Lock()
+
+    def first(x):
+        """Words change nothing."""
+        with lock:
+            return x
+
+    def second(x):
+        with lock:
+            return x
+
+    def third(x):
+        with lock:
+            return -x
+
+    def known(function, then=lambda e: e * 2):
+        return terms.exact(terms.parse(then(V.map_batches(function, pl.Float64))))
+
+    assert known(first) == known(second)
+    others = [known(third), known(first, lambda e: e + 2), known(abs), known(round)]
+    assert len({known(first), *others}) == 5
+
+
+async def test_an_own_aggregate_with_other_code_keeps_its_state_and_starts_its_horizon_anew():
+    def minutes(finish):
+        return job(out=A.reduce("1m", s=sj.aggregate(finish, x=sj.sum("v"))))
+
+    async with sj.in_memory(minutes(lambda x: x), now=NOW) as topics:
+        await topics.send("a", rows(10, 130, 170))
+        await topics.restart(minutes(lambda x: -x))
+        await topics.send("a", rows(20))
+        assert topics.worker.context.stats.tasks[0]["horizon"] == 0
+        await topics.advance("10m")
+        assert standing(topics, "out", "s") == [(-300,), (10,)]
+        assert [each["reason"] for each in topics.rejects()] == ["late"]
 
 
 async def test_a_filters_listed_values_count_in_an_edit_and_their_order_does_not():

@@ -7,7 +7,6 @@ sources and is still fed, or still read, as it was. Among several, the most alik
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
-from types import CodeType
 
 from streamjoin.plan import origins, terms
 from streamjoin.plan.arrays import Readings
@@ -26,6 +25,7 @@ from streamjoin.plan.rowwise import KeyBy, Map, WithColumns
 from streamjoin.plan.schema import Demand
 from streamjoin.plan.signals import PREFIX, Signals
 from streamjoin.plan.updating import updates
+from streamjoin.plan.user_code import spelled
 
 # By column: the earlier aggregates behind it, and whether it has an aggregate's own values.
 Held = Mapping[str, tuple[list[str], bool]]
@@ -184,11 +184,11 @@ def updating_lineage(plan: Plan, output: str) -> str | None:
 def _computes(node: Node, wanted: Demand, ordered: bool) -> list[str]:
     """What a step does towards the columns that are wanted of it."""
     if not isinstance(node, Reduce):
-        code = _spelled(node.function) if isinstance(node, Map | Process) else ""
+        code = spelled(node.function) if isinstance(node, Map | Process) else ""
         if isinstance(node, Apply):
-            code = _spelled(node.spec.function)
+            code = spelled(node.spec.function)
         elif node.source and (read_by := node.source.decode or node.source.format):
-            code = _spelled(read_by)
+            code = spelled(read_by)
         return [node.kind, node.text, code, *map(terms.exact, node.terms)]
     # A new total counts from the edit, which it would not if earlier rows were gone through again.
     every = wanted.rest or node.spec.window.size == "all"
@@ -200,24 +200,15 @@ def _computes(node: Node, wanted: Demand, ordered: bool) -> list[str]:
     return [node.kind, node.form, *(aggregates if ordered and wanted.rest else sorted(aggregates))]
 
 
-def _spelled(part: object) -> str:
-    """A function's own code and literals, alike in every process."""
-    if isinstance(part, CodeType):
-        return repr((part.co_code, part.co_names, [*map(_spelled, part.co_consts)]))
-    if isinstance(part, frozenset):
-        return repr(sorted(map(_spelled, part)))
-    if callable(part):
-        return _spelled(getattr(part, "__code__", None))
-    return repr(part)
-
-
 def _defines(node: Node) -> Iterator[str]:
     """What a step without state decides of the meaning of all state after it."""
     if isinstance(node, Readings):
         yield f"readings {node.text}"
     elif isinstance(node, KeyBy) and isinstance(before := node.inputs[0], WithColumns):
         made = (before.made[name] for name in node.columns if name in before.made)
-        yield from (f"key {term}" for term in made if term.operation != "Column")
+        yield from (
+            f"key {term}{terms.code_of(term)}" for term in made if term.operation != "Column"
+        )
 
 
 def _routes(plan: Plan) -> dict[Node, set[tuple[str, str]]]:

@@ -10,6 +10,7 @@ from streamjoin.plan.keyed import Reduce, part_of
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.rowwise import WithColumns
 from streamjoin.plan.signals import Signals
+from streamjoin.plan.user_code import spelled
 from streamjoin.windows.aggregates import Aggregate, Column
 
 
@@ -24,6 +25,7 @@ def aggregates_behind(node: Node, column: str) -> set[str]:
             for each in (
                 f"{part_of(aggregate)}{column.removeprefix(name)} {node.form}",
                 *aggregates_read(node, aggregate),
+                *_finishes(aggregate),
             )
         }
     return {each for origin in _made_of(node, column) for each in aggregates_behind(*origin)}
@@ -43,7 +45,14 @@ def _read(rows: Node, used: Sequence[Column]) -> set[str]:
 
 
 def expressions_of(aggregate: Aggregate) -> list[str]:
-    return _exact(_columns(aggregate))
+    return _exact(_columns(aggregate)) + _finishes(aggregate)
+
+
+def _finishes(aggregate: Aggregate) -> list[str]:
+    """The code of a user's own. It decides the results, but not the state that they are made of."""
+    inputs = aggregate.inputs.items()
+    named = [f"{name}={part_of(each)} {_finishes(each)}" for name, each in inputs]
+    return [f"{spelled(aggregate.finish)} {sorted(named)}"] if inputs else []
 
 
 def _columns(aggregate: Aggregate) -> list[Column]:

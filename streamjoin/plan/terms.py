@@ -8,6 +8,7 @@ import io
 import json
 import math
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from typing import Any
 import polars as pl
 
 from streamjoin.errors import JobError
+from streamjoin.plan import user_code
 
 # `plan.signals` marks a signal with a column whose name begins so.
 SIGNAL_MARK = "a signal, which works only in a stream's steps: "
@@ -118,12 +120,27 @@ class Term:
 
 
 def exact(term: Term) -> str:
-    """As its text, but with every option and every listed value. It is not for showing."""
+    """As its text, but with every option, listed value and function's code. Not for showing."""
+    if all(each.serialised is not None for each in term.walk()):
+        return _exact(term)
+    with user_code.noted() as code:
+        whole = parse(term.expression)
+    return f"{_exact(whole)} {code}"
+
+
+def code_of(term: Term) -> str:
+    """What its text lacks to tell one function of the user's from another."""
+    if all(each.serialised is not None for each in term.walk()):
+        return ""
+    return f" (code {zlib.crc32(exact(term).encode()):08x})"
+
+
+def _exact(term: Term) -> str:
     detail = term.detail
     if isinstance(detail, dict):
         # Not the JSON of its arguments, which may differ between versions of Polars.
         detail = {n: each for n, each in detail.items() if n not in _SLOTS.get(term.operation, ())}
-    return f"{term.operation}({detail!r}, {', '.join(map(exact, term.arguments))})"
+    return f"{term.operation}({detail!r}, {', '.join(map(_exact, term.arguments))})"
 
 
 def _operand(term: Term) -> str:
