@@ -124,6 +124,19 @@ def keyed():
     }
 
 
+def gaps():
+    held = A.reduce("10s", n=sj.count(), held=sj.time_weighted_mean("v"))
+    linear = A.reduce("10s", fill="linear", n=sj.count(), mean=sj.mean("v"))
+    return {
+        "held": held,
+        "rolled": held.rollup("30s"),
+        "twice": held.rollup("1m").rollup("2m"),
+        "overlapped": A.reduce("25s", slide="10s", n=sj.count(), held=sj.time_weighted_mean("v")),
+        "of_held": held.filter(pl.col("n") > 0).reduce("30s", rows=sj.sum("n")),
+        "of_linear": linear.reduce("30s", windows=sj.count(), rows=sj.sum("n")),
+    }
+
+
 @dataclass(frozen=True)
 class Sample:
     name: str
@@ -213,6 +226,7 @@ SAMPLES = [
     Sample("joins", joins),
     Sample("arrays", arrays),
     Sample("exchange", everything, parallelism=3),
+    Sample("gaps", gaps),
     Sample("float-keys", keyed, keys=(7.0, 8.0, 2.5, 10.0)),
     Sample("float-keys-exchange", keyed, parallelism=3, keys=(7.0, 8.0, 2.5, 10.0)),
 ]

@@ -26,15 +26,41 @@ async def load(cluster, stored):
             partition.first, partition.end = saved["first"], saved["end"]
 
 
-def under_both_rules(output, rows):
-    """Without what has changed since format 1: the time-weighted mean, and how nulls are filled."""
-    changed = {"held"}
-    if output.endswith(("filled_previous", "filled_linear", "filled")):
-        changed = {"mean", "total", "last", "high"}
-    if output.endswith("filled_linear"):
-        # A result with a null that came just before the crash now waits, and so comes again.
-        rows = {(row["k"], row["window_end"]): row for row in rows}.values()
-    return [{name: value for name, value in row.items() if name not in changed} for row in rows]
+def time_weighted(rows, start, end):
+    """By today's rule, of one key's rows in order."""
+    valued = [row for row in rows if row["v"] is not None and row["ts"] <= end]
+    ends = [*(row["ts"] for row in valued[1:]), end]
+    spans = [
+        max(until - max(row["ts"], start), 0) for row, until in zip(valued, ends, strict=False)
+    ]
+    if not sum(spans):
+        return valued[-1]["v"] if valued else None
+    return sum(row["v"] * span for row, span in zip(valued, spans, strict=True)) / sum(spans)
+
+
+def under_the_old_rules(sample, output, found, expected):
+    """What was found, with the old value wherever a break allows the new one that it has."""
+    if not ("held" in expected[0] or "filled" in output.removesuffix("filled_null")):
+        return found
+    rows = [row for phase in range(3) for each in sample.rows("a", phase) for row in each]
+    rows.sort(key=lambda row: row["ts"])
+    places = ("k", "window_start", "window_end", "n", "whole")
+    old, restored = {tuple(map(row.get, places)): row for row in expected}, []
+    for row in found:
+        was = old.get(tuple(map(row.get, places)))
+        if "held" in row:
+            own = (each for each in rows if each["k"] == row["k"])
+            today = time_weighted(own, row["window_start"], row["window_end"])
+            if row["held"] == pytest.approx(today):
+                if was is None and row["n"] == 0:
+                    continue
+                row = row | {"held": was["held"]}
+        else:
+            # Nulls are filled too, and an amount never is.
+            row = row | {name: None for name, value in was.items() if value is None}
+            row |= {"total": was["total"]} if row.get("total") == row.get("n", 1) == 0 else {}
+        restored.append(row)
+    return restored
 
 
 CASES = [(each, each.parallelism) for each in SAMPLES] + [
@@ -48,8 +74,7 @@ CASES.append((FORMAT_2, 1))
 )
 async def test_a_stored_job_resumes_after_a_crash(sample, parallelism):
     stored = json.loads(lzma.decompress(sample.path.read_bytes()))
-    waits_now = sample.stored_in == 1 and any(n.endswith("linear") for n in stored["results"])
-    topics = sample.topics(parallelism=parallelism, accept_changes=waits_now)
+    topics = sample.topics(parallelism=parallelism)
     await load(topics.cluster, stored["topics"])
     async with topics:
         results = await sample.finish(topics)
@@ -57,7 +82,7 @@ async def test_a_stored_job_resumes_after_a_crash(sample, parallelism):
         assert expected, name
         found = results[name]
         if sample.stored_in == 1:
-            found, expected = (under_both_rules(name, rows) for rows in (found, expected))
+            found = under_the_old_rules(sample, name, found, expected)
         try:
             assert_same(found, expected)
         except AssertionError as error:

@@ -2,7 +2,8 @@
 
 - `process` takes a batch; `advance` takes a watermark that never goes back. Both are generators,
   so that a large result comes in bounded batches, and must be run to their end.
-- No row that an operator emits is earlier than the last `passed()` that it gave.
+- No row that an operator emits is earlier than the last `passed()` that it gave, except with
+  `Setup.late_gaps`.
 - A row counts in full or is rejected whole.
 - Saved state shares no mutable memory with the operator, and says what it holds rather than how:
   keys by their text, and nothing that has expired. So saving and restoring also frees memory.
@@ -43,6 +44,8 @@ class Setup:
     ranked: bool = False
     watched: bool = False
     rolled_up: bool = False
+    # Whether the results of a gap may come behind the watermark, rather than hold it back.
+    late_gaps: bool = False
     # Whether its task is the job's first, which has all rows of the steps that cannot be split.
     is_first: bool = True
     # Whether the input will end.

@@ -122,8 +122,18 @@ def live(plan: Plan, run: Run) -> Plan:
         horizon=length if retracting else 0,
         corrected=frozenset(corrected),
         retracting=frozenset(retracting),
+        late_gaps=frozenset(n for n in endless if _has_late_gaps(n, n in corrected, untold)),
         places=run.places,
     )
+
+
+def _has_late_gaps(node: Node, corrects: bool, as_in_format_1: bool) -> bool:
+    """Whether results wait for their key's next row, and later steps do not wait with them."""
+    if isinstance(node, Reduce) and node.spec.fills_gaps:
+        # In format 1 only a fill held later steps back.
+        return corrects or (as_in_format_1 and not node.spec.fill)
+    window = node.plan.window if isinstance(node, Join) else None
+    return bool(corrects and window and window.direction != "backward" and not window.timed)
 
 
 def held_outputs(plan: Plan) -> list[str]:

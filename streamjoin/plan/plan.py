@@ -43,6 +43,8 @@ class Plan:
     horizon: int = 0
     corrected: frozenset[Node] = frozenset()
     retracting: frozenset[Node] = frozenset()
+    # The steps that pass the watermark on at once, so that the results of a gap come behind it.
+    late_gaps: frozenset[Node] = frozenset()
     # And where each output goes.
     places: Mapping[str, str] = field(default_factory=dict)
     # Of a stored job, by output: from which event time on its topic had how many partitions.

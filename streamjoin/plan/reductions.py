@@ -60,6 +60,11 @@ class Reduction:
         return any(part.kind == "held" for part in self.parts)
 
     @property
+    def fills_gaps(self) -> bool:
+        """Whether a key's next row may bring results for windows that closed long ago."""
+        return self.window.kind == "time" and bool(self.fill or self.holds)
+
+    @property
     def parts(self) -> list[Part]:
         return [part for each in self.aggregates.values() for part in each.parts]
 

@@ -46,7 +46,7 @@ def _more(node: Node) -> str:
     spec = node.spec
     if spec.window.kind == "session":
         return f"{spell(spec.window.silence)} for a session to end"
-    if isinstance(spec, Reduction) and spec.window.kind == "time" and (spec.fill or spec.holds):
+    if isinstance(spec, Reduction) and spec.fills_gaps:
         longest = spec.forget if spec.holds else min(spec.forget, spec.max_gap)
         return _up_to(longest, "the row that ends a gap")
     return ""

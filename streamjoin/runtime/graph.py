@@ -145,6 +145,7 @@ class Graph:
                 ranked=node in job.ranked,
                 watched=node in watched,
                 rolled_up=any(consumer.kind == "rollup" for consumer, _ in self._consumers[node]),
+                late_gaps=node in job.late_gaps,
                 is_first=self._is_first,
                 bounded=bounded,
                 since=job.added.get(self.names[node], START),
@@ -153,7 +154,7 @@ class Graph:
             )
             operator = self.operators[node] = build(node, setup, job, history_bytes, self.operators)
             self._trail[node] = max(lags[each] for each in node.inputs)
-            lags[node] = self._trail[node] + operator.lag
+            lags[node] = self._trail[node] + (0 if setup.late_gaps else operator.lag)
 
     def push(self, node: Node, batch: Batch) -> Iterator[Emitted]:
         """Send a node's rows on to all that take them."""

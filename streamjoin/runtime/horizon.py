@@ -10,14 +10,14 @@ from collections.abc import Mapping
 
 from streamjoin.operators.base import Operator
 from streamjoin.operators.corrections.base import Floor, Remembering
-from streamjoin.plan.keyed import Reduce
+from streamjoin.plan.corrections import Ledger
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan, is_table
 from streamjoin.plan.reshaping import Retime
 from streamjoin.windows.durations import EARLIEST, END, START
 
-# Among the watermarks of edges. Of all tasks' the highest counts for the first, else the lowest.
-HORIZON, _READ = "(horizon)", "(retractions read)"
+# Among edges' watermarks. Of all tasks' the highest counts for the first two, else the lowest.
+HORIZON, _AFFORDED, _READ = "(horizon)", "(horizon) afforded", "(retractions read)"
 # It moves in so many jumps over its own length, since each has a cost.
 _JUMPS = 64
 # How much of the budget is left in use when the oldest history has gone.
@@ -35,7 +35,11 @@ class Horizon:
             for edge, (node, port) in plan.edges.items()
             if shared and node.inputs[port] in plan.retracting
         }
+        self._gaps = plan.late_gaps & self.steps.keys()
+        self._awaited = plan.upstream_of(lambda node: isinstance(node, Ledger) and node.holds)
         self.time, self.is_over_budget = START, False
+        # The budget has no room for history before this.
+        self._afforded = START
         self._agreed: Mapping[str, int] = {}
         # The watermark up to which this task has read its sources' retractions. In a backlog, the
         # horizon must not pass those that are still to be read.
@@ -43,6 +47,7 @@ class Horizon:
 
     def agree(self, agreed: Mapping[str, int]) -> None:
         self.time, self._agreed = max(self.time, agreed.get(HORIZON, START)), agreed
+        self._afforded = max(self._afforded, agreed.get(_AFFORDED, START))
 
     def held(self, watermark: int) -> int:
         """The time from which a source's rows count."""
@@ -70,16 +75,16 @@ class Horizon:
 
     def _kept(self, node: Node, given: Node) -> int:
         """A silent key leaves its empty windows unsettled, and a rollup has no use for those."""
-        if (
-            isinstance(node, Reduce)
-            and node.spec.rollup
-            and node.spec.holds
-            and given in self.steps
-        ):
+        if node.kind == "rollup" and given in self._gaps:
             return self.steps[given].horizon
         return self._settled(given)
 
     def _settled(self, node: Node) -> int:
+        if node in self._gaps:
+            # Later steps keep what a silent key's return would correct, while the budget lasts.
+            # Not for rows that wait to be final, since they would wait as long.
+            step, limit = self.steps[node], END if node in self._awaited else self._afforded
+            return max(step.settled, min(step.horizon, limit))
         if node in self.steps:
             return self.steps[node].settled
         streams = (each for each in node.inputs if not is_table(each))
@@ -89,7 +94,7 @@ class Horizon:
     def proposal(self, watermark: int) -> dict[str, int]:
         if not self.steps:
             return {}
-        wanted = self.time
+        wanted, affordable = self.time, START
         if EARLIEST < watermark < END:
             now = min(watermark, self._agreed.get(_READ, START)) if self._reads else watermark
             jump = max(self._plan.horizon // _JUMPS, 1)
@@ -100,6 +105,7 @@ class Horizon:
         told = {
             edge: self._kept(node, node.inputs[port]) for (node, port), edge in self._edges.items()
         }
+        told |= {_AFFORDED: max(self._afforded, affordable)} if self._gaps else {}
         return told | {HORIZON: wanted} | ({_READ: self.read} if self._reads else {})
 
     def nbytes(self) -> int:

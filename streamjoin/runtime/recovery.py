@@ -11,6 +11,8 @@ from streamjoin.errors import JobError, RunError
 from streamjoin.operators.corrections.additive import AdditiveJoin
 from streamjoin.operators.corrections.operator import Corrected
 from streamjoin.operators.window import migration
+from streamjoin.operators.window.ordered import OrderingWindows
+from streamjoin.plan.keyed import Reduce
 from streamjoin.runtime import backfill, journal, snapshots
 from streamjoin.runtime.binding import Until
 from streamjoin.runtime.decoder import Arrival
@@ -63,7 +65,13 @@ async def recover(
     if any(each.get("steps") for each in history.checkpoints):
         task.graph.renewal.will_repeat(history.checkpoints[-1].get("lineage", ()))
 
-    changed = False
+    changed, old_windows = False, _windows(task).values() if stored_in == 1 else ()
+    for window in old_windows:
+        window.repeats_format_1 = True
+    # Format 1 counted the rows that are now filtered out before they are kept or sent. And a filter
+    # may now let others through, where the rule for their values has changed.
+    specs = (node.spec for node in task.graph.names if isinstance(node, Reduce))
+    old_kinds = ("in",) if any(spec.fill or spec.holds for spec in specs) else ("in", "out")
     async with AsyncExitStack() as stack:
         readers: dict[str, Reader] = {}
         for recorded in _steps(history):
@@ -72,11 +80,12 @@ async def recover(
                 # Other steps make other rows. The input of those that are kept must still be there.
                 recorded.rows = Counter({"in": recorded.rows["in"] * (recorded.feed in task.feeds)})
                 repeated.rows = Counter({"in": repeated.rows["in"]})
-            # Format 1 counted the rows that are now filtered out before they are kept or sent.
-            kinds = ("in", "out") if stored_in == 1 else {*repeated.rows, *recorded.rows}
+            kinds = old_kinds if stored_in == 1 else {*repeated.rows, *recorded.rows}
             if any(repeated.rows[kind] != recorded.rows[kind] for kind in kinds) and not changed:
                 changed = True
                 _report_change(task, recorded, repeated)
+    for window in old_windows:
+        window.repeats_format_1 = False
     return task.graph.renew_history() or changed or stored_in < journal.FORMAT
 
 
@@ -87,9 +96,11 @@ async def _restore(task: Task, snapshot: bytes, segments: SegmentLog, edit: Edit
         raise InterruptionError("the job's parallelism has just changed")
     stored_in: int = meta.get("format", 1)
     if stored_in == 1:
-        steps = task.graph.stateful.items()
-        plain = {n: op.inner if isinstance(op, Corrected | AdditiveJoin) else op for n, op in steps}
-        states = await asyncio.to_thread(migration.from_format_1, plain, states)
+        names = task.graph.names
+        finer = {name: names[n.inputs[0]] for n, name in names.items() if n.kind == "rollup"}
+        states = await asyncio.to_thread(
+            migration.from_format_1, _windows(task), finer, states, meta["watermarks"]
+        )
     watermarks = Watermarks.of(meta["watermarks"])
     edited = renamings(task.graph, edit) if edit and states else {}
     states |= {step: rename_hot(states[step], each) for step, each in edited.items()}
@@ -98,6 +109,12 @@ async def _restore(task: Task, snapshot: bytes, segments: SegmentLog, edit: Edit
     for step, each in edited.items():
         await asyncio.to_thread(rename_cold, task.graph.stores[step], each)
     return stored_in
+
+
+def _windows(task: Task) -> dict[str, OrderingWindows]:
+    steps = task.graph.stateful.items()
+    plain = {n: op.inner if isinstance(op, Corrected | AdditiveJoin) else op for n, op in steps}
+    return migration.windows_among(plain)
 
 
 def _steps(history: History) -> Iterator[Step]:

@@ -103,6 +103,7 @@ class Stats:
         self.undeliverable: Counter[str] = Counter()
         self._lateness, self._late_by = lateness, 0
         # The commonest words that stood where a number was needed.
+        self._late_for_event = False
         self._words: Counter[str] = Counter()
         self._warned: dict[str, float] = {}
         self._corrected: set[str] = set()
@@ -159,6 +160,8 @@ class Stats:
             raw = (row["raw"] or "")[:_CHARACTERS_KEPT]
             latest.append(row | {"raw": raw, "at": time.time()})
         shown = printable(reason)
+        if reason == "late":
+            self._late_for_event = operator.partition("-")[0] in ("alert", "presence", "process")
         advice = f"; {self._advice()}" if reason == "late" else ""
         if rejects.words is not None:
             short = rejects.words.filter(rejects.words.str.len_chars() <= _LONGEST_WORD)
@@ -181,6 +184,8 @@ class Stats:
 
     def _advice(self) -> str:
         behind = f"the late rows were up to {lasting(self._late_by)} behind the watermark"
+        if self._late_for_event:
+            return f"{behind}, and not after their key's last: only a longer --lateness counts them"
         if not self._horizon:
             return f"{behind}, and --correct-for is 0: a longer one would count them"
         if self._late_by > self._horizon:

@@ -1,13 +1,13 @@
 """Steps that only remember a stream's rows, for a consumer that is strict about retractions."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 import numpy as np
 import polars as pl
 
-from streamjoin.data.batch import OURS, Batch
+from streamjoin.data.batch import KEY, OURS, TIME, Batch, Rejects
 from streamjoin.operators.base import Output, Setup, State
-from streamjoin.operators.corrections.base import PREFIX, Keeping, Remembering
+from streamjoin.operators.corrections.base import PREFIX, Floor, Keeping, Remembering
 from streamjoin.operators.corrections.rows import StreamHistory
 from streamjoin.state.history import History
 from streamjoin.windows.durations import END
@@ -22,17 +22,36 @@ class Ledger(Remembering):
         super().__init__(keeping, 1)
         self.order_width = setup.order_widths[0]
         self._rows = StreamHistory(setup.state, PREFIX, keeping.chunk_bytes, self.order_width)
+        # The keys and times of the retractions that it has refused since it last settled.
+        self._refused: list[pl.DataFrame] = []
 
     def histories(self) -> Sequence[History]:
         return [self._rows]
 
     def process(self, port: int, batch: Batch) -> Output:
+        batch = yield from self._in_time(batch)
         if batch.retracts:
             found = yield from self._withdraw(self._rows, batch, self.floor(0))
             yield from self._rows.retractions(found)
         else:
             self._rows.add(self._rows.table(batch))
             yield batch
+
+    def _in_time(self, batch: Batch) -> Generator[Rejects, None, Batch]:
+        """A gap's results may be corrected beyond the horizon. A row that stays is not replaced."""
+        if not (old := batch.time < self.floor(0)).any():
+            return batch
+        places = pl.DataFrame({KEY: batch.key_texts(), TIME: batch.time})
+        if batch.retracts:
+            self._refused.append(places.filter(old))
+        elif self._refused:
+            replaces = places.to_struct().is_in(pl.concat(self._refused).to_struct().implode())
+            return (yield from batch.without({"late": replaces.to_numpy()}))
+        return batch
+
+    def settle(self, floors: Sequence[Floor]) -> Output:
+        self._refused = []
+        return super().settle(floors)
 
     def _settle(self, horizon: int) -> Output:
         self._rows.expire(horizon)
@@ -46,6 +65,7 @@ class FinalRows(Ledger):
     _count = 0
 
     def process(self, port: int, batch: Batch) -> Output:
+        batch = yield from self._in_time(batch)
         if batch.retracts:
             yield from self._withdraw(self._rows, batch, self.floor(0))
         elif not len(batch):

@@ -8,7 +8,8 @@
   starts at a point of `restarts.py`, or else from the base: another replica, which takes each row
   as the horizon passes it.
 - No result before `settled` ever changes, and later steps keep their history back to there. So a
-  correction is never taken in part.
+  correction is never taken in part. A silent key may keep `settled` back for ever, so there
+  `runtime/horizon.py` sets a limit.
 - After an edit, an earlier step may correct further back than this one, for another output. Here
   the rows before `complete_from` then stay as they were.
 """

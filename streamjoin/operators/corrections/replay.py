@@ -102,6 +102,10 @@ class Replay:
     def _is_lookup(self) -> bool:
         return isinstance(self.node, Join) and self.node.plan.window.kind == "lookup"
 
+    @property
+    def _fills_gaps(self) -> bool:
+        return isinstance(self.node, Reduce) and self.node.spec.fills_gaps
+
     def _correct(self, changed: Ranges, needed: Ranges, fork: int) -> Output:
         again = self._replica()
         if self.base:
@@ -109,6 +113,9 @@ class Replay:
             if (old := needed.low < max(began, START + 1)).any():
                 again.start_from(self.base, needed.keys.filter(old) if self.by_key else None)
             needed = Ranges(needed.keys, np.maximum(needed.low, began), needed.high)
+        if self._fills_gaps:
+            # A base that began as a copy of the live operator has passed its keys' open gaps.
+            again.last.operator.may_emit_from(START)
         rows = [history.read(needed) for history in self.inputs]
         batches = self._introduce(again, rows)
         made: list[Batch] = []
@@ -200,6 +207,8 @@ class Replay:
             history.expire(needed)
         for each in (self.results, self.final, self.rejects):
             each.expire(settled) if self.reach else each.delete_before(settled)
+        if self._fills_gaps:
+            self.rejects.delete_before(horizon)
         return settled
 
     def _move_base(self, base: Replica, horizon: int) -> int:
@@ -208,12 +217,21 @@ class Replay:
             made = [*_feed(base, batches, stop), *base.advance_all(stop)]
             passed = base.last.operator.passed()
             for batch in (each for each in made if isinstance(each, Batch) and not self.reach):
-                self.final.add(self.final.table(only(batch, batch.time >= passed)))
+                self._finalize(only(batch, batch.time >= passed))
             for history in self.inputs:
                 history.expire(stop)
             for each in base.chain:
                 each.operator.tidy()
         return passed
+
+    def _finalize(self, batch: Batch) -> None:
+        """Results that the base has made, and that are not before all that it may still make."""
+        if not self._fills_gaps:
+            self.final.add(self.final.table(batch))
+        elif len(batch):
+            # A silent key may keep that time back for ever, but each key's results come in order.
+            first = np.full(len(batch), START)
+            self.results.take(Ranges.around(self.results.keys(batch), first, batch.time + 1))
 
 
 def _stops(batches: dict[int, Batch], until: int) -> list[int]:

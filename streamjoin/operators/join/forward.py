@@ -154,7 +154,8 @@ class ForwardJoin(Join):
             )
 
     def passed(self) -> int:
-        emitting = {0, *self._outer} if self._setup.watched else ()
+        holds = self._setup.watched and not self._setup.late_gaps
+        emitting = {0, *self._outer} if holds else ()
         return min([self.watermark, *(self._held[port].earliest() for port in emitting)])
 
     def pending(self) -> int:

@@ -86,6 +86,8 @@ class WindowOperator(Stateful):
     SCATTERED: tuple[str, ...] = ()
     # Tables whose rows leave and come back with all of their key's.
     WHOLE: tuple[str, ...] = ()
+    # While steps that format 1 took are repeated, it takes and emits the rows that it did then.
+    repeats_format_1 = False
 
     def __init__(self, spec: Spec, setup: Setup, function: WindowFunction) -> None:
         self.spec, self.setup, self.function = spec, setup, function

@@ -135,7 +135,7 @@ class FilledWindows(TimeWindows):
             )
             for name in names
         }
-        horizon = self._horizon(self._reached, self._longest)
+        horizon = END if self.repeats_format_1 else self._horizon(self._reached, self._longest)
         needed, held_back, time = timeline.plan(fillers.values(), horizon)
         ready = np.flatnonzero(columns.flags(rows[_WAITS]) & ~held_back)
         used = [*order_columns(self.order_width), *map(self.saved_name, names)]
@@ -206,6 +206,8 @@ class FilledWindows(TimeWindows):
         return times
 
     def _earliest_result_to_come(self) -> int:
+        if not self._method if self.repeats_format_1 else self.setup.late_gaps:
+            return END
         times = self._times()
         cold = min(self._cold[name].earliest() for name in ("filled", "unfilled"))
         followable = times >= self._horizon(self._reached, self._memory)

@@ -15,6 +15,7 @@ from streamjoin.data.batch import Batch, Rejects
 from streamjoin.errors import RunError
 from streamjoin.kernels.arrays import Floats, Ints
 from streamjoin.operators.base import Setup, State
+from streamjoin.operators.window.accumulators import set_unknown
 from streamjoin.operators.window.base import Engine, Spec, WindowFunction, timed
 from streamjoin.operators.window.kept import ROW_TIME
 from streamjoin.operators.window.ordered import OrderingWindows
@@ -41,17 +42,26 @@ class TimeWindows(OrderingWindows):
         return [self._panes]
 
     def accept(self, batch: Batch) -> Generator[Rejects, None, Batch]:
-        if self.spec.follows_rows:
-            late_by = self.watermark - int(batch.time.min(initial=self.watermark))
-            late = batch.time < self.watermark
-            batch, _, states, kept = yield from self._read(batch, late, late_by)
-            self._wait(batch, states, kept)
-            return batch
+        if not self.spec.follows_rows:
+            return (yield from self._accept_at_once(batch))
+        late = batch.time < self.watermark
+        if self.repeats_format_1 and late.any():
+            yield from self._accept_at_once(batch.take(np.flatnonzero(late)))
+            batch, late = batch.take(np.flatnonzero(~late)), late[~late]
+        late_by = self.watermark - int(batch.time.min(initial=self.watermark))
+        batch, _, states, kept = yield from self._read(batch, late, late_by)
+        self._wait(batch, states, kept)
+        return batch
+
+    def _accept_at_once(self, batch: Batch) -> Generator[Rejects, None, Batch]:
+        """What depends on the row before is then unknown."""
         first, last = self._grid.windows_of(batch.time)
         late = first < self._grid.first_open(self.watermark)
         late_by = self.watermark - self._grid.end(int(first.min())) + 1 if late.any() else 0
         batch, rows, states, kept = yield from self._read(batch, late, late_by)
         keys, first, last = self.labels.number(batch), first[rows], last[rows]
+        for part in (part for part in self.layout.merged if part.follows_rows):
+            set_unknown(part, states.slots[:, self.layout.slots(part)], np.ones(len(keys), bool))
         self.accumulators.rank(states.slots, batch.time, batch.order)
         self._fold(batch, keys, (first, last), self.accumulators.store(states), kept)
         return batch

@@ -22,7 +22,7 @@ class HeldWindows(FilledWindows):
 
     def _close(self, watermark: int) -> Iterator[Closed]:
         for closed in super()._close(watermark):
-            yield from self._with_empty(closed)
+            yield from [closed] if self.repeats_format_1 else self._with_empty(closed)
 
     def _with_empty(self, closed: Closed) -> Iterator[Closed]:
         grid, counts, last = self._grid, np.zeros_like(closed.number), closed.number - 1

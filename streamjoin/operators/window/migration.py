@@ -1,8 +1,7 @@
 """A window's state of format 1, as today's.
 
-Its time-weighted means followed another rule, and are unknown in the windows that were open.
 It had every part in one array, `state`, and each number as one float. The user's columns were told
-from ours by a word in front of their names.
+from ours by a word in front of their names. A time-weighted mean had no state, and kept its rows.
 """
 
 from collections.abc import Mapping
@@ -17,28 +16,46 @@ from streamjoin.kernels.arrays import Flags, Floats
 from streamjoin.operators import exact
 from streamjoin.operators.base import State, Stateful
 from streamjoin.operators.window import saved
-from streamjoin.operators.window.accumulators import FLOAT_MARK, States, set_unknown, sign_of
+from streamjoin.operators.window.accumulators import FLOAT_MARK, States, sign_of
 from streamjoin.operators.window.base import WindowOperator
 from streamjoin.operators.window.early import EarlyResults
 from streamjoin.operators.window.filling import WINDOW, FilledWindows
 from streamjoin.operators.window.kept import POSITION, ROW_TIME
+from streamjoin.operators.window.migration_held import from_rows, held_parts, lifted
+from streamjoin.operators.window.ordered import OrderingWindows
 from streamjoin.plan.arrays import SENSOR
 from streamjoin.windows.aggregates import Part
 from streamjoin.windows.engines import array_of
 from streamjoin.windows.layout import Layout, identity
 
 
-def from_format_1(operators: Mapping[str, Stateful], states: dict[str, State]) -> dict[str, State]:
-    """The states of other operators than windows stay as they are."""
-    migrated = dict(states)
-    for name, operator in operators.items():
-        window = operator.inner if isinstance(operator, EarlyResults) else operator
-        if isinstance(window, WindowOperator) and name in states:
-            migrated[name] = _window(window, states[name])
-    return migrated
+def windows_among(operators: Mapping[str, Stateful]) -> dict[str, OrderingWindows]:
+    plain = {n: op.inner if isinstance(op, EarlyResults) else op for n, op in operators.items()}
+    return {name: each for name, each in plain.items() if isinstance(each, OrderingWindows)}
 
 
-def _window(operator: WindowOperator, old: State) -> State:
+def from_format_1(
+    windows: Mapping[str, OrderingWindows],
+    finer: Mapping[str, str],
+    states: dict[str, State],
+    watermarks: Mapping[str, int],
+) -> dict[str, State]:
+    """`finer` has the step that each rollup follows. Only windows' states change."""
+
+    def coarser(name: str) -> list[State]:
+        rollups = [rollup for rollup in finer if finer[rollup] == name and rollup in states]
+        return [each for rollup in rollups for each in (states[rollup], *coarser(rollup))]
+
+    own = (name for name in windows if name in states)
+    return states | {
+        name: _window(
+            windows[name], states[name], coarser(name), watermarks.get(name, watermarks[""])
+        )
+        for name in own
+    }
+
+
+def _window(operator: OrderingWindows, old: State, coarser: list[State], watermark: int) -> State:
     layout, key, new = operator.layout, operator.spec.key, {}
     for name in old.keys() & {"panes", "queues", "counted"}:
         new[name] = _by_part(operator, old[name], layout.merged)
@@ -48,8 +65,13 @@ def _window(operator: WindowOperator, old: State) -> State:
     if isinstance(operator, FilledWindows) and "filled" in old:
         filled = _renamed(old["filled"], {"number": WINDOW}, "value ")
         new["filled"] = filled.rename(lambda c: c if c in (KEY, WINDOW) else operator.saved_name(c))
+    # Rollups have the rows before those of this step's own open windows.
+    kept = [_kept(layout, each["kept"], ours, held=True) for each in (old, *coarser)]
+    if held_parts(layout) and any(map(len, kept)):
+        new |= from_rows(operator, watermark, new, kept[0], kept[1:])
     # The key's columns were in a table of their own, except for rows that waited.
-    labels = old["labels"].rename(dict(zip(key, operator.labels.saved_as, strict=True)))
+    labels = columns.concat([each["labels"] for each in (old, *coarser)])
+    labels = labels.rename(dict(zip(key, operator.labels.saved_as, strict=True)))
     labels = labels.unique(KEY, keep="first")
     new = {
         name: each.join(labels, KEY, "left", maintain_order="left") for name, each in new.items()
@@ -57,6 +79,8 @@ def _window(operator: WindowOperator, old: State) -> State:
     if len(waiting := old["waiting"]):
         names = {f"key {a}": b for a, b in zip(key, operator.labels.saved_as, strict=True)}
         parts = _by_part(operator, waiting.select("state"), operator.accumulators.parts)
+        held = lifted(layout, _kept(layout, waiting, {}, held=True))
+        parts = parts.with_columns(saved.to_columns(layout, held, held_parts(layout)))
         new["waiting"] = _kept(layout, waiting, names).hstack(parts.get_columns())
     return old | new | {"types": pl.DataFrame()}
 
@@ -68,15 +92,18 @@ def _renamed(table: pl.DataFrame, names: Mapping[str, str], theirs: str) -> pl.D
     return columns.frame((c.alias(new[c.name]) for c in table if c.name in new), len(table))
 
 
-def _kept(layout: Layout, table: pl.DataFrame, ours: Mapping[str, str]) -> pl.DataFrame:
+def _kept(
+    layout: Layout, table: pl.DataFrame, ours: Mapping[str, str], *, held: bool = False
+) -> pl.DataFrame:
+    """With the columns of the parts that still keep rows, or else of those that are `held`."""
     names = dict(ours)
     # A time-weighted mean kept its rows, which it shared with any percentile of its column.
     was_kept = (part for part in layout.merged if part.keeps_rows or part.kind == "held")
     numbers = list(
         dict.fromkeys(_known_as(p.kind if p.keeps_rows else "numbers", p) for p in was_kept)
     )
-    for part in layout.kept:
-        number = numbers.index(_known_as(part.kind, part))
+    for part in held_parts(layout) if held else layout.kept:
+        number = numbers.index(_known_as("numbers" if held else part.kind, part))
         names |= {f"kept {number}.{i}": name for i, name in enumerate(layout.kept_names(part))}
         if identity(part.columns[0]) == SENSOR and len(table):
             table = table.with_columns(table[f"kept {number}.0"].str.strip_prefix(":"))
@@ -106,11 +133,8 @@ def _by_part(operator: WindowOperator, table: pl.DataFrame, parts: list[Part]) -
     layout = operator.layout
     old, places = array_of(table["state"]), _old_slots(layout)
     states = States(np.zeros((len(table), layout.width)), {})
-    for part in (part for part in parts if not part.keeps_rows):
+    for part in (part for part in parts if not part.keeps_rows and part.kind != "held"):
         new = states.slots[:, layout.slots(part)]
-        if part.kind == "held":
-            set_unknown(part, new, np.ones(len(table), np.bool_))
-            continue
         was = old[:, places[_known_as("sum" if part.kind == "mean" else part.kind, part)]]
         if part.kind in ("sum", "mean"):
             new[:, 0], new[:, 2] = was[:, 0], old[:, places[_known_as("count", part)].start]

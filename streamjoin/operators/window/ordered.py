@@ -28,12 +28,14 @@ class OrderingWindows(WindowOperator):
 
     def _clear(self) -> None:
         super()._clear()
+        self._readings, self._waiting = self.no_readings(), Waiting()
+
+    def no_readings(self) -> LastReadings:
         window = self.spec.window
         longest = self.spec.max_gap if isinstance(self.spec, Reduction) else END
         # What a counter gained between two sessions counts in the second.
         forget = END if window.kind == "session" else window.silence
-        self._readings = LastReadings(self.layout, longest, forget)
-        self._waiting = Waiting()
+        return LastReadings(self.layout, longest, forget)
 
     def _wait(self, batch: Batch, states: States, kept: list[pl.Series]) -> None:
         rows = _rows(self.labels.number(batch), states, kept)
