@@ -74,12 +74,16 @@ async def test_a_step_that_can_neither_be_held_nor_written_in_time_stops_the_job
 
 
 async def test_no_transaction_is_open_while_postponed_corrections_are_made(monkeypatch):
+    monkeypatch.setattr(
+        StepSize, "limited", lambda _, __, wanted: {0: (wanted[0][0], wanted[0][0] + 1)}
+    )
+    monkeypatch.setattr(agents, "_LONGEST_POSTPONED_SECONDS", 600)
     source, pending = sj.source("in", key="k", time="ts"), []
     minutes = source.reduce("1m", n=sj.count())
 
     def correcting(rows):
         # A transaction would have begun by now.
-        time.sleep(0.3)
+        time.sleep(0.1)
         written = topics.cluster.topics["raw"][0].log
         pending.append(sum(each.committed is None for each in written))
         return rows
@@ -88,10 +92,6 @@ async def test_no_transaction_is_open_while_postponed_corrections_are_made(monke
     async with sj.in_memory(job) as topics:
         await topics.send("in", [{"k": "k", "ts": T}, {"k": "k", "ts": T + 600_000}])
         pending.clear()
-        monkeypatch.setattr(
-            StepSize, "limited", lambda _, __, wanted: {0: (wanted[0][0], wanted[0][0] + 1)}
-        )
-        monkeypatch.setattr(agents, "_LONGEST_POSTPONED_SECONDS", 600)
         await topics.send("in", [{"k": "k", "ts": T + 1}] * 3)
         assert [row["n"] for row in topics.rows("out")] == [1, 4]
         assert pending and not any(pending)
