@@ -296,3 +296,22 @@ async def test_segments_on_a_real_broker_are_read_back_cleared_and_reset(broker,
     await control.reset(broker.address, unique)
     async with KafkaCluster(broker.address) as cluster:
         assert not await cluster.extents(f"{unique}.segments")
+
+
+async def test_an_inner_join_of_keys_that_never_repeat_holds_the_horizon_that_it_reports():
+    job, sizes = sj.Job("j", {"out": sj.join(A, B, within="1s")}), []
+    async with sj.in_memory(job, now=NOW, correct_budget=200_000) as topics:
+        for turn in range(24):
+            await topics.send("a", unique_keys(turn, 500))
+            await topics.send("b", [{"k": "other", "ts": T + 60_000 * turn}])
+            sizes.append(topics.worker.working[0].task.sizes["join"])
+        assert max(sizes[16:]) < 1.25 * max(sizes[:16]) < 500_000
+        await topics.restart(crash=True)
+        watermark = topics.worker.working[0].task.graph.watermark
+        since = (watermark - topics.worker.context.stats.tasks[0]["horizon"]) / 1e6
+        late = pl.concat([unique_keys(turn, 500) for turn in range(24)])
+        await topics.send("b", late)
+        counted = late.filter(pl.col("ts") >= since)["v"].to_list()
+        assert 1_000 < len(counted) < len(late) / 2
+        assert sorted(each["a_v"] for each in topics.rows("out")) == counted
+        assert len(topics.rejects()) == len(late) - len(counted)
