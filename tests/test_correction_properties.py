@@ -199,6 +199,9 @@ def drive_late(job, sends, seed):
     plan = optimise(job.plan, resumes=True)
     plan = corrections.live(plan, corrections.Run(plan.names.values()))
     limit = rng.choice([1e9, 1e9, 30_000])
+    if any(n.kind != "join" for n in plan.late_gaps & plan.upstream_of(lambda n: n.stateful)):
+        # Past the budget a later step rejects a gap's windows, which are no rows of the input.
+        limit = 1e9
     graph = Graph(plan, budget, history_bytes=limit)
     sources = {node.source.name: node for node in plan.names if node.source}
     standing, sent, gone = Counter(), {name: [] for name in sources}, set()

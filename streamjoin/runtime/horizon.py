@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from streamjoin.operators.base import Operator
 from streamjoin.operators.corrections.base import Floor, Remembering
 from streamjoin.plan.corrections import Ledger
+from streamjoin.plan.keyed import Reduce
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan, is_table
 from streamjoin.plan.reshaping import Retime
@@ -35,7 +36,7 @@ class Horizon:
             for edge, (node, port) in plan.edges.items()
             if shared and node.inputs[port] in plan.retracting
         }
-        self._gaps = plan.late_gaps & self.steps.keys()
+        self._gaps = {n for n in plan.late_gaps if n in self.steps and isinstance(n, Reduce)}
         self._awaited = plan.upstream_of(lambda node: isinstance(node, Ledger) and node.holds)
         self.time, self.is_over_budget = START, False
         # The budget has no room for history before this.
