@@ -11,7 +11,9 @@ demo: .venv/installed
 	@$(BIN)/streamjoin demo
 
 # More processes than two cores, since the tests on Kafka mostly wait.
+# Many tests start a process, and where Python may write no bytecode, each would compile it anew.
 test: .venv/installed
+	$(BIN)/python -m compileall -q streamjoin
 	$(BIN)/pytest -n 3 --dist loadfile
 
 # A cached kernel has no checks, so these are compiled into a cache of their own.

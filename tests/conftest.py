@@ -3,7 +3,7 @@ import uuid
 
 import pytest
 
-from tools.broker import Broker, UnavailableError
+from tools.broker import QUICK_START, Broker, UnavailableError
 from tools.servers import S3, Mosquitto, Postgres
 
 PASSWORD = "open-sesame"
@@ -25,7 +25,7 @@ def started(broker):
 
 @pytest.fixture(scope="session")
 def broker():
-    yield from started(Broker(settings={"log.cleaner.backoff.ms": 100}))
+    yield from started(Broker(settings={"log.cleaner.backoff.ms": 100}, java_options=QUICK_START))
 
 
 @pytest.fixture(scope="session")

@@ -39,8 +39,8 @@ def reading(minute, v=1, k="a"):
     return {"k": k, "ts": T + round(minute * MINUTE), "v": v}
 
 
-async def eventually(read, wanted):
-    deadline, pause = time.monotonic() + 120, 0.05
+async def eventually(read, wanted, seconds=120):
+    deadline, pause = time.monotonic() + seconds, 0.05
     while (found := await asyncio.to_thread(read)) != wanted and time.monotonic() < deadline:
         await asyncio.sleep(pause := min(1.3 * pause, 1))
     assert found == wanted, f"{found} != {wanted}"

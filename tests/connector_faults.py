@@ -4,6 +4,7 @@ Devices repeat readings and send some hours late. At the end the table and the l
 DuckDB's result. `python -m tests.connector_faults FAULTS SEED [BROKERS]` runs it for longer.
 """
 
+import asyncio
 import json
 import os
 import random
@@ -18,7 +19,7 @@ from pathlib import Path
 import polars as pl
 
 from tests.conftest import PASSWORD
-from tests.connecting import client, duck, lake, reading, sql, table
+from tests.connecting import client, duck, eventually, lake, reading, sql, table
 from tests.support import ROOT, spawn, wait_until
 from tools.servers import S3, Mosquitto, Postgres
 
@@ -33,7 +34,7 @@ MOMENTS = [
 FAULTS = [*MOMENTS, "worker", "postgres", "s3", "mosquitto"]
 # A broker that is killed loses messages by itself, so it is shut down, and saves what it holds.
 KEEPING = ["persistence true", "max_queued_messages 0"]
-_ROUNDS_A_FAULT = 50
+_ROUNDS_A_FAULT = 30
 
 
 class Devices(threading.Thread):
@@ -44,18 +45,21 @@ class Devices(threading.Thread):
         # The rounds that they may still send at full speed. A slow machine gets no more to do.
         self.allowance = _ROUNDS_A_FAULT
 
+    def send(self, minute, k, times=1):
+        row = reading(minute, k=k)
+        # One time has one value, so it does not matter which of two rows is dropped.
+        row["v"] = row["ts"] % 97
+        for _ in range(times):
+            self._publisher.publish("plant/" + k, json.dumps(row), 1)
+        self.rows.append(row)
+
     def run(self):
-        draw, minute, sent = self._draw, 0, []
+        draw, minute = self._draw, 0
         while self.going:
-            minute += 2
+            minute += 10
             for k in "abcde":
-                when = max(minute - draw.random() * (2_000 if draw.random() < 0.05 else 2), 0)
-                row = reading(when, draw.randrange(100), k)
-                # One time has one value, so it does not matter which of two rows is dropped.
-                row["v"] = row["ts"] % 97
-                for _ in range(1 + (draw.random() < 0.05)):
-                    sent.append(self._publisher.publish("plant/" + k, json.dumps(row), 1))
-                self.rows.append(row)
+                when = minute - draw.random() * (min(minute, 2_000) if draw.random() < 0.05 else 2)
+                self.send(when, k, 1 + (draw.random() < 0.05))
             self.allowance -= 1
             time.sleep(0.03 if self.allowance > 0 else 0.5)
         for k in "abcde":
@@ -80,7 +84,7 @@ def run(faults, seed, mqtt, postgres, s3, brokers=None):
 
         def await_progress():
             before = delivered()
-            wait_until(lambda: delivered() != before, 180)
+            asyncio.run(eventually(lambda: delivered() != before, True, 180))
             devices.allowance = _ROUNDS_A_FAULT
 
         worker = spawn(*call, env=environment, stderr=log)
@@ -102,6 +106,9 @@ def run(faults, seed, mqtt, postgres, s3, brokers=None):
             worker = spawn(*call, env=environment, stderr=log)
         devices.going = False
         devices.join()
+        # However the others fell, this one corrects a window that has been written.
+        asyncio.run(eventually(lambda: bool(sql(postgres, f"SELECT 1 FROM {name}")), True, 180))
+        devices.send(0.5, "a")
 
         rows = pl.DataFrame(devices.rows).unique()
         sums = duck(

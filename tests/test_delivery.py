@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -30,7 +31,7 @@ from tests.connecting import (
     table,
 )
 from tests.serving import ended, get, metric, until
-from tests.support import T, admin, cli, create_topic, parse, produce, spawn, wait_until
+from tests.support import T, admin, create_topic, parse, produce, spawn, wait_until
 from tools.broker import free_port
 from tools.servers import Mosquitto, Postgres
 
@@ -267,12 +268,18 @@ def test_followed_input_counts_as_it_comes_and_ends_with_the_pipe(form):
         watchdog.cancel()
 
 
-def test_a_followed_pipe_with_a_store_goes_on_in_the_next_run(postgres, unique, tmp_path):
-    call = ["reduce", "-", "--follow", "--key", "k", "--time", "ts", "--window", "1m", "--state"]
-    call += [tmp_path, "--agg", "sum:v", "--lateness", "0s", "-o", table(postgres, unique)]
+def test_a_followed_pipe_with_a_store_goes_on_in_the_next_run(
+    postgres, unique, tmp_path, monkeypatch
+):
+    places = {"inputs": {"in": "-"}, "outputs": {"out": table(postgres, unique)}}
     for rows in [reading(0, 1), reading(1, 2)], [reading(1.5, 4), reading(2, 8)]:
-        cli(*call, input="\n".join(map(json.dumps, rows)))
-    found = sql(postgres, f"SELECT window_start, v_sum FROM {unique} ORDER BY 1")
+        read, write = os.pipe()
+        os.write(write, "\n".join(map(json.dumps, rows)).encode())
+        os.close(write)
+        with os.fdopen(read) as pipe:
+            monkeypatch.setattr(sys, "stdin", pipe)
+            summing().run(**places, follow=True, state=tmp_path)
+    found = sql(postgres, f"SELECT window_start, total FROM {unique} ORDER BY 1")
     assert found == [(at(T), 1), (at(T + MINUTE), 6)]
 
 
