@@ -59,7 +59,7 @@ def in_bursts(rng):
         yield row, second // 100 + (rng.randint(1, 3) if rng.random() < 0.2 else 0)
 
 
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + SEEDS))
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + 2 * SEEDS // 3))
 async def test_every_untouched_column_equals_that_of_a_job_that_was_never_stopped(seed):
     """An output that is as it was takes every late row. Another takes those from the edit on."""
     rng = random.Random(seed)

@@ -161,8 +161,11 @@ class MemoryTopics:
         return self.cluster.topics[topic]
 
     async def settle(self) -> None:
+        pause = 0.0005
         while not (self._running.done() or await self._settled()):
-            await asyncio.wait([self._running], timeout=0.0005)
+            await asyncio.wait([self._running], timeout=pause)
+            # Looking often would take the GIL from a job that has much to do.
+            pause = min(pause * 1.15, 0.02)
         if self._running.done():
             self._running.result()
 
