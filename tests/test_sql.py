@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import streamjoin as sj
 from streamjoin.cli import command
-from tests.queries import by_duckdb, comparable
+from tests.queries import DECLARATIONS, by_duckdb, comparable, frames
 from tests.support import ROOT, T, cli, consume, create_topic, parse, produce, write_jsonl
 
 FLINK = json.loads((ROOT / "tests/fixtures/flink-expressions.json").read_text())
@@ -207,6 +207,46 @@ def test_clauses_on_undeclared_files(query, expected, files):
     assert rows(query, files) == expected
 
 
+_LATER = "(SELECT ts AS x FROM a UNION ALL SELECT ts + INTERVAL '1' SECOND FROM b)"
+_CENTS, _TENTHS = "CAST(a.v AS DECIMAL(5, 2))", "CAST(b.v AS DECIMAL(6, 1))"
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        f"SELECT x, COUNT(*) AS n, RANK() OVER (ORDER BY x) AS r FROM {_LATER} GROUP BY x",
+        f"SELECT COUNT(DISTINCT x) AS n FROM {_LATER}",
+        "SELECT COUNT(*) AS n FROM (SELECT ts FROM a UNION SELECT ts FROM b)",
+        "SELECT COUNT(DISTINCT ts) AS n FROM (SELECT ts FROM a UNION ALL SELECT ts FROM b)",
+        f"SELECT a.id FROM a JOIN b ON {_CENTS} = b.v",
+        f"SELECT a.id FROM a JOIN b ON {_CENTS} = {_TENTHS}",
+        f"SELECT {_CENTS} AS x FROM a UNION SELECT {_TENTHS} FROM b",
+        "SELECT COUNT(*) AS n, MAX(ts) AS last FROM c WHERE v > 0",
+    ],
+)
+def test_equal_values_meet_however_they_are_spelt(query, tmp_path):
+    """The times of a are epochs, and those of b ISO 8601. c has no rows."""
+    own = [{"id": n, "v": n / 2, "ts": T + 1_000 * n} for n in range(5)]
+    given = {"a": own, "b": own[1:], "c": []}
+    spelt = [r | {"ts": datetime.fromtimestamp(r["ts"] / 1e3, UTC).isoformat()} for r in own[1:]]
+    inputs = {n: write_jsonl(tmp_path / f"{n}.jsonl", r) for n, r in (given | {"b": spelt}).items()}
+    found = run(DECLARATIONS + query, inputs)
+    assert comparable(found) == comparable(by_duckdb(query, frames(given)))
+
+
+def test_whole_constants_have_64_bits(files):
+    query = """SELECT MAX(x * 2000000000), MAX(IF(floor > 2, 3, 0) * 2000000000)
+               FROM (SELECT 2 AS x, floor FROM rooms)"""
+    assert rows(query, files) == [(4 * 10**9, 6 * 10**9)]
+
+
+def test_rows_without_columns_are_given_windows(tmp_path):
+    minutes = MINUTES.replace("TABLE t", "TABLE a")
+    query = f"SELECT window_start, COUNT(*) FROM {minutes} GROUP BY window_start"
+    found = rows(DECLARATIONS + query, {"a": write_jsonl(tmp_path / "a.jsonl", READINGS)})
+    assert found == [(T, 3), (T + 60_000, 2)]
+
+
 def test_statistics_agree_with_duckdb():
     frame = pl.DataFrame({"k": [1, 1, 1, 2], "x": [1.0, 2, 4, 8], "y": [3.0, 1, 9, 2], "ts": T})
     query = """SELECT k, VAR_POP(x) AS a, STDDEV_POP(x) AS b, STDDEV(x) AS c, COVAR_SAMP(x, y) AS d
@@ -308,6 +348,21 @@ async def test_a_result_that_updates_is_retracted_whatever_its_batch_had():
         await topics.send("t", [{"k": 1, "v": 2, "ts": T}, {"k": 2, "v": 0, "ts": T}])
         assert topics.rows("out.retractions") == topics.rows("out")[:1]
         assert [(row["k"], row["v"]) for row in topics.latest("out")] == [(2, 1), (1, 2)]
+
+
+async def test_an_edit_whose_retractions_would_match_no_row_must_be_accepted():
+    query = "SELECT k, SUM(v) AS total FROM t GROUP BY k"
+    async with sj.in_memory(job_of(query)) as topics:
+        await topics.send("t", [{"k": 1, "v": 1, "ts": T}])
+        await topics.restart(job_of(query.replace("GROUP", "WHERE v > 0 GROUP")))
+        await topics.send("t", [{"k": 1, "v": 2, "ts": T}])
+        assert topics.rows("out.retractions") == [{"k": 1, "total": 1}]
+        for edited in query.replace("total", "sum"), query + " HAVING SUM(v) > 4":
+            with pytest.raises(sj.JobError, match="retractions would not match"):
+                await topics.restart(job_of(edited))
+        await topics.restart(job_of(query.replace("total", "sum")), accept_changes=True)
+        await topics.send("t", [{"k": 1, "v": 4, "ts": T}])
+        assert topics.rows("out")[-1] == {"k": 1, "sum": 7}
 
 
 async def test_a_topic_meets_the_totals_of_a_file_at_once(files):

@@ -149,7 +149,9 @@ class Batch:
         key = None if self.key is None else self.key[start:end]
         raw = None if self.raw is None else self.raw[start:end]
         time, order = self.time[start:end], self.order[start:end]
-        return replace(self, rows=self.rows[start:end], time=time, order=order, key=key, raw=raw)
+        # By subscript, rows without columns would lose their count.
+        rows = self.rows.slice(start, len(time))
+        return replace(self, rows=rows, time=time, order=order, key=key, raw=raw)
 
     def with_order_width(self, width: int) -> "Batch":
         """Rows that were stored before the job was edited may have another."""

@@ -16,6 +16,8 @@ from streamjoin.windows.durations import UNITS
 
 _SEPARATOR, _BACKSLASH = b"\x1f\\"
 _NULL = "\0"
+# Replaced by "$1", it leaves a decimal's text the same whatever its scale.
+SPARE_ZEROS = r"(\.\d*[1-9])0+$|\.0+$"
 
 
 KeyText = Callable[[Sequence[pl.Series]], pl.Series]

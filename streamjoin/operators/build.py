@@ -31,9 +31,9 @@ def build(node: Node, setup: Setup) -> Operator:
         case row_nodes.Prefilter():
             return rowwise.Prefilter(node, setup)
         case shape_nodes.JoinKey():
-            return reshaping.JoinKey(node)
+            return reshaping.JoinKey(node, setup)
         case shape_nodes.GroupBy():
-            return reshaping.GroupBy(node)
+            return reshaping.GroupBy(node, setup)
         case shape_nodes.Project():
             return reshaping.Project(node)
         case shape_nodes.Bypass():

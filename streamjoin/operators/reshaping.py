@@ -22,18 +22,34 @@ _ROWS_AT_ONCE, _MS = 1 << 18, UNITS["ms"]
 
 
 class GroupBy(Operator):
-    def __init__(self, node: reshaping.GroupBy) -> None:
-        self._key = node.key
+    def __init__(self, node: reshaping.GroupBy, setup: Setup) -> None:
+        self._key, self._setup = node.key, setup
 
     def process(self, port: int, batch: Batch) -> Output:
-        parts = [json_rows.column(batch.rows, name) for name in self._key]
+        parts = [self._part(batch, name) for name in self._key]
         yield replace(batch, key=keys.group_text(parts) if parts else None)
+
+    def _part(self, batch: Batch, name: str) -> pl.Series:
+        """Equal times and decimals are one group, however their inputs spell them."""
+        column = json_rows.column(batch.rows, name)
+        if isinstance(column.dtype, pl.Decimal):
+            return column.cast(pl.String).str.replace(keys.SPARE_ZEROS, "$1")
+        if not self._setup.inputs[0][name].time or column.dtype == pl.Date:
+            return column
+        instants = _instants(batch, name, self._setup).values
+        return columns.text(column).zip_with(
+            pl.Series(instants == END), columns.text(pl.Series(instants))
+        )
 
 
 class JoinKey(GroupBy):
-    def __init__(self, node: reshaping.JoinKey) -> None:
-        super().__init__(node)
+    def __init__(self, node: reshaping.JoinKey, setup: Setup) -> None:
+        super().__init__(node, setup)
         self._nulls = node.nulls
+
+    def _part(self, batch: Batch, name: str) -> pl.Series:
+        """As it is, since a table's keys are."""
+        return json_rows.column(batch.rows, name)
 
     def process(self, port: int, batch: Batch) -> Output:
         null = np.zeros(len(batch), np.bool_)

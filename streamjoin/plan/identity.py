@@ -178,7 +178,9 @@ def updating_lineage(plan: Plan, output: str) -> str | None:
     end = (plan.declared or plan.outputs)[output]
     alone = Plan(plan.name, {output: end}, in_order([end]))
     steps = [_computes(n, alone.demands[n], False) for n in alone.names if updates(n)]
-    return digest(repr(steps)) if steps else None
+    # A column's type is declared before those steps, and decides how their stored rows are written.
+    types = [(name, each.dtype) for name, each in end.schema.fields.items()]
+    return digest(repr(steps), repr(types)) if steps else None
 
 
 def _computes(node: Node, wanted: Demand, ordered: bool) -> list[str]:

@@ -126,6 +126,8 @@ class Aggregates:
         value = self._binder.value(given[0])
         if name not in ("COUNT", "MAX_BY", "MIN_BY", *_CARRYING):
             value = replace(value, type=value.needs(Type.NUMBER, name).type & Type.NUMBER)
+        if name == "COUNT" and is_distinct and value.type in (Type.TIMESTAMP, Type.EVENT_TIME):
+            value = Value(times.instant_of(value).dt.epoch("ns"), Type.INTEGER, call)
         column = self._column(value)
         if name == "COUNT" and is_distinct:
             return result(aggregates.distinct(column)).fill_null(0), Type.INTEGER

@@ -88,7 +88,7 @@ def _keyed(
     copied = {}
     for place, trees in enumerate(zip(*(each.key for each in sides[: len(binders)]), strict=True)):
         values = [binder.value(tree) for binder, tree in zip(binders, trees, strict=True)]
-        given = operators.comparable(values) if values[1:] else [values[0].expression]
+        given = operators.as_keys(values) if values[1:] else [values[0].expression]
         for binder, key, expression in zip(binders, keys, given, strict=True):
             binder.relation, name = binder.relation.adding(expression, f"key{place}")
             key.append(name)

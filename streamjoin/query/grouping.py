@@ -85,6 +85,9 @@ def grouped(binder: Binder, select: exp.Select, users: Sequence[Tree]) -> None:
                 refuse(tree, f"{name} needs a GROUP BY {kind}(…) with the same arguments")
             keys.append(column := bounds[_BOUND_OF[bound]])
             uses.append((tree, column, Value(pl.col(column), Type.TIMESTAMP, tree)))
+        elif isinstance(tree, exp.Ordered):
+            # It is spelt just as what it orders by.
+            visit(tree.this)
         elif (text := names.spelling(before, tree)) in held:
             uses.append((tree, held[text], values[text]))
         elif isinstance(tree, exp.Star) and isinstance(tree.parent, exp.Anonymous):

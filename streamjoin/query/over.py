@@ -53,8 +53,11 @@ def spell_out(select: exp.Select, users: Sequence[Tree]) -> None:
             over.set("alias", None)
 
 
-def lower(binder: Binder, users: Sequence[Tree]) -> None:
-    """Add each OVER's result to the binder's rows. Ranks come last, since they have no time."""
+def lower(binder: Binder, users: Sequence[Tree], named: Relation) -> None:
+    """Add each OVER's result to the binder's rows. Ranks come last, since they have no time.
+
+    Their names are those of `named`, the rows before any GROUP BY.
+    """
     alike: dict[str, list[exp.Window]] = {}
     for over in sorted(calls_in(users), key=lambda each: call_name(each.this) in _NUMBERINGS):
         only(over, "this", "partition_by", "order", "spec", "over")
@@ -63,7 +66,7 @@ def lower(binder: Binder, users: Sequence[Tree]) -> None:
             over.args.get("order"),
             over.args.get("spec"),
         ]
-        text = repr([names.spelling(binder.relation, each) for each in parts if each])
+        text = repr([names.spelling(named, each) for each in parts if each])
         shares = _is_aggregate(binder, over)
         alike.setdefault(text if shares else str(id(over)), []).append(over)
     for calls in alike.values():

@@ -148,7 +148,7 @@ class Relation:
         """With the value as a column, and that column's name."""
         if value.column is not None:
             return self, value.column
-        return self.adding(value.expression, str(terms.parse(value.expression)))
+        return self.adding(value.widened, str(terms.parse(value.expression)))
 
     def adding(self, expression: pl.Expr, wish: str) -> tuple["Relation", str]:
         node, name = self.node, self.spare_name(wish)

@@ -163,7 +163,7 @@ class Queries:
         having, qualify = (_conditions(select, binder.relation, c) for c in ("having", "qualify"))
         items = select.expressions
         over.spell_out(select, [*items, *qualify])
-        users = [*items, *having, *qualify]
+        users, ungrouped = [*items, *having, *qualify], binder.relation
         if (
             select.args.get("group")
             or having
@@ -171,7 +171,7 @@ class Queries:
         ):
             grouping.grouped(binder, select, users)
         keep(binder, having)
-        over.lower(binder, [*items, *qualify])
+        over.lower(binder, [*items, *qualify], ungrouped)
         keep(binder, qualify)
         columns = [
             each for place, item in enumerate(items) for each in _columns(binder, item, place)

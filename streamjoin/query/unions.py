@@ -9,8 +9,9 @@ from streamjoin.plan.nodes import Node
 from streamjoin.plan.reshaping import GroupBy
 from streamjoin.plan.union import Union
 from streamjoin.query.dialect import Tree, refuse
+from streamjoin.query.functions import times
 from streamjoin.query.relations import Clock, Column, Relation, Rest
-from streamjoin.query.values import Type
+from streamjoin.query.values import Type, Value
 
 
 def united(relations: Sequence[Relation], tree: Tree) -> Relation:
@@ -25,21 +26,29 @@ def united(relations: Sequence[Relation], tree: Tree) -> Relation:
             f"this has {len(named[1])} columns, and the query before it {len(named[0])}",
         )
     columns = []
-    for place, (first, second) in enumerate(zip(*named, strict=True)):
+    for first, second in zip(*named, strict=True):
         if not (common := first.type.meets(second.type)):
             refuse(
                 tree.expression,
                 f"{second.name} is {second.type} here and {first.type} before: CAST one",
             )
         columns.append(replace(first, held_as=first.name, type=common, table=None))
-        for port, own in enumerate((first, second)):
+        sides = list(zip(relations, (first, second), strict=True))
+        spellings = {each.node.schema[own.held_as].time for each, own in sides}
+        # Times that are carried alike stay as they came, and so stay time attributes.
+        is_timed = all(own.held_as in each.clocks for each, own in sides)
+        as_they_came = is_timed or (len(spellings) == 1 and None not in spellings)
+        for port, (relation, own) in enumerate(sides):
+            column = pl.col(own.held_as)
             if common == Type.DOUBLE != own.type:
-                widened = pl.col(own.held_as).cast(pl.Float64)
-                made, name = relations[port].adding(widened, f"{own.held_as} as double")
-                kept = (
-                    replace(c, held_as=name) if c is named[port][place] else c for c in made.columns
-                )
-                relations[port] = replace(made, columns=tuple(kept))
+                made, name = relation.adding(column.cast(pl.Float64), f"{own.held_as} as double")
+            elif common == Type.TIMESTAMP and not as_they_came:
+                instant = times.instant_of(Value(column, own.type, tree)).dt.cast_time_unit("us")
+                made, name = relation.adding(instant, f"{own.held_as} as time")
+            else:
+                continue
+            kept = (replace(c, held_as=name) if c is own else c for c in made.columns)
+            relations[port] = replace(made, columns=tuple(kept))
     inputs: list[Node] = []
     clocks: list[dict[str, Clock]] = []
     for each in relations:

@@ -113,6 +113,12 @@ class Value:
     def is_null(self) -> bool:
         return isinstance(self.tree.unnest(), exp.Null)
 
+    @property
+    def widened(self) -> pl.Expr:
+        """To make a column of. Polars would give a whole constant only 32 bits there."""
+        is_whole = self.type == Type.INTEGER and not self.expression.meta.root_names()
+        return self.expression.cast(pl.Int64) if is_whole else self.expression
+
     def needs(self, wanted: Type, user: str) -> "Value":
         if not self.type & wanted:
             example = next(iter(wanted & ~Type.INTEGER or wanted)).name

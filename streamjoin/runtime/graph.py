@@ -159,7 +159,10 @@ class Graph:
     def push(self, node: Node, batch: Batch) -> Iterator[Emitted]:
         """Send a node's rows on to all that take them."""
         if (check := self.column_checks.get(node)) and check.missing:
-            check.see(batch.rows.columns, present(batch.rows, check.missing), len(batch))
+            # An empty input has the declared columns, which says nothing of its others.
+            declared = node.source.columns if node.source and not len(batch) else ()
+            seen = (name for name in batch.rows.columns if name not in declared)
+            check.see(seen, present(batch.rows, check.missing), len(batch))
         self.traffic.leaves(node, batch)
         self._input_times.see(node, batch)
         for name in self._outputs[node]:

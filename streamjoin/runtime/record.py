@@ -56,23 +56,40 @@ async def describe(context: Context, stored: Json | None) -> Json:
         "rejects": _place(binding.rejects),
         "partitions": placement.recorded(partition_counts(context, stored), stored),
         "held": held_outputs(context.plan_for(stored)),
-        "updated": _updated_in_place(context, stored),
+        "updated": _updated(context, stored),
         "steps": [f"{node.kind} ({_short(node.text)})" for node in context.job.names],
         "unsigned": unsigned_topics(stored) if stored else [],
     }
 
 
-def _updated_in_place(context: Context, stored: Json | None) -> dict[str, str]:
-    """By place: how the rows of a table are made, if any of them may have to be found again."""
-    plan = context.plan_for(stored)
-    return {
-        _place(sink): lineage
-        for name, sink in context.binding.outputs.items()
-        if isinstance(sink, Outbox)
-        and sink.destination.transactional
-        and plan.outputs[name] in plan.retracting
-        and (lineage := updating_lineage(plan, name))
-    }
+def _updated(context: Context, stored: Json | None) -> dict[str, list[str]]:
+    """By place: how the rows of each output there are made, if any of them may yet be retracted."""
+    plan, found = context.plan_for(stored), defaultdict(list)
+    for name, sink in sorted(context.binding.outputs.items()):
+        if plan.outputs[name] in plan.retracting and (lineage := updating_lineage(plan, name)):
+            found[_place(sink)].append(lineage)
+    return dict(found)
+
+
+def _check_updated(context: Context, was: Json, now: Json) -> None:
+    """Retractions are made from state by today's steps, so those must be the ones that wrote."""
+    name = context.job.name
+    for sink in context.binding.outputs.values():
+        place = _place(sink)
+        if place not in now or set(was.get(place, ())) <= set(now[place]):
+            continue
+        if isinstance(sink, Outbox) and sink.destination.transactional:
+            raise JobError(
+                f"{name} updates {place} in place, and has changed how those rows are made, so it "
+                "could not find the ones that it has written. Put it back; or write to another "
+                "table, with --accept-changes; or empty that one and `streamjoin reset` the job"
+            )
+        if not context.options.accept_changes:
+            raise JobError(
+                f"{name} has changed how the results in {place} are made, so its retractions would "
+                "not match the rows that it has written. Put it back; or run it under another "
+                "--name, to another output; or if its readers upsert by key, give --accept-changes"
+            )
 
 
 async def stranded(context: Context, cluster: Cluster, stored: Json) -> dict[str, str]:
@@ -156,13 +173,7 @@ async def check_record(context: Context, stored: Json | None, *, tell: bool = Fa
             "them. Run it once as it was with --correct-for 0, which writes them, and then go on "
             "with --accept-changes"
         )
-    for place, lineage in now["updated"].items():
-        if stored.get("updated", {}).get(place, lineage) != lineage:
-            raise JobError(
-                f"{name} updates {place} in place, and has changed how those rows are made, so it "
-                "could not find the ones that it has written. Put it back; or write to another "
-                "table, with --accept-changes; or empty that one and `streamjoin reset` the job"
-            )
+    _check_updated(context, stored.get("updated", {}), now["updated"])
     for topic, rows in left.items():
         log.warning("%s drops %s", name, printable(rows))
         await outbox.discard(cluster, topic)

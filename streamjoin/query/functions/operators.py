@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 from sqlglot import exp
 
+from streamjoin.data.keys import SPARE_ZEROS
 from streamjoin.query import literals
 from streamjoin.query.dialect import Tree, nearest, refuse, spelt
 from streamjoin.query.functions import numbers, times
@@ -49,6 +50,16 @@ def comparable(values: Sequence[Value]) -> list[pl.Expr]:
     return [each.expression for each in values]
 
 
+def as_keys(values: Sequence[Value]) -> list[pl.Expr]:
+    """Keys meet by their text, in which a DECIMAL's 1.50 is not 1.5."""
+    given, types = comparable(values), {each.type for each in values}
+    if Type.DECIMAL not in types:
+        return given
+    if types <= {Type.DECIMAL, Type.INTEGER}:
+        return [each.cast(pl.String).str.replace(SPARE_ZEROS, "$1") for each in given]
+    return [each.cast(pl.Float64) for each in given]
+
+
 def among(value: Value, members: Sequence[Value]) -> pl.Expr:
     own, *others = comparable([value, *members])
     trees = [each.tree.unnest() for each in members]
@@ -71,7 +82,7 @@ def alike(values: Sequence[Value]) -> tuple[list[pl.Expr], Type]:
     if common == Type.DOUBLE:
         made = [v.expression if v.type == common else v.expression.cast(pl.Float64) for v in values]
         return made, common
-    return [each.expression for each in values], common
+    return [each.widened for each in values], common
 
 
 def chosen(conditions: Sequence[pl.Expr], results: Sequence[Value]) -> tuple[pl.Expr, Type]:
