@@ -338,13 +338,14 @@ def untyped(rows: pl.DataFrame) -> pl.DataFrame:
 
 def foreign(rows: pl.DataFrame) -> pl.DataFrame:
     """A frame made elsewhere. Its bytes become Base64 text, since Binary means JSON here."""
-    wrapped = (column for column in rows if isinstance(column.dtype, pl.BaseExtension))
-    rows = rows.with_columns(column.ext.storage() for column in wrapped)
-    binary = {name: dtype for name, dtype in rows.schema.items() if _holds_bytes(dtype)}
-    return rows.with_columns(
-        _as_base64(pl.selectors.by_name(name).as_expr(), dtype).alias(name)
-        for name, dtype in binary.items()
-    )
+    return frame(map(_foreign, rows), len(rows))
+
+
+def _foreign(column: pl.Series) -> pl.Series:
+    own = column.ext.storage() if isinstance(column.dtype, pl.BaseExtension) else column
+    if _holds_bytes(own.dtype):
+        own = own.to_frame("v").select(_as_base64(pl.col("v"), own.dtype)).to_series()
+    return own.alias(column.name)
 
 
 def _holds_bytes(dtype: Any) -> bool:

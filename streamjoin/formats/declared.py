@@ -67,7 +67,7 @@ def apply(
 
     Columns of `times` may lose digits, since event time is read before.
     """
-    faults = {}
+    faults, made = {}, rows.to_dict()
     for name, kind in kinds.items():
         column = json_rows.column(rows, name)
         typed, unfit = converted(column, kind)
@@ -77,8 +77,8 @@ def apply(
             faults[f"not float: {name} has more digits than a float holds; declare it int"] = (
                 rounded
             )
-        rows = rows.with_columns(typed)
-    return rows, faults
+        made[name] = typed
+    return columns.frame(made.values(), len(rows)) if kinds else rows, faults
 
 
 def converted(column: pl.Series, kind: type) -> tuple[pl.Series, Flags]:

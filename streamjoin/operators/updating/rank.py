@@ -42,7 +42,8 @@ class Rank(UpdatingOperator):
         self._header = batch.rows.clear()
         if not self.retractable and self._node.limit is not None and len(batch):
             batch = batch.take(self._ranked(batch)[0])
-        rows = Rows.of(batch, retractable=self.retractable)
+        # Or the rows that it keeps would hold on to the text of those that it does not.
+        rows = columns.detached(Rows.of(batch, retractable=self.retractable))
         (self._retracted if batch.retracts else self._added).append(rows)
         self._bytes += int(rows.estimated_size()) + 8 * rows.width * len(rows)
         yield from ()
@@ -66,6 +67,7 @@ class Rank(UpdatingOperator):
         """The best rows of the keys that have changed, before and after. They leave the table."""
         added, retracted = stacked(self._added), stacked(self._retracted)
         self._added, self._retracted, self._bytes = [], [], 0
+        added = None if added is None else columns.rechunked(added)
         keys = [rows[KEY] for rows in (added, retracted) if rows is not None]
         before = self._best.take(pl.concat(keys).unique()) if keys and self._best.table else None
         # Segments give their keys in an order of their own.
