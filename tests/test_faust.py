@@ -86,7 +86,7 @@ def test_a_job_that_fails_stops_the_worker(broker, unique, faust_worker):
     produce(broker, f"{unique}-humidity", [{"room": "lab", "ts": T, "value": 1}] * 1_001)
     with faust_worker(GUARANTEE="at_least_once", TIME="stamp") as worker:
         assert worker.wait(90) != 0
-    assert "JobError" in faust_worker.log.read_text() and "stamp" in faust_worker.log.read_text()
+    assert "has no column 'stamp'" in faust_worker.log.read_text()
 
 
 async def test_only_topics_join_a_job_to_agents():
