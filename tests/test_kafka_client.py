@@ -1,5 +1,6 @@
 """Our use of aiokafka's private names, against its public API and against librdkafka."""
 
+import asyncio
 import random
 from types import SimpleNamespace
 
@@ -160,6 +161,20 @@ async def test_sequence_numbers_wrap_to_zero(broker, unique):
         assert writer._producer._txn_manager.sequence_number(place) == 3
         await writer.close()
     assert len(theirs(broker, unique)) == 7
+
+
+async def test_a_member_that_cannot_leave_stops_its_heartbeats(broker, unique):
+    create_topic(broker, unique, 2)
+    async with KafkaCluster(broker.address) as cluster:
+        async with cluster.membership(unique, unique, 1, "worker", "version") as member:
+            await member.changed.wait()
+            consumer = member._consumer
+            while not (heartbeats := consumer._coordinator._heartbeat_task):
+                await asyncio.sleep(0.01)
+            consumer.stop = asyncio.Event().wait
+        async with asyncio.timeout(30):
+            await asyncio.wait([heartbeats])
+        await consumer._fetcher.close()
 
 
 def test_murmur2_is_the_java_clients():

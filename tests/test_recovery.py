@@ -262,7 +262,7 @@ async def finish(topics, **options):
     ids=["fill", "sessions"],
 )
 async def test_a_step_that_one_task_holds_back_survives_a_change_of_parallelism(first, expected):
-    job = sj.Job("held", {"out": first.reduce("5m", n=sj.count())}, lateness="0s")
+    job = sj.Job("held", {"out": first.reduce("5m", n=sj.count())}, lateness="0s", correct_for="0")
     keys = ["a", "b", "c", "d"]
     for quiet in keys:
         async with sj.in_memory(job, now=NOW, parallelism=4) as topics:

@@ -180,7 +180,14 @@ class GroupMember:
     async def __aexit__(self, *_: object) -> None:
         leaving = asyncio.create_task(self._consumer.stop())
         await asyncio.wait([leaving], timeout=2)
-        leaving.cancel()
+        if leaving.cancel():
+            # Its heartbeats would go on, and keep its tasks from every other worker.
+            if coordinator := self._consumer._coordinator:
+                for task in filter(
+                    None, (coordinator._coordination_task, coordinator._heartbeat_task)
+                ):
+                    task.cancel()
+            await self._consumer._client.close()
 
     async def failure(self) -> None:
         alone_since = None
