@@ -51,9 +51,7 @@ class Budget:
         """Whether this step should evict. A small one would gain nothing by it."""
         steps = self._all()
         total = sum(each.hot for each in steps)
-        # A job on topics also holds fetches, results and uploads, and its output waits for this.
-        share = self.limit // (5 if self.checkpointed else 3)
-        return total > share and usage.hot * 2 * len(steps) > total
+        return total > self.limit // 3 and usage.hot * 2 * len(steps) > total
 
     def is_passed(self) -> bool:
         """Whether segments must leave memory. Once some must, all do: merging needs the room."""
