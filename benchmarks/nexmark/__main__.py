@@ -1,6 +1,7 @@
 """`python -m benchmarks.nexmark [--events N] [QUERY...]` prints a table of steady rates."""
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -62,8 +63,9 @@ class Engine:
         """Events a second and a CPU-second, without the time that a job of next to none takes."""
         self.run(query, min(WARM_UP_EVENTS, events), timed=False)
         fixed, whole = (self.run(query, each, timed=True) for each in (STARTUP_EVENTS, events))
-        spent = (max(long - short, 0.01) for long, short in zip(whole, fixed, strict=True))
-        return Seconds(*((events - STARTUP_EVENTS) / each for each in spent))
+        spent = (long - short for long, short in zip(whole, fixed, strict=True))
+        # Any less would be noise.
+        return Seconds(*((events - STARTUP_EVENTS) / s if s > 0.05 else math.nan for s in spent))
 
 
 @contextmanager
@@ -112,6 +114,7 @@ def main(queries: tuple[str, ...], events: int, engines: tuple[str, ...]) -> Non
             ratios = [each[0] / each[1] for each in (walls, cpus) if len(each) == 2]
             table.append([*walls, *cpus, *ratios])
             _line(query, *cells(table[-1]))
+    table = [row for row in table if not any(map(math.isnan, row))] or table
     _line("geometric mean", *cells([geometric_mean(each) for each in zip(*table, strict=True)]))
 
 
