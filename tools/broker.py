@@ -30,6 +30,11 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def jars(pom: Path) -> Path:
     """The folder of a POM's dependencies, which Maven fetches once."""
     folder = CACHE / f"jars-{hashlib.sha256(pom.read_bytes()).hexdigest()[:12]}"
@@ -73,7 +78,7 @@ class Broker:
     def __enter__(self) -> Self:
         if not shutil.which("java"):
             raise UnavailableError("Kafka needs Java 17 or later, and `java` is not on PATH")
-        if self._listening():
+        if listens(self.port):
             raise UnavailableError(f"something already listens on {self.address}")
         self._java = ["java", "-Xmx1g", *self._java_options, "-Dlog4j2.level=WARN"]
         self._java += ["-cp", f"{jars(POM)}/*"]
@@ -100,7 +105,7 @@ class Broker:
             command = [*self._java, "kafka.Kafka", str(config)]
             self.process = subprocess.Popen(command, stdout=out, stderr=out)
         deadline = time.monotonic() + 120
-        while not self._listening():
+        while not listens(self.port):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise UnavailableError(f"Kafka did not start:\n{log.read_text()[-2000:]}")
             time.sleep(0.1)
@@ -108,10 +113,6 @@ class Broker:
     def stop(self) -> None:
         self.process.kill()
         self.process.wait()
-
-    def _listening(self) -> bool:
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
     def _configure(self) -> Path:
         settings = {

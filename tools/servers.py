@@ -21,7 +21,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from tools.broker import UnavailableError, free_port
+from tools.broker import UnavailableError, free_port, listens
 
 
 def program(name: str, package: str) -> str:
@@ -30,11 +30,6 @@ def program(name: str, package: str) -> str:
     if found := shutil.which(name, path=os.pathsep.join(map(str, folders))):
         return found
     raise UnavailableError(f"`{name}` is not installed: on Debian, apt install {package}")
-
-
-def _listens(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Server(ABC):
@@ -47,7 +42,7 @@ class Server(ABC):
         self._as_user: dict[str, Any] = {} if os.geteuid() else {"user": "nobody"}
 
     def __enter__(self) -> Self:
-        if _listens(self.port):
+        if listens(self.port):
             raise UnavailableError(f"something already listens on {self.address}")
         self.folder = Path(tempfile.mkdtemp(prefix="streamjoin-server-"))
         try:
@@ -72,7 +67,7 @@ class Server(ABC):
     def _command(self) -> Sequence[str | Path]: ...
 
     def _is_ready(self) -> bool:
-        return _listens(self.port)
+        return listens(self.port)
 
     def _run(self, *command: str | Path) -> None:
         done = subprocess.run(

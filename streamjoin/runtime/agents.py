@@ -113,9 +113,10 @@ class Agents:
                 decoding = asyncio.get_running_loop().run_in_executor(None, feed.decode, fetch)
                 await self._queues[feed].put(decoding)
                 self._fetched.set()
-                self._behind.add(feed)
-                if all(mark.next >= mark.end for mark in fetch.marks.values()):
-                    self._behind.remove(feed)
+                if any(mark.next < mark.end for mark in fetch.marks.values()):
+                    self._behind.add(feed)
+                else:
+                    self._behind.discard(feed)
                     # Results wait for the commit anyway, and a step for each message would keep
                     # a core busy on a trickle.
                     await asyncio.sleep(self.task.context.options.commit_seconds / 10)
@@ -214,7 +215,7 @@ class Agents:
         summary, ended = task.coordinator.summary, last and task.done
         postponed = self._postponed_since is not None
         self.latest = Boundary(
-            step, counts, checkpoint, summary, moved, last, ended, None, postponed
+            step, counts, checkpoint, summary, moved, last, ended, postponed=postponed
         )
         checkpointer = self.committer.checkpointer
         if checkpointer and not postponed and (snapshot or self._snapshot_due(checkpointer)):
