@@ -1,3 +1,3 @@
-"""streamjoin's features against each other. Each module's `run` gives (what, measured, target)."""
+"""streamjoin's features against each other. Each module's `run` gives (what, measured)."""
 
-Rows = list[tuple[str, str, str]]
+Rows = list[tuple[str, str]]

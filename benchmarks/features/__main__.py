@@ -28,7 +28,7 @@ def main(parts: tuple[str, ...], scale: float) -> None:
     print(report.machine())
     for part in parts or PARTS:
         rows = import_module(f"benchmarks.features.{part}").run(scale)
-        print(f"\n## {part.title()}\n\n| | measured | target |\n|---|---|---|")
+        print(f"\n## {part.title()}\n\n| | measured |\n|---|---|")
         print(*(f"| {' | '.join(row)} |" for row in rows), sep="\n", flush=True)
 
 

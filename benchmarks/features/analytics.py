@@ -13,16 +13,15 @@ import polars as pl
 from polars.testing import assert_frame_equal
 
 import streamjoin as sj
+from benchmarks.features import Rows
 from benchmarks.inputs import readings
 from benchmarks.timing import RunError
-
-Row = tuple[str, str, str]
 
 REPEATS = 3
 SOURCE = sj.source("readings", key="sensor", time="ts")
 
 
-def run(scale: float = 1.0) -> list[Row]:
+def run(scale: float = 1.0) -> Rows:
     with tempfile.TemporaryDirectory(prefix="streamjoin-benchmark-") as scratch:
         return [
             *_correlation(Path(scratch), int(4_000_000 * scale)),
@@ -59,7 +58,7 @@ def _check(path: Path, rows: pl.DataFrame, result: pl.Expr) -> None:
     assert_frame_equal(actual, expected, rel_tol=1e-9, abs_tol=1e-9)
 
 
-def _correlation(folder: Path, count: int) -> list[Row]:
+def _correlation(folder: Path, count: int) -> Rows:
     rows = readings(count, 0)
     rows = rows.with_columns(other=(pl.col("value") + readings(count, 1)["value"]).round(2))
     rows.write_ndjson(given := folder / "pairs.jsonl")
@@ -70,8 +69,8 @@ def _correlation(folder: Path, count: int) -> list[Row]:
     _check(folder / "corr.jsonl", rows, pl.corr("value", "other"))
     share = seconds["mean"] / seconds["corr"]
     return [
-        ("1-minute correlation, JSON Lines", f"{count / seconds['corr']:,.0f} rows/s", ""),
-        ("that rate against a mean's, on the same file", f"{share:.0%}", "at least 70%"),
+        ("1-minute correlation, JSON Lines", f"{count / seconds['corr']:,.0f} rows/s"),
+        ("that rate against a mean's, on the same file", f"{share:.0%}"),
     ]
 
 
@@ -88,7 +87,7 @@ def _rooms(features: list[str], count: int, seed: int) -> pl.DataFrame:
     return pl.DataFrame(values.round(4), features).with_columns(Occupancy=label)
 
 
-def _scoring(folder: Path, count: int) -> list[Row]:
+def _scoring(folder: Path, count: int) -> Rows:
     recipe = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "scoring.py"))
     model = recipe["fit"](_rooms(recipe["FEATURES"], 2_665, 0))
     rows = _rooms(recipe["FEATURES"], count, 1).drop("Occupancy")
@@ -117,14 +116,14 @@ def _scoring(folder: Path, count: int) -> list[Row]:
         return f"{seconds[ours] / seconds[theirs]:.2f}×"
 
     return [
-        ("random-forest scoring, JSON Lines", f"{count / seconds['files']:,.0f} rows/s", ""),
-        ("that time against one `predict` on an array", ratio("files", "predict"), "at most 1.3×"),
-        ("the same, from and to a DataFrame", ratio("frames", "predict"), "at most 1.3×"),
-        ("JSON Lines, against Polars with one `predict`", ratio("files", "script"), ""),
+        ("random-forest scoring, JSON Lines", f"{count / seconds['files']:,.0f} rows/s"),
+        ("that time against one `predict` on an array", ratio("files", "predict")),
+        ("the same, from and to a DataFrame", ratio("frames", "predict")),
+        ("JSON Lines, against Polars with one `predict`", ratio("files", "script")),
     ]
 
 
-def _apply(folder: Path, count: int) -> list[Row]:
+def _apply(folder: Path, count: int) -> Rows:
     rows = readings(count, 0)
     rows.write_ndjson(given := folder / "readings.jsonl")
     highest = SOURCE.apply(lambda window: {"result": window["value"].max()}, "1m")
@@ -132,4 +131,4 @@ def _apply(folder: Path, count: int) -> list[Row]:
     seconds = _seconds({"apply": _on_files(sj.Job("apply", {"out": highest}), given, written)})
     _check(written, rows, pl.col("value").max())
     windows = len(pl.read_ndjson(written))
-    return [("apply, with a one-line function", f"{windows / seconds['apply']:,.0f} windows/s", "")]
+    return [("apply, with a one-line function", f"{windows / seconds['apply']:,.0f} windows/s")]

@@ -236,9 +236,9 @@ def run(scale: float) -> Rows:
     )
     live = asyncio.run(_mqtt_live(_readings(round(LIVE_MESSAGES * scale))))
     return [
-        ("PostgreSQL, against a bare COPY of Polars' CSV", table, "70%"),
-        ("Delta, against a bare write by day", unordered, "70%"),
-        ("Delta, against a bare write by day, in key order as ours is", ordered, ""),
-        ("MQTT backlog, with --state, against a paho subscriber that parses JSON", backlog, "2×"),
-        ("MQTT live, on a default mosquitto", live, "none lost"),
+        ("PostgreSQL, against a bare COPY of Polars' CSV", table),
+        ("Delta, against a bare write by day", unordered),
+        ("Delta, against a bare write by day, in key order as ours is", ordered),
+        ("MQTT backlog, with --state, against a paho subscriber that parses JSON", backlog),
+        ("MQTT live, on a default mosquitto", live),
     ]

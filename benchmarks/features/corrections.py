@@ -53,9 +53,9 @@ def _backlog(cluster: Cluster, verb: str, inputs: Sequence[str], *options: str) 
         return measure(_command(cluster, verb, inputs, *options, "--catch-up"), Path(folder))
 
 
-def _share(what: str, plain: Usage, corrected: Usage, target: str) -> tuple[str, str, str]:
+def _share(what: str, plain: Usage, corrected: Usage) -> tuple[str, str]:
     wall, cpu = (getattr(plain, n) / getattr(corrected, n) for n in ("wall_seconds", "cpu_seconds"))
-    return what, f"{wall:.0%} (by CPU time, {cpu:.0%})", f"at least {target}"
+    return what, f"{wall:.0%} (by CPU time, {cpu:.0%})"
 
 
 def rates(cluster: Cluster, scale: float) -> Rows:
@@ -64,16 +64,16 @@ def rates(cluster: Cluster, scale: float) -> Rows:
         _send(cluster, name, readings(rows, seed))
     is_behind = pl.col("sensor").hash() % 100 == 0
     _send(cluster, "behind", readings(rows, 0).with_columns(pl.col("ts") - is_behind * HOUR_MS))
-    for what, target, verb, inputs, options in (
-        ("60 s windows every 10 s", "90%", "reduce", "a", WINDOW),
-        ("the two-way join", "80%", "join", "ab", ["--within", "500ms"]),
+    for what, verb, inputs, options in (
+        ("60 s windows every 10 s", "reduce", "a", WINDOW),
+        ("the two-way join", "join", "ab", ["--within", "500ms"]),
     ):
         plain = _backlog(cluster, verb, inputs, *options, "--correct-for", "0")
         corrected = _backlog(cluster, verb, inputs, *options)
-        found.append(_share(f"{what}, against --correct-for 0", plain, corrected, target))
+        found.append(_share(f"{what}, against --correct-for 0", plain, corrected))
         if verb == "reduce":
             behind = _backlog(cluster, verb, ["behind"], *options)
-            found.append(_share("the same, 1% of devices an hour behind", plain, behind, "70%"))
+            found.append(_share("the same, 1% of devices an hour behind", plain, behind))
     return found
 
 
@@ -118,7 +118,7 @@ def delay(cluster: Cluster, scale: float) -> Rows:
             delays.append(time.perf_counter() - sent)
             time.sleep(1)
     what = f"from a buffer of {BUFFER_ROWS:,} rows to its committed correction"
-    return [(what, f"{np.median(delays):.2f} s (at most {max(delays):.2f} s)", "under 1 s")]
+    return [(what, f"{np.median(delays):.2f} s (at most {max(delays):.2f} s)")]
 
 
 def levelling(cluster: Cluster, scale: float) -> Rows:
@@ -149,7 +149,7 @@ def levelling(cluster: Cluster, scale: float) -> Rows:
                 process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
     what = f"keys that never repeat, after 5 and 10 budgets of {budget / 1e6:,.0f} MB"
     return [
-        (f"{what}: {name}", f"{half / 1e6:,.0f} and {whole / 1e6:,.0f} MB", "level")
+        (f"{what}: {name}", f"{half / 1e6:,.0f} and {whole / 1e6:,.0f} MB")
         for name, (half, whole) in (("memory", memory[4::5]), ("stored on the broker", stored))
     ]
 

@@ -20,6 +20,7 @@ from confluent_kafka.admin import AdminClient, NewTopic
 from google.protobuf import descriptor_pb2, message_factory
 from polars.testing import assert_frame_equal
 
+from benchmarks.features import Rows
 from benchmarks.inputs import readings
 from benchmarks.timing import RunError, measure
 from tools.broker import Broker
@@ -155,30 +156,30 @@ def _rate(form: Form, rows: pl.DataFrame, clock: str = "wall_seconds") -> float:
     return (len(rows) - STARTUP_ROWS) / (seconds - fixed) if seconds > fixed else math.nan
 
 
-def run(scale: float = 1.0) -> list[tuple[str, str, str]]:
+def run(scale: float = 1.0) -> Rows:
     rows = readings(max(int(FILE_ROWS * scale), 2 * STARTUP_ROWS), seed=0)
     clean = _rate(_file("in.jsonl", pl.DataFrame.write_ndjson), rows)
-    results = [("Reduce from JSON Lines", f"{clean:,.0f} rows/s", "")]
-    for what, form, target in [
-        ("with 1% bad rows", _damaged, 70),
-        ("with ISO 8601 times", _file("in.jsonl", _iso), 70),
-        ("from CSV", _file("in.csv", pl.DataFrame.write_csv), 100),
-        ("from Parquet", _file("in.parquet", pl.DataFrame.write_parquet), 100),
+    results = [("Reduce from JSON Lines", f"{clean:,.0f} rows/s")]
+    for what, form in [
+        ("with 1% bad rows", _damaged),
+        ("with ISO 8601 times", _file("in.jsonl", _iso)),
+        ("from CSV", _file("in.csv", pl.DataFrame.write_csv)),
+        ("from Parquet", _file("in.parquet", pl.DataFrame.write_parquet)),
     ]:
         rate = _rate(form, rows)
         figure = f"{rate / clean:.0%} ({rate:,.0f} rows/s)"
-        results.append((f"The same {what}", figure, f"at least {target}%"))
+        results.append((f"The same {what}", figure))
     return results + topics(scale)
 
 
-def topics(scale: float = 1.0) -> list[tuple[str, str, str]]:
+def topics(scale: float = 1.0) -> Rows:
     """By the job's CPU time, since the broker shares its cores."""
     rows = readings(max(int(TOPIC_ROWS * scale), 2 * STARTUP_ROWS), seed=0)
     with Broker() as broker:
         plain = _rate(_topic(broker, _json), rows, "cpu_seconds")
-        results = [("Reduce from a topic of JSON", f"{plain:,.0f} rows a CPU-second", "")]
+        results = [("Reduce from a topic of JSON", f"{plain:,.0f} rows a CPU-second")]
         for what, encode in (("Avro", _avro), ("Protobuf", _protobuf)):
             rate = _rate(_topic(broker, encode), rows, "cpu_seconds")
             figure = f"{rate / plain:.0%} ({rate:,.0f})"
-            results.append((f"The same from {what}", figure, "at least 100%"))
+            results.append((f"The same from {what}", figure))
     return results

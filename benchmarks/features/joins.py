@@ -33,11 +33,11 @@ def _named(*algorithms: str) -> dict[str, dict]:
     return {name: {"algorithm": name} for name in ("auto", *algorithms)}
 
 
-def _row(what: str, rates: dict[str, float]) -> tuple[str, str, str]:
+def _row(what: str, rates: dict[str, float]) -> tuple[str, str]:
     ranked = sorted((name for name in rates if name != "auto"), key=lambda name: -rates[name])
     told = ", ".join(f"{name} {rates[name] / 1e6:.3g}" for name in ranked)
     share = rates["auto"] / rates[ranked[0]]
-    return what, f"{told} M rows/s; auto {share:.0%} of the best", "auto ≥ 90%"
+    return what, f"{told} M rows/s; auto {share:.0%} of the best"
 
 
 def _sparse(inputs: int, rows: int) -> dict[str, pl.DataFrame]:
@@ -79,11 +79,7 @@ def run(scale: float = 1.0) -> Rows:
         rates = _race(_sparse(count, int(800_000 * scale)), _named(*HASHED), 1_000, within="10s")
         found.append(_row(f"{count} inputs, 90% of keys missing from one", rates))
         found.append(
-            (
-                f"AM-join against M-join, {count} inputs",
-                f"{rates['amjoin'] / rates['mjoin']:.2f}×",
-                "1.5×",
-            )
+            (f"AM-join against M-join, {count} inputs", f"{rates['amjoin'] / rates['mjoin']:.2f}×")
         )
 
     contenders = _named("sort-merge", "nested-loop") | {
@@ -99,9 +95,8 @@ def run(scale: float = 1.0) -> Rows:
         (
             "handshake on two threads against one",
             f"{rates['handshake'] / rates['handshake on 1 thread']:.2f}×",
-            "1.7×",
         ),
-        ("auto against the handshake", f"{rates['auto'] / rates['handshake']:.0f}×", "10×"),
+        ("auto against the handshake", f"{rates['auto'] / rates['handshake']:.0f}×"),
     ]
 
     peaks = []
@@ -111,5 +106,5 @@ def run(scale: float = 1.0) -> Rows:
     told = f"{peaks[0]:.0f} MB, then {peaks[1]:.0f} MB"
     return [
         *found,
-        ("peak memory with keys that never repeat, at ten times the rows", told, "no more"),
+        ("peak memory with keys that never repeat, at ten times the rows", told),
     ]

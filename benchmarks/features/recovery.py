@@ -66,9 +66,8 @@ def _costs(cluster: Cluster, rows: int) -> Rows:
         (
             "throughput that exactly-once costs",
             f"{1 - wall['at-least-once'] / wall['1']:.0%} ({rates} M rows/s)",
-            "under 15%",
         ),
-        ("CPU for an input row at parallelism 1, 2 and 4", f"{per_row} ns", ""),
+        ("CPU for an input row at parallelism 1, 2 and 4", f"{per_row} ns"),
     ]
 
 
@@ -138,9 +137,8 @@ def _takeover(cluster: Cluster, keys: int) -> Rows:
         (
             f"from assignment to the first result, with {keys:,} keys of state",
             f"{back - assigned:.1f} s",
-            "3 s",
         ),
-        ("from a kill to the standby's first result", f"{back - killed:.1f} s", "20 s"),
+        ("from a kill to the standby's first result", f"{back - killed:.1f} s"),
     ]
 
 

@@ -14,6 +14,7 @@ from benchmarks import topics
 from benchmarks.cluster import Cluster, with_backlog
 from benchmarks.engines import TOPICS, Engine, Task
 from benchmarks.environments import JOBS
+from benchmarks.features import Rows
 from benchmarks.timing import Command, RunError
 from benchmarks.traffic import TIDY
 from benchmarks.workloads import WORKLOADS
@@ -94,7 +95,7 @@ def _at_rest(cluster: Cluster, engine: Engine, port: int) -> tuple[float, float]
     return share, (polled.cpu_seconds - idle.cpu_seconds) / POLLS
 
 
-def run(scale: float = 1.0) -> list[tuple[str, str, str]]:
+def run(scale: float = 1.0) -> Rows:
     rows, port = int(ROWS * scale), free_port()
     alone = _engine("alone", _alone)
     hosted = _engine("hosted", lambda task: [sys.executable, JOB, task.source, task.output])
@@ -120,10 +121,9 @@ def run(scale: float = 1.0) -> list[tuple[str, str, str]]:
         (
             "Two-way join on topics, stand-alone",
             f"{median('alone'):,.0f} rows/s (runs from {min(spread):,.0f} to {max(spread):,.0f})",
-            "",
         ),
-        ("Hosted in Faust, of that rate", f"{share('hosted'):.0%}", "at least 90%"),
-        ("With metrics and an open page, of that rate", f"{share('watched'):.0%}", "at least 97%"),
-        ("Answering both once a second", f"{poll_seconds:.1%} of a core", "under 3%"),
-        ("An idle job that serves HTTP", f"{idle:.1%} of a core", "under 2%"),
+        ("Hosted in Faust, of that rate", f"{share('hosted'):.0%}"),
+        ("With metrics and an open page, of that rate", f"{share('watched'):.0%}"),
+        ("Answering both once a second", f"{poll_seconds:.1%} of a core"),
+        ("An idle job that serves HTTP", f"{idle:.1%} of a core"),
     ]

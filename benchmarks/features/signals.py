@@ -114,13 +114,11 @@ def run(scale: float = 1.0) -> Rows:
     timers = "{:.0f} MB; {:.0f} MB".format(*timer_megabytes(1_000_000))
     few, many = (against_the_plain_window(int(2_000_000 * scale), keys) for keys in (10, 1_000_000))
     plain = f"{few['plain'] / 1e6:.1f}M; {many['plain'] / 1e6:.1f}M"
-    found = [("the plain window, rows a CPU-second at 10 keys; at a million", plain, "")]
+    found = [("the plain window, rows a CPU-second at 10 keys; at a million", plain)]
     for name in SIGNALS:
         shares = "; ".join(f"{each[name] / each['plain']:.0%}" for each in (few, many))
-        found.append((name, shares, "at least 50%"))
-    found.append(
-        ("a million timers: their state; the growth of the process", timers, "under 100 MB")
-    )
+        found.append((name, shares))
+    found.append(("a million timers: their state; the growth of the process", timers))
     ours, theirs = against_quix(int(500_000 * scale)).values()
     measured = f"{ours / 1e3:,.0f}k and {theirs / 1e3:,.0f}k: {ours / theirs:.1f}×"
-    return [*found, ("`process` and Quix Streams, rows a CPU-second", measured, "at least 5×")]
+    return [*found, ("`process` and Quix Streams, rows a CPU-second", measured)]

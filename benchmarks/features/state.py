@@ -65,14 +65,12 @@ def _against_memory(what: str, rows: int, budget: int, ample: Usage, tight: Usag
             f"{what} with --max-state {budget / 1e6:,.0f}MB: peak memory less file pages",
             f"{tight.peak_anonymous_bytes / 1e6:,.0f} MB "
             f"(all in memory, {ample.peak_anonymous_bytes / 1e6:,.0f} MB)",
-            f"under {1.25 * budget / 1e6 + 300:,.0f} MB",
         ),
         (
             "its rate, against the same in memory",
             f"{ample.wall_seconds / tight.wall_seconds:.0%} "
             f"({rows / tight.wall_seconds / 1e6:.2f} M rows/s; "
             f"by CPU time, {ample.cpu_seconds / tight.cpu_seconds:.0%})",
-            "at least 50%",
         ),
     ]
 
@@ -110,7 +108,7 @@ def live_keys(folder: Path, scale: float) -> Rows:
     readings(9 * keys, 0, keys, keys // 10).write_ndjson(folder / "a.jsonl")
     call = ["reduce", "a.jsonl", "--window", "60s", "--slide", "10s", *AGGREGATES, *COLUMNS]
     peak = measure([*STREAMJOIN, *call, "-o", "/dev/null"], folder).peak_anonymous_bytes
-    return [(f"{keys:,} live keys, 60 s every 10 s", f"{peak / 1e6:,.0f} MB", "under 700 MB")]
+    return [(f"{keys:,} live keys, 60 s every 10 s", f"{peak / 1e6:,.0f} MB")]
 
 
 def flink(folder: Path, scale: float) -> Rows:
@@ -134,7 +132,7 @@ def flink(folder: Path, scale: float) -> Rows:
         for n in ("wall_seconds", "cpu_seconds")
     )
     what = f"that join of {2 * rows:,} rows, against Flink with RocksDB and incremental checkpoints"
-    return [(what, f"{wall:.1f}× (by CPU time, {cpu:.1f}×)", "10×")]
+    return [(what, f"{wall:.1f}× (by CPU time, {cpu:.1f}×)")]
 
 
 async def _send(address: str, topic: str, rows: pl.DataFrame) -> None:
@@ -228,20 +226,14 @@ def live(_: Path, scale: float) -> Rows:
         (
             f"the join on topics, up to {state / 1e9:.1f} GB of state: the longest pause in output",
             f"{pauses.max():.2f} s (99th percentile {np.quantile(pauses, 0.99):.2f} s)",
-            "under 0.5 s",
         ),
         (
             "its peak memory less file pages; and in recovery",
             "; ".join(f"{worker.peak_bytes / 1e6:,.0f} MB" for worker in workers),
-            f"under {1.25 * budget / 1e6 + 300:,.0f} MB",
         ),
-        (
-            f"bytes that its checkpoints write after {more:,} more rows",
-            f"{written / 1e6:.1f} MB",
-            "in step with what changed",
-        ),
-        ("SIGTERM, at the end of a backlog", f"{stopping:.1f} s", "under 5 s"),
-        ("from assignment to the first result", f"{recovery:.1f} s", "under 15 s"),
+        (f"bytes that its checkpoints write after {more:,} more rows", f"{written / 1e6:.1f} MB"),
+        ("SIGTERM, at the end of a backlog", f"{stopping:.1f} s"),
+        ("from assignment to the first result", f"{recovery:.1f} s"),
     ]
 
 

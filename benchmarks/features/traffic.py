@@ -16,7 +16,6 @@ from benchmarks.workloads import WORKLOADS
 from tools.broker import Broker
 
 ROWS, REPEATS = 3_000_000, 3
-TARGETS = {"single": "at most 2×", "zstd": "at most 2.5×", "wide": "at most 2.5×"}
 
 
 def _cpu_seconds(cluster: Cluster, topic: str, traffic: Traffic, rows: int) -> float:
@@ -44,11 +43,7 @@ def run(scale: float = 1.0) -> Rows:
     best = {name: min(turn[name] for turn in turns) for name in backlogs}
     costs = {name: (best[name] - best["start-up"]) / rows * 1e9 for name in backlogs}
     tidy = costs[TIDY.name]
-    return [(f"CPU for a row of {TIDY.title}, less start-up", f"{tidy:,.0f} ns", "")] + [
-        (
-            f"with {each.title}",
-            f"{costs[each.name] / tidy:.2f}× ({costs[each.name]:,.0f} ns)",
-            TARGETS[each.name],
-        )
+    return [(f"CPU for a row of {TIDY.title}, less start-up", f"{tidy:,.0f} ns")] + [
+        (f"with {each.title}", f"{costs[each.name] / tidy:.2f}× ({costs[each.name]:,.0f} ns)")
         for each in VARIANTS
     ]

@@ -184,19 +184,12 @@ def run(scale: float = 1.0) -> Rows:
     headline, found = measured[0][1], []
     for case, rate, growth in sorted(measured, key=lambda each: -each[1]):
         scaling = f"; ten times the rows take {growth:.1f}×" if growth else ""
-        found.append(
-            (
-                case,
-                f"{rate / 1e6:.2f} M rows/s, {rate / headline:.0%}{scaling}",
-                "20%; 11×" if growth else "20%",
-            )
-        )
+        found.append((case, f"{rate / 1e6:.2f} M rows/s, {rate / headline:.0%}{scaling}"))
     for size in (1, 100):
         found.append(
             (
                 f"a batch of {size} through a join, in memory",
                 f"{asyncio.run(_in_memory(size, 200)) * 1e3:.1f} ms",
-                "",
             )
         )
     return found

@@ -63,22 +63,10 @@ def run(scale: float = 1.0) -> Rows:
     }
     million = peak_megabytes(live, "reduce", "--window", "60s", "--slide", "10s", *AGG)
     found = [
-        (
-            "cost of a row at overlaps of 1, 10, 100 and 1,000 (50 rows a result)",
-            _spread(per_row),
-            "1.5×",
-        ),
-        ("cost of a result at those overlaps (a row for each)", _spread(per_result), "1.5×"),
-        (
-            "a result for each row, over 10 and 100,000 rows, with min and max",
-            _spread(trailing),
-            "the same",
-        ),
-        (
-            "peak memory for a million live keys, 60 s windows every 10 s",
-            f"{million:.0f} MB",
-            "1 GB",
-        ),
+        ("cost of a row at overlaps of 1, 10, 100 and 1,000 (50 rows a result)", _spread(per_row)),
+        ("cost of a result at those overlaps (a row for each)", _spread(per_result)),
+        ("a result for each row, over 10 and 100,000 rows, with min and max", _spread(trailing)),
+        ("peak memory for a million live keys, 60 s windows every 10 s", f"{million:.0f} MB"),
     ]
     for kind, window in {
         "time windows": ["--window", "60s", "--slide", "10s"],
@@ -92,7 +80,6 @@ def run(scale: float = 1.0) -> Rows:
             (
                 f"peak memory of {kind}, at ten times the rows",
                 f"{peaks[0]:.0f} MB, then {peaks[1]:.0f} MB",
-                "no more",
             )
         )
     return found
