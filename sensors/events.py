@@ -4,7 +4,7 @@ A key has at most one timer, in `due`. It fires before the key's first later row
 row of its own time. Each kernel writes its events to the columns of `out`, and returns how many.
 """
 
-from streamjoin.kernels.arrays import Flags, Ints
+from streamjoin.kernels.arrays import Flags, Ints, Ints2D
 from streamjoin.kernels.compiling import inlined, kernel
 
 NO_TIMER = 2**63 - 1
@@ -29,8 +29,8 @@ def alarms(
     first: int,
     due: Ints,
     raised: Flags,
-    latest: Ints,
-    out: Ints,
+    latest: Ints2D,
+    out: Ints2D,
 ) -> int:
     """A timer raises an alarm, and a row clears it. A row whose condition is not `known` can
     only clear. Rows are numbered from `first`, and `latest` has one for each key with a timer."""
@@ -51,7 +51,7 @@ def alarms(
 
 
 @kernel
-def presence(timeout: int, keys: Ints, times: Ints, due: Ints, out: Ints) -> int:
+def presence(timeout: int, keys: Ints, times: Ints, due: Ints, out: Ints2D) -> int:
     """A timer takes a key offline, and a row brings it online. It is online while it has one."""
     n = 0
     for row, key in enumerate(keys):

@@ -5,7 +5,7 @@ A key is a row number in the arrays of state. A missing reading is NaN, and is p
 
 import numpy as np
 
-from streamjoin.kernels.arrays import Flags, Floats, Ints
+from streamjoin.kernels.arrays import Flags, Floats, Floats2D, Ints, Ints2D
 from streamjoin.kernels.compiling import inlined, kernel
 
 # A key's last reading: the nearest float, the rest, and its kind, which is 0 before any reading.
@@ -36,7 +36,7 @@ def changes(
     high: Floats,
     low: Floats,
     is_float: Flags,
-    last: Floats,
+    last: Floats2D,
     last_times: Ints,
 ) -> None:
     """Replace each reading with its change. A counter with a `rollover` of 0 restarts instead.
@@ -65,7 +65,7 @@ def changes(
 
 @kernel
 def smooth(
-    half_life: float, keys: Ints, times: Ints, values: Floats, last: Floats, last_times: Ints
+    half_life: float, keys: Ints, times: Ints, values: Floats, last: Floats2D, last_times: Ints
 ) -> None:
     """Replace each reading with the exponentially weighted mean up to it."""
     decay, elapsed, share = np.log(2.0) / half_life, 0, 0.0
@@ -84,7 +84,7 @@ def smooth(
 
 
 @kernel
-def earlier(keys: Ints, present: Flags, first: int, held: bool, kept: Ints, found: Ints) -> None:
+def earlier(keys: Ints, present: Flags, first: int, held: bool, kept: Ints2D, found: Ints) -> None:
     """Find the oldest of the rows `kept` for each row's key, or if `held` the latest with a value.
 
     Rows are numbered from `first`, and 0 is none. `kept` has each key's latest row first.

@@ -3,6 +3,8 @@ import uuid
 
 import pytest
 
+from streamjoin.kernels import signatures
+from streamjoin.kernels.compiling import KERNELS
 from tools.broker import QUICK_START, Broker, UnavailableError
 from tools.servers import S3, Mosquitto, Postgres
 
@@ -21,6 +23,14 @@ def started(broker):
         yield broker
     finally:
         broker.__exit__()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernels_are_called_as_declared():
+    """A call with other types than the annotations' would find no compiled kernel in a wheel."""
+    yield
+    if wrong := [line for kernel in KERNELS for line in signatures.mismatches(kernel)]:
+        pytest.fail("Mend the annotation (Ints2D, say) or the call:\n" + "\n".join(wrong), False)
 
 
 @pytest.fixture(scope="session")

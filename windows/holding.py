@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamjoin.kernels.arrays import Flags, Floats, Ints
+from streamjoin.kernels.arrays import Flags, Floats, Floats2D, Ints
 from streamjoin.kernels.compiling import kernel
 from streamjoin.windows.kernels import (
     AREA,
@@ -48,9 +48,9 @@ def follow(
     forget: int,
     keys: Ints,
     times: Ints,
-    states: Floats,
+    states: Floats2D,
     at: int,
-    last: Floats,
+    last: Floats2D,
     last_times: Ints,
 ) -> None:
     """Complete the states that begin at slot `at`. A value holds for `longest` at most."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamjoin.kernels.arrays import Bytes, Floats, Ints
+from streamjoin.kernels.arrays import Bytes, Floats, Floats2D, Ints, Ints2D
 from streamjoin.kernels.compiling import called, inlined, kernel
 
 ADD, SUM, LEAST, MOMENTS, LOWEST, HOLD, DISTINCT, QUANTILES = range(8)
@@ -33,7 +33,7 @@ BODY_SLOTS = {DISTINCT: REGISTERS // REGISTERS_A_SLOT, QUANTILES: BUCKETS + 2 * 
 
 
 class Rules(NamedTuple):
-    ops: Ints  # a row (operation, first slot, width) for each part; of a sketch, its body's slot
+    ops: Ints2D  # a row (operation, first slot, width) for each part; of a sketch, its body's slot
     # Text n, counted from 1, is texts[ends[n - 1] : ends[n]].
     ends: Ints
     texts: Bytes
@@ -257,13 +257,13 @@ KEY, FIRST, LAST = range(3)
 def fold(
     rules: Rules,
     table: Ints,
-    panes: Ints,
-    states: Floats,
+    panes: Ints2D,
+    states: Floats2D,
     count: int,
     keys: Ints,
     first: Ints,
     last: Ints,
-    lifted: Floats,
+    lifted: Floats2D,
     found: Ints,
 ) -> int:
     """Merge rows into their panes, which `table` finds by open addressing. Returns the count.
@@ -306,10 +306,10 @@ class Queues(NamedTuple):
     """
 
     rules: Rules
-    keys: Ints  # (key, the KEY_FIELDS)
-    back: Floats  # (key, slot)
-    items: Ints  # (item, the ITEM_FIELDS)
-    states: Floats  # (item, slot)
+    keys: Ints2D  # (key, the KEY_FIELDS)
+    back: Floats2D  # (key, slot)
+    items: Ints2D  # (item, the ITEM_FIELDS)
+    states: Floats2D  # (item, slot)
     pool: Ints  # the POOL_FIELDS
 
 
@@ -398,12 +398,12 @@ WINDOW, PUSHED, LIVES, DONE, KEPT = CURSOR_FIELDS = range(5)
 def slide_grid(
     queues: Queues,
     live: Ints,
-    panes: Ints,
-    states: Floats,
+    panes: Ints2D,
+    states: Floats2D,
     until: int,
     cursor: Ints,
-    out: Ints,
-    totals: Floats,
+    out: Ints2D,
+    totals: Floats2D,
 ) -> int:
     """Emit the `live` keys' windows up to `until`, while `out` has room. `panes` are in order."""
     n, (window, used, lives, done, kept) = 0, cursor
@@ -466,11 +466,11 @@ def slide_rows(
     rule: Counting,
     keys: Ints,
     times: Ints,
-    states: Floats,
+    states: Floats2D,
     closing: Ints,
     positions: Ints,
-    out: Ints,
-    totals: Floats,
+    out: Ints2D,
+    totals: Floats2D,
 ) -> int:
     """Take rows in order, then close the keys in `closing`. Returns the number of results."""
     n = 0
@@ -494,7 +494,7 @@ def slide_rows(
 
 
 @kernel
-def list_items(queues: Queues, count: int, out: Ints) -> None:
+def list_items(queues: Queues, count: int, out: Ints2D) -> None:
     """Write (key, item, whether it is in the front) for every item, each key's in order."""
     n = 0
     for key in range(count):
@@ -507,7 +507,7 @@ def list_items(queues: Queues, count: int, out: Ints) -> None:
 
 
 @kernel
-def load_items(queues: Queues, fields: Ints, states: Floats) -> None:
+def load_items(queues: Queues, fields: Ints2D, states: Floats2D) -> None:
     """Push what `list_items` listed: `fields` holds key, front, stamp, time and position."""
     for row in range(len(states)):
         key = fields[0, row]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamjoin.kernels.arrays import Bytes, Floats, Ints
+from streamjoin.kernels.arrays import Bytes, Floats, Floats2D, Ints
 from streamjoin.kernels.compiling import kernel
 from streamjoin.windows import kernels as k
 
@@ -47,7 +47,7 @@ def distinct(sketches: Sketches) -> Floats:
 
 
 @kernel
-def _estimate(bodies: Floats, out: Floats) -> None:
+def _estimate(bodies: Floats2D, out: Floats) -> None:
     """Ertl's estimator, which needs no table of biases at small counts."""
     for row in range(len(bodies)):
         empty, total = 0, 0.0

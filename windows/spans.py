@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from streamjoin.kernels.arrays import Floats, Ints
+from streamjoin.kernels.arrays import Floats, Ints, Ints2D
 from streamjoin.kernels.compiling import inlined, kernel
 
 _CELLS_AT_ONCE = 1_000_000
@@ -71,7 +71,7 @@ def _ranked(spans: Spans, wanted: Ints) -> tuple[pl.Series, Ints]:
 
 @kernel
 def _slide(
-    codes: Ints, low: Ints, high: Ints, wanted: Ints, tree: Ints, counts: Ints, found: Ints
+    codes: Ints, low: Ints, high: Ints, wanted: Ints, tree: Ints, counts: Ints, found: Ints2D
 ) -> None:
     """Find each span's codes of rank `wanted` and the next, and its number of different codes.
 
@@ -134,7 +134,7 @@ def tallies(spans: Spans) -> Iterator[tuple[int, pl.DataFrame]]:
 
 @kernel
 def _tally(
-    codes: Ints, low: Ints, high: Ints, counts: Ints, held: Ints, places: Ints, out: Ints
+    codes: Ints, low: Ints, high: Ints, counts: Ints, held: Ints, places: Ints, out: Ints2D
 ) -> int:
     """`held` lists the codes in the current span, and `places` says where in it each one is."""
     start = end = different = cells = 0

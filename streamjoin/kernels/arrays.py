@@ -1,6 +1,6 @@
 """The array types that kernels take, and arrays that grow."""
 
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,11 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Bytes = NDArray[np.uint8]
+# A kernel's parameters give their number of dimensions, since it is compiled from them.
+Ints2D = Annotated[Ints, 2]
+Ints3D = Annotated[Ints, 3]
+Floats2D = Annotated[Floats, 2]
+Flags2D = Annotated[Flags, 2]
 
 _Array = TypeVar("_Array", bound=NDArray[Any])
 

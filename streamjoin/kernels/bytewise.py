@@ -1,8 +1,4 @@
-"""What kernels do to bytes, mostly eight at a time.
-
-These are compiled into the kernels of other files, whose cache does not notice an edit here:
-after one, delete the `*.nbi` files.
-"""
+"""What kernels do to bytes, mostly eight at a time."""
 
 from collections.abc import Callable
 from typing import Any

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamjoin.kernels import bytewise
-from streamjoin.kernels.arrays import Bytes, Ints
+from streamjoin.kernels.arrays import Bytes, Ints, Ints2D
 from streamjoin.kernels.compiling import inlined, kernel
 
 Hashes = NDArray[np.uint32]
@@ -65,7 +65,7 @@ def candidates(index: Index, wanted: Ints, start: int, stop: int, out: Ints) -> 
 
 
 @kernel
-def find(index: Index, queries: Ints, which: Ints, horizon: int, out: Ints) -> int:
+def find(index: Index, queries: Ints2D, which: Ints, horizon: int, out: Ints2D) -> int:
     """Write (row, query) once for each live row that any of these queries covers.
 
     `queries` is (hash, low, high) by query, sorted. Returns how many there are, even if `out`

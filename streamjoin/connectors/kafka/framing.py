@@ -10,7 +10,7 @@ its value and its headers. Numbers are zigzag varints, and a length of -1 is nul
 import numpy as np
 
 from streamjoin.kernels import bytewise
-from streamjoin.kernels.arrays import Bytes, Ints
+from streamjoin.kernels.arrays import Bytes, Ints, Ints2D
 from streamjoin.kernels.compiling import inlined, kernel
 
 # The most that framing adds to a message without headers.
@@ -50,7 +50,7 @@ def _big_endian(data: Bytes, at: int, length: int) -> int:
 
 
 @kernel
-def list_batches(data: Bytes, batches: Ints, checked: Bytes) -> tuple[int, int]:
+def list_batches(data: Bytes, batches: Ints2D, checked: Bytes) -> tuple[int, int]:
     """The number of whole batches, or -1 if one is damaged; and how much of `checked` they fill.
 
     That gets what each CRC covers, and then four bytes that bring a right CRC back to its start.
@@ -80,7 +80,7 @@ def list_batches(data: Bytes, batches: Ints, checked: Bytes) -> tuple[int, int]:
 
 
 @kernel
-def skip_aborted(batches: Ints, aborted: Ints) -> None:
+def skip_aborted(batches: Ints2D, aborted: Ints2D) -> None:
     """`aborted` has each such transaction's producer and first offset."""
     for transaction in aborted:
         for batch in batches:
@@ -92,7 +92,7 @@ def skip_aborted(batches: Ints, aborted: Ints) -> None:
 
 
 @kernel
-def codec_run(batches: Ints, stop: int) -> tuple[int, int]:
+def codec_run(batches: Ints2D, stop: int) -> tuple[int, int]:
     """How many batches in a row begin before `stop` and have one codec; and that codec."""
     codec = -1
     for n, batch in enumerate(batches):
@@ -105,7 +105,7 @@ def codec_run(batches: Ints, stop: int) -> tuple[int, int]:
 
 
 @kernel
-def join_payloads(data: Bytes, batches: Ints, out: Bytes) -> int:
+def join_payloads(data: Bytes, batches: Ints2D, out: Bytes) -> int:
     at = 0
     for batch in batches:
         at = bytewise.copy(data, batch[AT], batch[LENGTH] if batch[COUNT] else 0, out, at)
@@ -113,7 +113,7 @@ def join_payloads(data: Bytes, batches: Ints, out: Bytes) -> int:
 
 
 @kernel
-def join_snappy(data: Bytes, batches: Ints, out: Bytes) -> tuple[int, int]:
+def join_snappy(data: Bytes, batches: Ints2D, out: Bytes) -> tuple[int, int]:
     """Write all their blocks as one. Returns its size or -1, and what it unpacks to.
 
     A block is its unpacked size and then steps that only look back, so steps can be joined.
@@ -138,7 +138,7 @@ def join_snappy(data: Bytes, batches: Ints, out: Bytes) -> tuple[int, int]:
 
 
 @kernel
-def find(data: Bytes, batches: Ints, starts: Ints, found: Ints) -> int:
+def find(data: Bytes, batches: Ints2D, starts: Ints, found: Ints2D) -> int:
     """Locate the records from each batch's offset in `starts` on. Returns -1 if damaged."""
     at = n = 0
     for number, batch in enumerate(batches):
@@ -160,7 +160,7 @@ def find(data: Bytes, batches: Ints, starts: Ints, found: Ints) -> int:
 
 
 @kernel
-def whole(data: Bytes, batches: Ints, stop: int) -> tuple[int, int, int, int]:
+def whole(data: Bytes, batches: Ints2D, stop: int) -> tuple[int, int, int, int]:
     """Of these batches' records, those at the start of `data` that are whole, up to offset `stop`.
 
     Returns how many batches that finishes, how many records of the next it has, their size, and

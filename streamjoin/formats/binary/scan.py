@@ -10,7 +10,7 @@ Every helper takes a position and returns the one after what it read, or a negat
 import numpy as np
 
 from streamjoin.kernels import bytewise
-from streamjoin.kernels.arrays import Bytes, Flags, Ints
+from streamjoin.kernels.arrays import Bytes, Flags, Ints, Ints2D
 from streamjoin.kernels.bytewise import byte_at, varint, zigzag
 from streamjoin.kernels.compiling import inlined, kernel
 
@@ -121,9 +121,9 @@ def avro(
     starts: Ints,
     ends: Ints,
     first: int,
-    fields: Ints,
-    stack: Ints,
-    tape: Ints,
+    fields: Ints2D,
+    stack: Ints2D,
+    tape: Ints2D,
     n: int,
     tops: Ints,
 ) -> tuple[int, int]:
@@ -218,9 +218,9 @@ def protobuf(
     starts: Ints,
     ends: Ints,
     first: int,
-    fields: Ints,
-    stack: Ints,
-    tape: Ints,
+    fields: Ints2D,
+    stack: Ints2D,
+    tape: Ints2D,
     n: int,
     tops: Ints,
 ) -> tuple[int, int]:
@@ -239,7 +239,7 @@ def _after(tape: Ints, entry: int) -> int:
 
 
 @kernel
-def children(tape: Ints, parents: Ints, slot_of: Ints, found: Ints) -> None:
+def children(tape: Ints2D, parents: Ints, slot_of: Ints, found: Ints2D) -> None:
     """`found[slot, i]` gets the last entry in `parents[i]` of a field with that slot."""
     for i in range(len(parents)):
         entry, end = parents[i] + 1, _after(tape, parents[i]) if parents[i] >= 0 else 0
@@ -251,7 +251,7 @@ def children(tape: Ints, parents: Ints, slot_of: Ints, found: Ints) -> None:
 
 
 @kernel
-def items(tape: Ints, parents: Ints, slot_of: Ints, found: Ints, offsets: Ints) -> None:
+def items(tape: Ints2D, parents: Ints, slot_of: Ints, found: Ints, offsets: Ints) -> None:
     """`found` gets all entries in each parent of a field with a slot, between its `offsets`."""
     n = offsets[0] = 0
     for i in range(len(parents)):

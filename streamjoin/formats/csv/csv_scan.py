@@ -4,16 +4,18 @@ A whole-file reader lets one quote that is never closed swallow the rows after i
 the line nor the text of a row that is rejected later. Here a damaged row ends with its line.
 """
 
+from typing import Annotated
+
 import numpy as np
 from numpy.typing import NDArray
 
 from streamjoin.data.json_text import MISSING_WORDS
-from streamjoin.kernels.arrays import Bytes, Flags, Ints
+from streamjoin.kernels.arrays import Bytes, Flags, Ints, Ints2D
 from streamjoin.kernels.bytewise import byte_at, digits_end, word
 from streamjoin.kernels.compiling import inlined, kernel
 
 # For each row and column, where the cell starts and ends. Narrow, since every pass reads them all.
-Spans = NDArray[np.int32]
+Spans = Annotated[NDArray[np.int32], 3]
 
 BLANK, RAGGED, UNCLOSED = 1, -1, -2
 _CUT_SHORT = -3
@@ -249,7 +251,7 @@ def _inside(data: Bytes, start: int, end: int) -> tuple[int, int]:
 
 
 @kernel
-def tally(data: Bytes, spans: Spans, marks: Ints, counts: Ints, examples: Ints) -> None:
+def tally(data: Bytes, spans: Spans, marks: Ints, counts: Ints2D, examples: Ints2D) -> None:
     """For each column and kind: how many cells there are, and the row of the last."""
     for row in range(len(spans)):
         for column in range(spans.shape[1]):

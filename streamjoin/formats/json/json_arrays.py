@@ -5,7 +5,7 @@ import polars as pl
 
 from streamjoin.data import columns
 from streamjoin.kernels import bytewise
-from streamjoin.kernels.arrays import Bytes, Flags, Ints
+from streamjoin.kernels.arrays import Bytes, Flags, Ints, Ints2D
 from streamjoin.kernels.compiling import kernel
 
 _QUOTE, _BACKSLASH, _COMMA, _SPACE, _NULL = b'"\\, n'
@@ -24,7 +24,7 @@ def members(column: pl.Series) -> tuple[pl.Series, Ints, Flags]:
 
 
 @kernel
-def _find(starts: Ints, data: Bytes, is_array: Flags, counts: Ints, found: Ints) -> int:
+def _find(starts: Ints, data: Bytes, is_array: Flags, counts: Ints, found: Ints2D) -> int:
     """The values are valid JSON. `found` gets each member's start and end, without spaces."""
     count = 0
     for row in range(len(counts)):
@@ -50,7 +50,7 @@ def _find(starts: Ints, data: Bytes, is_array: Flags, counts: Ints, found: Ints)
 
 
 @kernel
-def _copy(data: Bytes, found: Ints, out: Bytes, offsets: Ints, valid: Flags) -> None:
+def _copy(data: Bytes, found: Ints2D, out: Bytes, offsets: Ints, valid: Flags) -> None:
     at = offsets[0] = 0
     for row in range(len(found)):
         valid[row] = data[found[row, 0]] != _NULL

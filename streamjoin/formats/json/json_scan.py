@@ -10,7 +10,7 @@ Every helper takes a position and returns the one after what it read, or a negat
 import numpy as np
 
 from streamjoin.kernels import bytewise
-from streamjoin.kernels.arrays import Bytes, Flags, Ints
+from streamjoin.kernels.arrays import Bytes, Flags, Ints, Ints2D
 from streamjoin.kernels.bytewise import byte_at, space_end
 from streamjoin.kernels.compiling import inlined, kernel
 
@@ -242,8 +242,8 @@ def scan(
     data: Bytes,
     offsets: Ints,
     wanted: Bytes,
-    names: Ints,
-    cells: Ints,
+    names: Ints2D,
+    cells: Ints2D,
     message_of: Ints,
     faults: Ints,
 ) -> tuple[int, int, int, int]:
@@ -294,7 +294,7 @@ def scan(
 
 @kernel
 def place(
-    data: Bytes, cells: Ints, slot_of: Ints, first: int, views: Ints, valid: Flags, out: Bytes
+    data: Bytes, cells: Ints2D, slot_of: Ints, first: int, views: Ints2D, valid: Flags, out: Bytes
 ) -> int:
     """Lay the values of the wanted columns out column by column. Of a repeated name, the last.
 

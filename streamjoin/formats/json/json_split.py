@@ -7,7 +7,7 @@ damaged message never takes its neighbours with it.
 import numpy as np
 
 from streamjoin.kernels import bytewise
-from streamjoin.kernels.arrays import Bytes, Ints, grown
+from streamjoin.kernels.arrays import Bytes, Ints, Ints2D, grown
 from streamjoin.kernels.bytewise import space_end
 from streamjoin.kernels.compiling import inlined, kernel
 
@@ -33,7 +33,7 @@ def split(data: Bytes, last: bool, *, whole_arrays: bool = False) -> tuple[Ints,
 
 @kernel
 def _split(
-    data: Bytes, last: bool, whole_arrays: bool, found: Ints, count: int, at: int, line: int
+    data: Bytes, last: bool, whole_arrays: bool, found: Ints2D, count: int, at: int, line: int
 ) -> tuple[int, int, int]:
     """Goes on from this message, place and line while `found` has room, and returns the next."""
     end = bytewise.find(data, at, _NEWLINE)

@@ -6,7 +6,7 @@ a probing row is a box, and they match if the box holds the point. Arrays are (c
 
 import numpy as np
 
-from streamjoin.kernels.arrays import Floats, Ints
+from streamjoin.kernels.arrays import Floats, Ints, Ints2D
 from streamjoin.kernels.compiling import inlined, kernel
 
 BLOCK = 1_024
@@ -42,7 +42,7 @@ def _scan(
 
 
 @kernel
-def compare(points: Ints, low: Ints, high: Ints, task: Ints, out: Ints) -> int:
+def compare(points: Ints2D, low: Ints2D, high: Ints2D, task: Ints, out: Ints2D) -> int:
     """Compare every box with every point, while `out` has room.
 
     `task` is (next point, end of points, next box, first box, end of boxes), and is updated.
@@ -76,7 +76,7 @@ def _gallop(points: Ints, start: int, x: int, y: int) -> int:
 
 
 @kernel
-def merge(points: Ints, low: Ints, high: Ints, cursor: Ints, out: Ints) -> int:
+def merge(points: Ints2D, low: Ints2D, high: Ints2D, cursor: Ints, out: Ints2D) -> int:
     """Walk sorted boxes and sorted points together, while `out` has room.
 
     `cursor` is (next box, its first point, its next point), and is updated.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamjoin.kernels import bytewise
-from streamjoin.kernels.arrays import Flags, Ints, grown
+from streamjoin.kernels.arrays import Flags, Ints, Ints2D, Ints3D, grown
 from streamjoin.kernels.compiling import inlined, kernel
 
 START, LENGTH, ROOM, ARRIVING = LANE_FIELDS = range(4)
@@ -51,7 +51,7 @@ def _look_into(heads: Ints, arena: Ints, port: int, keys: Ints, row: int) -> Non
 
 
 @kernel
-def _announce(heads: Ints, port: int, keys: Ints) -> int:
+def _announce(heads: Ints3D, port: int, keys: Ints) -> int:
     """Count the rows arriving in each lane. Returns at least the room that moves will take."""
     room = 0
     for row, key in enumerate(keys):
@@ -65,8 +65,8 @@ def _announce(heads: Ints, port: int, keys: Ints) -> int:
 
 @kernel
 def _insert(
-    heads: Ints,
-    arena: Ints,
+    heads: Ints3D,
+    arena: Ints2D,
     used: int,
     port: int,
     first_row: int,
@@ -113,7 +113,7 @@ class Search(NamedTuple):
     first_row: int
     keys: Ints
     times: Ints
-    limits: Ints
+    limits: Ints2D
     others: Ints
     # See JoinWindow. A step of zero is no bound on time, and a last of zero none on count.
     step: int
@@ -123,9 +123,9 @@ class Search(NamedTuple):
     # AM-join's table: for each key, a bit for each input that holds it. Empty in M-join.
     holders: Ints
     # For each input, how often it was probed and how often it had nothing.
-    tally: Ints
+    tally: Ints2D
     # For each depth of the enumeration the LEVEL_FIELDS, and after them the row and the depth.
-    levels: Ints
+    levels: Ints2D
 
 
 LOW, HIGH, AT, STOP, EARLIEST, LATEST, CHOSEN = LEVEL_FIELDS = range(7)
@@ -181,7 +181,7 @@ def _meets_all(heads: Ints, arena: Ints, search: Search, row: int) -> bool:
 
 
 @kernel
-def probe(heads: Ints, arena: Ints, search: Search, out: Ints) -> int:
+def probe(heads: Ints3D, arena: Ints2D, search: Search, out: Ints2D) -> int:
     """Write results until `out` is full. The next call goes on from there, even in mid-row."""
     levels, others = search.levels, search.others
     deepest = len(others) - 1
@@ -224,7 +224,7 @@ def probe(heads: Ints, arena: Ints, search: Search, out: Ints) -> int:
 
 
 @kernel
-def purge(heads: Ints, arena: Ints, keys: Ints, stale: Flags, alive: Flags) -> None:
+def purge(heads: Ints3D, arena: Ints2D, keys: Ints, stale: Flags, alive: Flags) -> None:
     """Drop the dead rows from the first input's lanes of these keys, where those are `stale`."""
     for key in keys:
         if stale[key]:
@@ -236,7 +236,7 @@ def purge(heads: Ints, arena: Ints, keys: Ints, stale: Flags, alive: Flags) -> N
 
 
 @kernel
-def hold(holders: Ints, counts: Ints, port: int, keys: Ints, change: int) -> None:
+def hold(holders: Ints, counts: Ints2D, port: int, keys: Ints, change: int) -> None:
     """Count rows in or out, keeping each key's bit for this input set while it has any."""
     for key in keys:
         counts[key, port] += change

@@ -10,7 +10,7 @@ import polars as pl
 
 from streamjoin.data.batch import KEY, OURS, Batch, no_order
 from streamjoin.data.keys import Keys
-from streamjoin.kernels.arrays import Flags, Floats, Ints, grown
+from streamjoin.kernels.arrays import Flags, Floats, Ints, Ints2D, grown
 from streamjoin.kernels.compiling import kernel
 from streamjoin.operators.base import State
 from streamjoin.plan.joins import JoinWindow
@@ -192,11 +192,11 @@ def _count(
     ports: Ints,
     counters: Ints,
     times: Ints,
-    reached: Ints,
+    reached: Ints2D,
     seen: Ints,
     last: int,
     forget: int,
-    limits: Ints,
+    limits: Ints2D,
 ) -> None:
     for row in range(len(ports)):
         counter = counters[row]

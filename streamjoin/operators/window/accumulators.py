@@ -13,7 +13,7 @@ import polars as pl
 from streamjoin.data import columns
 from streamjoin.data.keys import Keys
 from streamjoin.data.numbers import NUMBER
-from streamjoin.kernels.arrays import Flags, Floats, Ints
+from streamjoin.kernels.arrays import Flags, Floats, Floats2D, Ints
 from streamjoin.kernels.compiling import kernel
 from streamjoin.operators import exact
 from streamjoin.operators.exact import Pairs
@@ -322,7 +322,7 @@ def _renumber(slots: Sequence[tuple[Floats, Flags]]) -> Ints:
 
 
 @kernel
-def _write_sums(slots: Floats, at: int, high: Floats, low: Floats, is_float: Flags) -> None:
+def _write_sums(slots: Floats2D, at: int, high: Floats, low: Floats, is_float: Flags) -> None:
     for row in range(len(high)):
         if not np.isnan(high[row]):
             slots[row, at], slots[row, at + 1] = high[row], low[row]
@@ -331,7 +331,7 @@ def _write_sums(slots: Floats, at: int, high: Floats, low: Floats, is_float: Fla
 
 @kernel
 def _write_extremes(
-    slots: Floats, at: int, sign: int, mark: float, high: Floats, low: Floats, is_float: Flags
+    slots: Floats2D, at: int, sign: int, mark: float, high: Floats, low: Floats, is_float: Flags
 ) -> None:
     for row in range(len(high)):
         slots[row, at] = sign * high[row]
