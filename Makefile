@@ -1,24 +1,30 @@
 PYTHON ?= python3
 PORT ?= 9092
+MQTT_PORT ?= 1883
+POSTGRES_PORT ?= 5432
 FAULTS ?= 200
 SEED ?= 1
 BIN := .venv/bin
 KERNEL_TESTS := $(addprefix tests/test_,scanners.py mqtt_packets.py join_properties.py window_properties.py)
 
-.PHONY: demo test bounds lint broker servers faults bench
+.PHONY: demo ci test bounds lint broker servers faults bench
 
 demo: .venv/installed
 	@$(BIN)/streamjoin demo
 
-# More processes than two cores, since the tests on Kafka mostly wait.
-# Many tests start a process, and where Python may write no bytecode, each would compile it anew.
+# The kernels' tests run once, under `bounds`.
+ci: lint bounds
+	$(MAKE) test ARGS='$(addprefix --ignore=,$(KERNEL_TESTS))'
+
+# Bytecode and kernels are compiled first, or several of the tests' processes would each do it.
+# Three processes suit two cores, since the tests on Kafka mostly wait.
 test: .venv/installed
 	$(BIN)/python -m compileall -q streamjoin
-	$(BIN)/pytest -n 3 --dist loadfile
+	$(BIN)/python -m streamjoin.kernels
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
-# A cached kernel has no checks, so these are compiled into a cache of their own.
 bounds: .venv/installed
-	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.cache/bounds $(BIN)/pytest -n 2 --dist loadfile $(KERNEL_TESTS)
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n 2 --dist loadfile $(KERNEL_TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -30,7 +36,7 @@ broker:
 	@exec $(PYTHON) -m tools.broker $(PORT)
 
 servers:
-	@exec $(PYTHON) -m tools.servers
+	@exec $(PYTHON) -m tools.servers $(MQTT_PORT) $(POSTGRES_PORT)
 
 faults: .venv/installed
 	$(BIN)/python -m tests.faults $(FAULTS) $(SEED)

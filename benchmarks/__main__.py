@@ -15,7 +15,8 @@ from benchmarks.throughput import Series
 from benchmarks.timing import RunError
 from benchmarks.traffic import FIELD, TIDY
 from benchmarks.workloads import WORKLOADS, Workload
-from tools.broker import CACHE, UnavailableError
+from tools.broker import CACHE
+from tools.processes import UnavailableError
 
 PARTS = ("prepare", "throughput", "startup", "memory", "latency")
 TRAFFIC = {each.name: each for each in (FIELD, TIDY)}

@@ -5,7 +5,8 @@ import pytest
 
 from streamjoin.kernels import signatures
 from streamjoin.kernels.compiling import KERNELS
-from tools.broker import QUICK_START, Broker, UnavailableError
+from tools.broker import QUICK_START, Broker
+from tools.processes import UnavailableError
 from tools.servers import S3, Mosquitto, Postgres
 
 PASSWORD = "open-sesame"

@@ -32,7 +32,7 @@ from tests.connecting import (
 )
 from tests.serving import ended, get, metric, until
 from tests.support import T, admin, create_topic, parse, produce, spawn, wait_until
-from tools.broker import free_port
+from tools.processes import free_port
 from tools.servers import Mosquitto, Postgres
 
 

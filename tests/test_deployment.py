@@ -16,7 +16,8 @@ from tests.conftest import PASSWORD, started
 from tests.connecting import sql
 from tests.serving import ended, get
 from tests.support import COMMAND, ENV, ROOT, consume, wait_until
-from tools.broker import POM, Broker, free_port
+from tools.broker import POM, Broker
+from tools.processes import free_port
 
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
 

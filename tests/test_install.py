@@ -1,11 +1,14 @@
-"""An installed copy works away from the checkout, under one name."""
+"""An installed copy works away from the checkout, under one name, and compiles nothing."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
 
-from tests.support import ROOT
+from streamjoin.kernels.cache import WRITABLE
+from tests.support import COMMAND, ROOT
 
 
 def test_the_wheel_is_whole_even_where_git_checks_links_out_as_files(tmp_path):
@@ -29,7 +32,10 @@ def test_the_wheel_is_whole_even_where_git_checks_links_out_as_files(tmp_path):
         tmp_path,
         checkout,
     ]
-    subprocess.run(build, check=True, capture_output=True)
+    # The build may take the kernels that the tests have compiled.
+    known = os.environ | {"NUMBA_CACHE_DIR": str(WRITABLE.parent)}
+    built = subprocess.run(build, env=known, capture_output=True, text=True, check=False)
+    assert built.returncode == 0, built.stdout[-3000:] + built.stderr[-3000:]
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["streamjoin"]
@@ -42,7 +48,16 @@ def test_the_wheel_is_whole_even_where_git_checks_links_out_as_files(tmp_path):
             if path.is_file() and "__pycache__" not in path.parts
         }
 
-    assert files(site / "streamjoin") == files(ROOT / "streamjoin")
+    sources = files(ROOT / "streamjoin")
+    kernels = {path for path in files(site / "streamjoin") if path.suffix == ".nbc"}
+    assert files(site / "streamjoin") - kernels == sources
+    code = b"".join((ROOT / "streamjoin" / path).read_bytes() for path in sources)
+    assert len(kernels) == len(re.findall(rb"^ *@kernel\b", code, re.MULTILINE))
+
+    empty = {"PYTHONPATH": str(site), "NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
+    subprocess.run([*COMMAND, "demo"], cwd=tmp_path, env=empty, check=True, capture_output=True)
+    assert not (tmp_path / "kernels").exists(), "the demo compiled a kernel"
+
     (tmp_path / "sensors.py").write_text("raise SystemExit('shadowed')")
     code = "import streamjoin as sj; print(sj.Range(0, 4)(1), sj.sensors.__file__)"
     printed = subprocess.check_output(

@@ -27,7 +27,7 @@ from tests.support import (
     wait_until,
     write_jsonl,
 )
-from tools.broker import free_port
+from tools.processes import free_port
 
 COUNT = ["--key", "k", "--time", "ts", "--window", "1m", "--agg", "count"]
 

@@ -15,7 +15,8 @@ from streamjoin.connectors.kafka.cluster import KafkaCluster
 from tests import faults
 from tests.conftest import started
 from tests.support import admin, consume, create_topic, produce, wait_until
-from tools.broker import QUICK_START, Broker, ThreeBrokers, free_port
+from tools.broker import QUICK_START, Broker, ThreeBrokers
+from tools.processes import free_port
 
 QUICK_TO_NOTICE = {
     "group.min.session.timeout.ms": 1_000,

@@ -14,7 +14,7 @@ from tests.connecting import eventually, passing, publish, reading, running, sub
 from tests.serving import until
 from tests.support import consume, parse
 from tests.test_security import certificate
-from tools.broker import free_port
+from tools.processes import free_port
 from tools.servers import Mosquitto
 
 

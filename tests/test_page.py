@@ -25,7 +25,7 @@ from streamjoin.service.web import serving
 from tests import browsing
 from tests.serving import ended, get, metric, paired, two_ports, until
 from tests.support import T, admin, cli, create_topic, produce, spawn
-from tools.broker import free_port
+from tools.processes import free_port
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -29,7 +29,7 @@ from tests.connecting import (
     table,
 )
 from tests.support import T, parse, write_jsonl
-from tools.broker import free_port
+from tools.processes import free_port
 
 
 @pytest.fixture

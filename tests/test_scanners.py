@@ -1,7 +1,6 @@
 """The kernels that read text, against Python's own `json`, `csv` and `datetime`.
 
-They index raw memory, so after changing one, run this with NUMBA_BOUNDSCHECK=1 and a scratch
-NUMBA_CACHE_DIR.
+They index raw memory, so after changing one, run `make bounds`.
 """
 
 import csv

@@ -25,7 +25,8 @@ from streamjoin.connectors.kafka.security import client_settings
 from tests.conftest import started
 from tests.serving import paired
 from tests.support import ENV, T, admin, cli, consume, produce, wait_until
-from tools.broker import Broker, free_port
+from tools.broker import Broker
+from tools.processes import free_port
 
 PASSWORD, WRONG = "s3cret; with=signs", "n0t-the-s3cret"
 PEM = serialization.Encoding.PEM

@@ -4,35 +4,20 @@ import fcntl
 import hashlib
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
+from tools.processes import Server, UnavailableError, free_port
+
 POM = Path(__file__).with_name("pom.xml")
-CACHE = Path(__file__).parent.parent / ".cache"
+CACHE = Path(__file__).absolute().parent.parent / ".cache"
 # For brokers that are often started and little used.
 QUICK_START = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC")
-
-
-class UnavailableError(Exception):
-    """No broker can start on this machine."""
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
-def listens(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def jars(pom: Path) -> Path:
@@ -56,11 +41,8 @@ def jars(pom: Path) -> Path:
     return folder
 
 
-class Broker:
-    """A context manager. Within it, `stop` and `start` restart the broker on the same data.
-
-    In between, its `port` may be changed, and its `data` edited or erased.
-    """
+class Broker(Server):
+    """While it is stopped, its `port` may be changed, and its `data` edited or erased."""
 
     def __init__(
         self,
@@ -68,53 +50,28 @@ class Broker:
         settings: Mapping[str, object] = {},
         java_options: Sequence[str] = (),
     ) -> None:
-        self.port, self.controller = port or free_port(), f"127.0.0.1:{free_port()}"
+        super().__init__(port)
+        self.controller = f"127.0.0.1:{free_port()}"
         self.settings, self._java_options = dict(settings), java_options
 
-    @property
-    def address(self) -> str:
-        return f"127.0.0.1:{self.port}"
-
-    def __enter__(self) -> Self:
+    def _prepare(self) -> None:
         if not shutil.which("java"):
             raise UnavailableError("Kafka needs Java 17 or later, and `java` is not on PATH")
-        if listens(self.port):
-            raise UnavailableError(f"something already listens on {self.address}")
         self._java = ["java", "-Xmx1g", *self._java_options, "-Dlog4j2.level=WARN"]
         self._java += ["-cp", f"{jars(POM)}/*"]
-        self._folder = Path(tempfile.mkdtemp(prefix="streamjoin-kafka-"))
-        self.data = self._folder / "data"
-        try:
-            self.start()
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
+        self.data = self.folder / "data"
 
-    def __exit__(self, *_: object) -> None:
-        if hasattr(self, "process"):
-            self.stop()
-        if hasattr(self, "_folder"):
-            shutil.rmtree(self._folder, ignore_errors=True)
+    def _command(self) -> list[str]:
+        return [*self._java, "kafka.Kafka", "server.properties"]
 
     def start(self) -> None:
-        config, log = self._configure(), self._folder / "broker.log"
+        self._configure()
         if not self.data.exists():
-            self._format(config)
-        with log.open("ab") as out:
-            command = [*self._java, "kafka.Kafka", str(config)]
-            self.process = subprocess.Popen(command, stdout=out, stderr=out)
-        deadline = time.monotonic() + 120
-        while not listens(self.port):
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                raise UnavailableError(f"Kafka did not start:\n{log.read_text()[-2000:]}")
-            time.sleep(0.1)
+            tool = [*self._java, "kafka.tools.StorageTool"]
+            self._run(*tool, "format", "-c", "server.properties", "-t", "c3RyZWFtam9pbi1sb2NhbA")
+        super().start()
 
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.wait()
-
-    def _configure(self) -> Path:
+    def _configure(self) -> None:
         settings = {
             "process.roles": "broker,controller",
             "node.id": 1,
@@ -130,16 +87,8 @@ class Broker:
             "group.initial.rebalance.delay.ms": 0,
             **self.settings,
         }
-        config = self._folder / "server.properties"
+        config = self.folder / "server.properties"
         config.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
-        return config
-
-    def _format(self, config: Path) -> None:
-        command = [*self._java, "kafka.tools.StorageTool", "format", "-c", str(config)]
-        command += ["-t", "c3RyZWFtam9pbi1sb2NhbA"]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise UnavailableError(f"Kafka could not format its storage:\n{done.stderr[-2000:]}")
 
 
 class ThreeBrokers:

@@ -1,6 +1,6 @@
 """Real, empty servers on loopback for the connectors: mosquitto, PostgreSQL and an S3 server.
 
-`python -m tools.servers` starts mosquitto at port 1883 and PostgreSQL at 5432.
+`python -m tools.servers [MQTT_PORT POSTGRES_PORT]` starts mosquitto (1883) and PostgreSQL (5432).
 """
 
 import os
@@ -9,19 +9,15 @@ import shutil
 import signal
 import socket
 import socketserver
-import subprocess
 import sys
-import tempfile
 import threading
-import time
 import urllib.request
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from tools.broker import UnavailableError, free_port, listens
+from tools.processes import Server, UnavailableError, free_port
 
 
 def program(name: str, package: str) -> str:
@@ -32,70 +28,10 @@ def program(name: str, package: str) -> str:
     raise UnavailableError(f"`{name}` is not installed: on Debian, apt install {package}")
 
 
-class Server(ABC):
-    """A context manager. Within it, `stop` and `start` restart the server on the same data."""
-
-    def __init__(self, port: int | None = None) -> None:
-        self.port = port or free_port()
-        self.address = f"127.0.0.1:{self.port}"
-        # Neither mosquitto nor PostgreSQL runs as root.
-        self._as_user: dict[str, Any] = {} if os.geteuid() else {"user": "nobody"}
-
-    def __enter__(self) -> Self:
-        if listens(self.port):
-            raise UnavailableError(f"something already listens on {self.address}")
-        self.folder = Path(tempfile.mkdtemp(prefix="streamjoin-server-"))
-        try:
-            if self._as_user:
-                shutil.chown(self.folder, **self._as_user)
-            self._prepare()
-            self.start()
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if hasattr(self, "process"):
-            self.stop()
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-    def _prepare(self) -> None:  # noqa: B027
-        pass
-
-    @abstractmethod
-    def _command(self) -> Sequence[str | Path]: ...
-
-    def _is_ready(self) -> bool:
-        return listens(self.port)
-
-    def _run(self, *command: str | Path) -> None:
-        done = subprocess.run(
-            command, cwd=self.folder, capture_output=True, text=True, check=False, **self._as_user
-        )
-        if done.returncode:
-            raise UnavailableError(f"{command[0]} failed:\n{done.stderr[-2000:]}")
-
-    def start(self) -> None:
-        log = self.folder / "log"
-        with log.open("ab") as out:
-            self.process = subprocess.Popen(
-                self._command(), cwd=self.folder, stdout=out, stderr=out, **self._as_user
-            )
-        deadline = time.monotonic() + 120
-        while not self._is_ready():
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                name = type(self).__name__
-                raise UnavailableError(f"{name} did not start:\n{log.read_text()[-2000:]}")
-            time.sleep(0.05)
-
-    def stop(self, how: signal.Signals = signal.SIGKILL) -> None:
-        self.process.send_signal(how)
-        self.process.wait()
-
-
 class Mosquitto(Server):
     """At its default settings, but for these lines and the users' passwords."""
+
+    _refuses_root = True
 
     def __init__(
         self, port: int | None = None, lines: Sequence[str] = (), users: Mapping[str, str] = {}
@@ -117,6 +53,8 @@ class Mosquitto(Server):
 
 class Postgres(Server):
     """Its user and its database are `postgres`. Without a password, it trusts whoever connects."""
+
+    _refuses_root = True
 
     def __init__(self, port: int | None = None, password: str | None = None) -> None:
         super().__init__(port)
@@ -145,10 +83,6 @@ class Postgres(Server):
 
 
 class _Moto(Server):
-    def __init__(self) -> None:
-        super().__init__()
-        self._as_user = {}
-
     def _command(self) -> list[str]:
         return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
 
@@ -214,8 +148,9 @@ class _Relay(socketserver.ThreadingTCPServer):
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    first, second = map(int, sys.argv[1:] or (1883, 5432))
     try:
-        with suppress(KeyboardInterrupt), Mosquitto(1883) as mqtt, Postgres(5432) as postgres:
+        with suppress(KeyboardInterrupt), Mosquitto(first) as mqtt, Postgres(second) as postgres:
             places = f"mqtt://{mqtt.address} and postgresql://postgres@{postgres.address}/postgres"
             print(f"{places} are ready; Ctrl-C stops and erases them.", flush=True)
             mqtt.process.wait()

@@ -25,7 +25,8 @@ from paho.mqtt import client as paho
 import streamjoin as sj
 from benchmarks.features import Rows
 from benchmarks.inputs import readings
-from tools.servers import Mosquitto, Postgres, Server
+from tools.processes import Server
+from tools.servers import Mosquitto, Postgres
 
 TABLE_ROWS, LAKE_ROWS, WARM_UP_ROWS = 1_000_000, 2_000_000, 1_000
 QUEUED_MESSAGES, LIVE_MESSAGES = 60_000, 200_000

@@ -18,7 +18,8 @@ from benchmarks.features import Rows
 from benchmarks.timing import Command, RunError
 from benchmarks.traffic import TIDY
 from benchmarks.workloads import WORKLOADS
-from tools.broker import CACHE, free_port
+from tools.broker import CACHE
+from tools.processes import free_port
 
 JOB, JOIN = JOBS / "hosted_job.py", WORKLOADS["join"]
 ROWS, REPEATS, IDLE_SECONDS, POLLS = 2_000_000, 3, 10, 200

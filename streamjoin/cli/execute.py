@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("streamjoin")
 
 _OF_THE_JOB = ("name", "lateness", "idle", "max_ahead", "timezone", "correct_for", "origin")
-# How long a run has to stop; and one that stores a snapshot first.
+# How long a run may take to stop after a signal: longer if it stores a snapshot first.
 _SECONDS_TO_STOP, _SECONDS_TO_STORE = 8, 28
 
 
@@ -90,25 +90,31 @@ def run_until_stopped(
 ) -> None:
     """The first SIGINT or SIGTERM calls `stop`, and the second ends the process.
 
-    So does a stop that outlasts `patience`, as when the log itself is blocked.
+    The process also ends if stopping takes over `patience` seconds, as when stderr is a full pipe.
     """
     import asyncio
 
     watchdog = threading.Timer(patience, os._exit, [1])
     watchdog.daemon = True
 
+    def handle_signals(handler: Callable[..., None] | signal.Handlers) -> None:
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, handler)
+
     async def watched() -> None:
         loop = asyncio.get_running_loop()
 
         def on_signal(*_: object) -> None:
-            for each in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(each, signal.SIG_DFL)
+            handle_signals(signal.SIG_DFL)
             watchdog.start()
             loop.call_soon_threadsafe(stop)
 
-        for each in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(each, on_signal)
-        await work()
+        handle_signals(on_signal)
+        try:
+            await work()
+        finally:
+            # `on_signal` needs the loop, which is about to close.
+            handle_signals(signal.SIG_DFL)
 
     # What the imports made lives until the end, so the collector need never look at it.
     gc.freeze()
@@ -145,7 +151,7 @@ def _start_workers(count: int, parallelism: int, http: Address | None) -> int:
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
     while None in (codes := [child.poll() for child in children]):
-        # One that a signal killed is only missed: the others take its tasks.
+        # A worker that was killed (a negative code) is no failure: the others take its tasks.
         if any(code and code > 0 for code in codes):
             stop()
             return max(child.wait() for child in children)

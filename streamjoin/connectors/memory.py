@@ -69,7 +69,16 @@ class _Partition:
         return found[::-1]
 
 
-class MemoryCluster:
+class OneWorkerCluster:
+    """Without Kafka there is no rebalancing: one worker has every task."""
+
+    def membership(
+        self, group: str, topic: str, parallelism: int, worker: str, version: str
+    ) -> "nullcontext[OnlyWorker]":
+        return nullcontext(OnlyWorker(parallelism))
+
+
+class MemoryCluster(OneWorkerCluster):
     def __init__(self, clock: int) -> None:
         self._clock = clock
         self.topics: dict[str, list[_Partition]] = {}
@@ -170,15 +179,8 @@ class MemoryCluster:
             self.writers[name] = writer
         return writer
 
-    def membership(
-        self, group: str, topic: str, parallelism: int, worker: str, version: str
-    ) -> "nullcontext[OnlyWorker]":
-        return nullcontext(OnlyWorker(parallelism))
-
 
 class OnlyWorker:
-    """Without Kafka there is no rebalancing: one worker has every task."""
-
     def __init__(self, parallelism: int) -> None:
         self.tasks, self.changed = set(range(parallelism)), asyncio.Event()
         self.changed.set()

@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -31,7 +31,7 @@ from streamjoin.connectors.base import (
 )
 from streamjoin.connectors.headers import header_bytes
 from streamjoin.connectors.local.database import Database, Packed, Stored
-from streamjoin.connectors.memory import OnlyWorker
+from streamjoin.connectors.memory import OneWorkerCluster
 from streamjoin.data import columns
 from streamjoin.data.batch import OFFSET_BITS
 from streamjoin.errors import JobError, RunError
@@ -50,7 +50,7 @@ def jobs_in(folder: Path) -> list[str]:
     return sorted(path.name.removesuffix(_SUFFIX) for path in folder.glob(f"*{_SUFFIX}"))
 
 
-class LocalCluster:
+class LocalCluster(OneWorkerCluster):
     """For `async with`. Without a folder it is temporary, and not written through to the disk."""
 
     def __init__(self, folder: Path | None, job: str = "job", *, read_only: bool = False) -> None:
@@ -181,11 +181,6 @@ class LocalCluster:
                 old.is_fenced = True
                 await old.close()
         return writer
-
-    def membership(
-        self, group: str, topic: str, parallelism: int, worker: str, version: str
-    ) -> "nullcontext[OnlyWorker]":
-        return nullcontext(OnlyWorker(parallelism))
 
 
 class LocalReader:
