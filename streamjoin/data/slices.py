@@ -1,6 +1,6 @@
-"""A column made of slices of one buffer."""
+"""A column made of slices of a buffer."""
 
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 from streamjoin.data import columns
@@ -11,15 +11,27 @@ from streamjoin.kernels.compiling import kernel
 
 def gathered(data: Bytes, starts: Ints, lengths: Ints, *, as_text: bool = False) -> Any:
     """An Arrow array, null where a length is -1."""
-    fill, room = partial(_gather, data, starts, lengths), int(lengths.sum()) + len(starts)
-    return columns.filled_array(len(starts), room, fill, as_text=as_text)
+    return joined([(data, starts, lengths)], as_text=as_text)
+
+
+def joined(parts: Sequence[tuple[Bytes, Ints, Ints]], *, as_text: bool = False) -> Any:
+    """The same of several buffers, one after another."""
+
+    def fill(out: Bytes, offsets: Ints, valid: Flags) -> None:
+        row = offsets[0] = 0
+        for data, starts, lengths in parts:
+            _gather(data, starts, lengths, out, offsets[row:], valid[row:])
+            row += len(starts)
+
+    count = sum(len(starts) for _, starts, _ in parts)
+    room = sum(int(lengths.sum()) for _, _, lengths in parts) + count
+    return columns.filled_array(count, room, fill, as_text=as_text)
 
 
 @kernel
 def _gather(
     data: Bytes, starts: Ints, lengths: Ints, out: Bytes, offsets: Ints, valid: Flags
 ) -> None:
-    offsets[0] = 0
     for i in range(len(starts)):
         offsets[i + 1] = bytewise.copy(data, starts[i], lengths[i], out, offsets[i])
         valid[i] = lengths[i] >= 0

@@ -8,11 +8,9 @@ from urllib.parse import unquote
 
 from streamjoin.data.batch import Batch, Rejects
 from streamjoin.operators.base import Operator, Output, Setup, State, Stateful
-from streamjoin.operators.corrections.additive import AdditiveJoin
-from streamjoin.operators.corrections.base import PREFIX, Remembering
+from streamjoin.operators.corrections.base import PREFIX, Correcting, Remembering
 from streamjoin.operators.corrections.build import build
 from streamjoin.operators.corrections.ledger import FinalRows
-from streamjoin.operators.corrections.operator import Corrected
 from streamjoin.operators.corrections.rows import only
 from streamjoin.operators.projection import Projection
 from streamjoin.plan.corrections import LEDGER_OF, Ledger
@@ -219,7 +217,7 @@ class Graph:
         self.traffic.enters(node, port, batch)
         self.rows_kept += len(batch) if node.stateful else 0
         operator, corrects = self.operators[node], batch.corrects
-        if corrects and not isinstance(operator, Corrected | AdditiveJoin):
+        if corrects and not isinstance(operator, Correcting):
             # It may hold the rows, and emit them in their time.
             batch = replace(batch, corrects=False)
         output = operator.process(port, batch)

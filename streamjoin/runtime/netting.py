@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from streamjoin.data import json_objects
+from streamjoin.data import columns, json_objects
 from streamjoin.data.batch import KEY, Batch
 from streamjoin.operators.corrections.rows import only
 from streamjoin.operators.multiset import Multiset
@@ -32,14 +32,23 @@ class Netting:
         held, self._held, self._rows = self._held, [], 0
         if not held:
             return
-        # Byte for byte: the row that stays must be the one that a later retraction names.
-        texts = [json_objects.encode(b.rows.hstack([b.key_texts().alias(KEY)])) for b in held]
+        # Only a row whose key has a retraction can cancel one, and in a backlog few do.
+        keys = pl.concat([each.key_texts() for each in held if each.retracts]).implode()
+        near = [columns.flags(each.key_texts().is_in(keys)) for each in held]
+        texts = [_texts(only(batch, flags)) for batch, flags in zip(held, near, strict=True)]
 
         def of_kind(retracts: bool) -> Multiset:
             own = (text for text, b in zip(texts, held, strict=True) if b.retracts == retracts)
             return Multiset(pl.concat([texts[0].clear(), *own]))
 
         opposite = {False: of_kind(True), True: of_kind(False)}
-        for batch, text in zip(held, texts, strict=True):
-            if len(rest := only(batch, ~opposite[batch.retracts].match(text))) or not len(batch):
+        for batch, flags, text in zip(held, near, texts, strict=True):
+            kept = ~flags
+            kept[flags] = ~opposite[batch.retracts].match(text)
+            if len(rest := only(batch, kept)) or not len(batch):
                 yield rest
+
+
+def _texts(batch: Batch) -> pl.Series:
+    """Byte for byte: the row that stays must be the one that a later retraction names."""
+    return json_objects.encode(batch.rows.hstack([batch.key_texts().alias(KEY)]))

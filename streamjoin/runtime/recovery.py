@@ -8,8 +8,7 @@ from dataclasses import replace
 
 from streamjoin.connectors.base import InterruptionError, Reader
 from streamjoin.errors import JobError, RunError
-from streamjoin.operators.corrections.additive import AdditiveJoin
-from streamjoin.operators.corrections.operator import Corrected
+from streamjoin.operators.corrections.base import Correcting
 from streamjoin.operators.window import migration
 from streamjoin.operators.window.ordered import OrderingWindows
 from streamjoin.plan.keyed import Reduce
@@ -113,7 +112,7 @@ async def _restore(task: Task, snapshot: bytes, segments: SegmentLog, edit: Edit
 
 def _windows(task: Task) -> dict[str, OrderingWindows]:
     steps = task.graph.stateful.items()
-    plain = {n: op.inner if isinstance(op, Corrected | AdditiveJoin) else op for n, op in steps}
+    plain = {n: op.inner if isinstance(op, Correcting) else op for n, op in steps}
     return migration.windows_among(plain)
 
 

@@ -7,9 +7,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from streamjoin.operators.corrections.additive import AdditiveJoin
-from streamjoin.operators.corrections.base import Remembering
-from streamjoin.operators.corrections.operator import Corrected
+from streamjoin.operators.corrections.base import Correcting, Remembering
 from streamjoin.plan.identity import output_lineage
 from streamjoin.plan.nodes import Node, in_order
 from streamjoin.plan.plan import Plan
@@ -68,7 +66,7 @@ class Renewal:
 
     def _last_shared(self, node: Node) -> Iterator[Remembering]:
         """The steps that keep their history, and whose corrections come straight to this node."""
-        if not isinstance(step := self._steps.get(node), Corrected | AdditiveJoin):
+        if not isinstance(step := self._steps.get(node), Correcting):
             yield from (found for each in node.inputs for found in self._last_shared(each))
         elif not step.is_stale:
             yield step

@@ -46,7 +46,8 @@ def describe(store: StateStore) -> tuple[dict[str, pl.DataFrame], list[Segment]]
         for run in table.runs:
             for segment in run:
                 start, deleted = segment.deletions()
-                outline = list(Outline.of(segment)) if isinstance(segment, LazySegment) else None
+                is_lazy = isinstance(segment, LazySegment) or segment.latest < table.resting
+                outline = list(Outline.of(segment)) if is_lazy else None
                 entries.append(Entry(name, segment is run[0], start, deleted.tobytes(), outline))
                 segments.append(segment)
     return listing(entries, {name: each.horizon for name, each in store.tables.items()}), segments

@@ -1,10 +1,12 @@
 """Rows that are written all the time and seldom read: by key and time, until they expire.
 
 Adding only keeps a reference. The rows are compressed a chunk at a time, on another thread, and
-leave memory at once. A chunk is sorted when it is first read or the job has time to spare, and is
-not merged again, so each row is stored once and a chunk expires whole.
+leave memory at once. A chunk is sorted when it is first read or the job has time to spare, or at
+once while reads are frequent. It is not merged again, so each row is stored once and a chunk
+expires whole.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
@@ -20,14 +22,16 @@ from streamjoin.kernels.arrays import Flags, Floats, Ints
 from streamjoin.state.lazy import LazySegment
 from streamjoin.state.segment import Segment
 from streamjoin.state.store import StateStore
-from streamjoin.state.table import Lookup, StateTable, time_stops
+from streamjoin.state.table import Lookup, Selection, StateTable, time_stops
 from streamjoin.windows.durations import END, START
 
 CHUNK_BYTES = 8 << 20
 # Less than this is not worth a file, and does not count in the budget for memory.
 _FEW_BYTES = 64 << 10
-_MOST_FRAMES, _MOST_RUNS = 64, 256
-_PACKER = ThreadPoolExecutor(1, "streamjoin-history")
+_MOST_FRAMES = 64
+# After a read, so many chunks are expected to be read too.
+_CHUNKS_SORTED_AT_ONCE = 16
+_PACKERS = ThreadPoolExecutor(os.cpu_count(), "streamjoin-history")
 
 
 class Ranges:
@@ -80,11 +84,6 @@ class Ranges:
         return inside
 
 
-class _Log(StateTable):
-    def compact(self) -> bool:
-        return bool(len(self.runs) > _MOST_RUNS or self._merging) and super().compact()
-
-
 class _Sealing(NamedTuple):
     """A chunk on its way from the hot part to the table."""
 
@@ -103,7 +102,9 @@ class History:
         Rows that do not expire in the order in which they came are better `merged`.
         """
         self.name, self._chunk_bytes = name, chunk_bytes
-        self._cold = store.table(name, kind=StateTable if merged else _Log)
+        self._cold, self._merged = store.table(name), merged
+        self._cold.resting = START if merged else END
+        self._chunks_to_sort = 0
         self._hot: list[pl.DataFrame] = []
         self._bytes, self._earliest, self._latest = 0, END, START
         self._sealing: _Sealing | None = None
@@ -150,9 +151,14 @@ class History:
     def _is_near(self, ranges: Ranges) -> bool:
         return bool(((ranges.low <= self._latest) & (ranges.high > self._earliest)).any())
 
+    def _cold_rows(self, ranges: Ranges) -> Selection:
+        if (found := self.cold.of_keys(ranges.lookup)).parts:
+            self._chunks_to_sort = _CHUNKS_SORTED_AT_ONCE
+        return found
+
     def read(self, ranges: Ranges) -> pl.DataFrame | None:
         """Rows of one key and time come as they were added."""
-        found = [self.cold.of_keys(ranges.lookup).read()] if self.cold else []
+        found = [self._cold_rows(ranges).read()] if self.cold else []
         found += [self._hot_rows()] if self._is_near(ranges) else []
         return _joined([_only(f, self._inside(ranges, f)) for f in found if f is not None])
 
@@ -167,7 +173,7 @@ class History:
                 flags[flags] = where(_only(rows, flags))
             return flags
 
-        found = [self.cold.of_keys(ranges.lookup).take(chosen)] if self.cold else []
+        found = [self._cold_rows(ranges).take(chosen)] if self.cold else []
         if self._is_near(ranges) and (flags := chosen(hot := self._hot_rows())).any():
             found.append(_only(hot, flags))
             self._replace_hot(_only(hot, ~flags))
@@ -240,14 +246,20 @@ class History:
     def _seal(self) -> None:
         self._await_sealing()
         if len(rows := self._unexpired()):
-            run = _PACKER.submit(self._run, rows.clone(), self._bytes)
+            self._chunks_to_sort -= 1
+            is_read = self._chunks_to_sort >= 0
+            run = _PACKERS.submit(self._run, rows.clone(), self._bytes, is_read=is_read)
             self._sealing = _Sealing(rows, self._latest, self._bytes, run)
         self._replace_hot(None)
 
-    def _run(self, rows: pl.DataFrame, nbytes: int) -> list[Segment]:
-        if isinstance(self._cold, _Log):
-            return [LazySegment.packed(rows, nbytes, self._cold.budget.folder)]
-        return list(self._cold.sorted(rows))
+    def _run(self, rows: pl.DataFrame, nbytes: int, *, is_read: bool) -> list[Segment]:
+        folder = self._cold.budget.folder
+        if not (self._merged or is_read):
+            return [LazySegment.packed(rows, nbytes, folder)]
+        run = list(self._cold.sorted(rows))
+        for segment in () if self._merged else run:
+            segment.leave_memory(folder)
+        return run
 
     def _unexpired(self) -> pl.DataFrame:
         rows, horizon = self._hot_rows(), self._cold.horizon

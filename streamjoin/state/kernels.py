@@ -52,15 +52,18 @@ def fill_directory(hashes: Hashes, shift: int, directory: Ints) -> None:
 
 
 @kernel
-def candidates(index: Index, wanted: Ints, start: int, stop: int, out: Ints) -> int:
-    """Which of the `wanted` hashes from `start` to `stop` pass the Bloom filter."""
-    first, n = np.int64(index.hashes[0]), 0
+def candidates(
+    index: Index, queries: Ints2D, start: int, stop: int, earliest: int, latest: int, out: Ints
+) -> int:
+    """Which of the queries from `start` to `stop` overlap these times and pass the Bloom filter."""
+    first, n, wanted = np.int64(index.hashes[0]), 0, queries[0]
     for at in range(start, stop):
-        ahead = wanted[min(at + _AHEAD, stop - 1)]
-        bytewise.prefetch(index.directory, (ahead - first) >> index.shift)
-        bits = _bloom(wanted[at])
-        out[n] = at
-        n += index.directory[(wanted[at] - first) >> index.shift] & bits == bits
+        if queries[1, at] <= latest and queries[2, at] > earliest:
+            ahead = wanted[min(at + _AHEAD, stop - 1)]
+            bytewise.prefetch(index.directory, (ahead - first) >> index.shift)
+            bits = _bloom(wanted[at])
+            out[n] = at
+            n += index.directory[(wanted[at] - first) >> index.shift] & bits == bits
     return n
 
 

@@ -5,7 +5,6 @@ sorts those. The sort is stable, so deletions mean the same rows whenever it is 
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +14,6 @@ import polars as pl
 from streamjoin.data import columns
 from streamjoin.data.batch import KEY, TIME
 from streamjoin.data.keys import murmur2
-from streamjoin.errors import RunError
 from streamjoin.state import ipc, spill
 from streamjoin.state.segment import HASH, Deletions, Segment, hashed
 
@@ -54,7 +52,7 @@ class LazySegment(Segment):
     ) -> "LazySegment":
         segment = LazySegment(lambda: content, outline, folder, deletions)
         segment.is_spilled = False
-        segment._leave_memory()
+        segment.leave_memory(folder)
         return segment
 
     @staticmethod
@@ -75,12 +73,7 @@ class LazySegment(Segment):
             rows = columns.take(rows, columns.index(order))
         super().__init__(rows, self.deletions())
         self._read, self.is_loaded = lambda: None, True
-        self._leave_memory()
-
-    def _leave_memory(self) -> None:
-        """With nowhere to write, it may stay in memory for as long as that has room."""
-        with suppress(RunError):
-            self.spill(self._folder)
+        self.leave_memory(self._folder)
 
     def spill(self, folder: Path | None) -> None:
         if self.is_loaded:

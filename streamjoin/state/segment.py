@@ -5,6 +5,7 @@ the same from memory as from a file. The hash is the one that places keys: its l
 key group.
 """
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import polars as pl
 
 from streamjoin.data import columns
 from streamjoin.data.batch import OURS, TIME
+from streamjoin.errors import RunError
 from streamjoin.kernels.arrays import Bytes, Ints
 from streamjoin.state import ipc, kernels, spill
 from streamjoin.windows.durations import END, START
@@ -108,6 +110,11 @@ class Segment:
         self._hold(*spill.mapped_rows(self.rows, self._directory, folder))
         self.is_spilled = True
 
+    def leave_memory(self, folder: Path | None) -> None:
+        """Spill if it can. With nowhere to write, it may stay for as long as memory has room."""
+        with suppress(RunError):
+            self.spill(folder)
+
     def encoded(self) -> Any:
         """As a checkpoint stores it. Safe on any thread."""
         return ipc.encode(self.rows)
@@ -123,7 +130,8 @@ class Segment:
         """(row, query) for each row that the sorted queries cover."""
         start, stop = queries[0].searchsorted(self.keys).tolist()
         index, which = self._index(), np.empty(stop - start, np.int64)
-        which = which[: kernels.candidates(index, queries[0], start, stop, which)]
+        times = self.earliest, self.latest
+        which = which[: kernels.candidates(index, queries, start, stop, *times, which)]
         room = 2 * len(which)
         while True:
             out = np.empty((2, room), np.int64)

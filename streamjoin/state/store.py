@@ -5,10 +5,8 @@ So nothing that an operator emits or passes on may depend on it.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Protocol
 
-from streamjoin.errors import RunError
 from streamjoin.state.budget import Budget
 from streamjoin.state.lazy import LazySegment
 from streamjoin.state.segment import Segment
@@ -40,12 +38,10 @@ class StateStore:
         # Whether the last call of `fit` took a while, so that the next should not.
         self._worked = False
 
-    def table(
-        self, name: str, *, by_key: bool = True, kind: type[StateTable] = StateTable
-    ) -> StateTable:
+    def table(self, name: str, *, by_key: bool = True) -> StateTable:
         """The name is part of the stored format."""
         if name not in self.tables:
-            self.tables[name] = kind(self.budget, self.usage, by_key=by_key)
+            self.tables[name] = StateTable(self.budget, self.usage, by_key=by_key)
         return self.tables[name]
 
     def nbytes(self) -> int:
@@ -81,9 +77,8 @@ class StateStore:
             table.resting = before
         for segment in self.segments():
             if segment.latest < before and not segment.is_spilled:
-                with suppress(RunError):
-                    segment.spill(self.budget.folder)
-                    self.usage.segments -= segment.nbytes
+                segment.leave_memory(self.budget.folder)
+                self.usage.segments -= segment.nbytes * segment.is_spilled
 
     def prepare_checkpoint(self, hot: HotPart) -> None:
         if hot.size() > _SMALL_HOT_BYTES:

@@ -26,7 +26,10 @@ _XERIAL, _XERIAL_HEADER = int.from_bytes(b"\x82SNAPPY\0", "little"), 16
 # stamped, every record has its TIMESTAMP.
 COUNT, FIRST, AFTER, TIMESTAMP, FLAGS, PRODUCER, EPOCH, AT, LENGTH = BATCH_FIELDS = range(9)
 # What is found of each record.
-OFFSET, STAMP, KEY_AT, KEY_LENGTH, VALUE_AT, VALUE_LENGTH, END_AT = RECORD_FIELDS = range(7)
+RECORD_FIELDS = range(8)
+OFFSET, STAMP, KEY_AT, KEY_LENGTH, VALUE_AT, VALUE_LENGTH, HEADERS_AT, HEADERS_LENGTH = (
+    RECORD_FIELDS
+)
 
 
 @inlined
@@ -138,10 +141,10 @@ def join_snappy(data: Bytes, batches: Ints2D, out: Bytes) -> tuple[int, int]:
 
 
 @kernel
-def find(data: Bytes, batches: Ints2D, starts: Ints, found: Ints2D) -> int:
-    """Locate the records from each batch's offset in `starts` on. Returns -1 if damaged."""
+def find(data: Bytes, batches: Ints2D, start: int, found: Ints2D) -> int:
+    """Locate the records from the offset `start` on. Returns -1 if damaged."""
     at = n = 0
-    for number, batch in enumerate(batches):
+    for batch in batches:
         for _ in range(batch[COUNT]):
             length, at = _varint(data, at)
             end = at + length
@@ -153,9 +156,11 @@ def find(data: Bytes, batches: Ints2D, starts: Ints, found: Ints2D) -> int:
             )
             if not (max(key_length, size) <= length and at + max(size, 0) <= end <= len(data)):
                 return -1
-            found[OFFSET, n], found[END_AT, n] = batch[FIRST] + further, end
+            at += max(size, 0)
+            found[HEADERS_AT, n], found[HEADERS_LENGTH, n] = at, end - at
+            found[OFFSET, n] = batch[FIRST] + further
             found[STAMP, n] = batch[TIMESTAMP] + (0 if batch[FLAGS] & BROKER_STAMPED else later)
-            n, at = n + (found[OFFSET, n] >= starts[number]), end
+            n, at = n + (found[OFFSET, n] >= start), end
     return n
 
 

@@ -95,6 +95,12 @@ class _TopicId:
 class _RecordBatches(CompactBytes):  # type: ignore[misc]
     repr = Bytes.repr
 
+    @classmethod
+    def decode(cls, data: BytesIO) -> memoryview:
+        """Without a copy."""
+        length, start = max(UnsignedVarInt32.decode(data) - 1, 0), data.tell()
+        return memoryview(data.getvalue())[start : data.seek(start + length)]
+
 
 _TEXT, _NUMBERS = CompactString(), CompactArray(Int32)
 
@@ -246,7 +252,7 @@ class Answer(NamedTuple):
     end: int
     # The producer and the first offset of each aborted transaction.
     aborted: Sequence[tuple[int, int]]
-    batches: bytes
+    batches: bytes | memoryview
     # The offset from which the broker's log is not the one that we read, if there is one.
     diverges_at: int | None
 

@@ -6,7 +6,7 @@ A sensor may send each message as a batch of its own, so nothing here is done ba
 either: neighbours with one codec are unpacked as one stream.
 """
 
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import google_crc32c
@@ -24,30 +24,34 @@ from streamjoin.kernels.arrays import Bytes, Ints
 _SNAPPY, _STREAMS = 2, {1: "gzip", 3: "lz4", 4: "zstd"}
 # One partition has at least one part in so many of a fetch.
 _MOST_SHARES = 16
-
-
-def _stream(data: Bytes, batches: Ints, codec: int) -> Any:
-    """The records of batches that have this codec."""
-    joined = np.empty(batches[:, LENGTH].sum() + 5, np.uint8)
-    if codec == _SNAPPY:
-        size, unpacked = framing.join_snappy(data, batches, joined)
-        return pa.BufferReader(pa.decompress(joined[: max(size, 0)], unpacked, "snappy"))
-    payloads = pa.BufferReader(joined[: framing.join_payloads(data, batches, joined)])
-    return pa.CompressedInputStream(payloads, _STREAMS[codec]) if codec else payloads
+# So that a few small messages are not given the room of a whole fetch.
+_LIKELY_EXPANSION = 32
 
 
 class _Run:
     """Neighbouring batches with one codec, unpacked a piece at a time."""
 
-    def __init__(self, stream: Any, batches: Ints) -> None:
-        self.batches, self._stream = batches, stream
-        self._rest, self.is_read = _joined([]), False
+    def __init__(self, data: Bytes, batches: Ints, codec: int) -> None:
+        self.batches, self.is_read = batches, False
+        # What is unpacked and not yet taken, and the stream that unpacks more.
+        self._rest: Bytes = np.empty(batches[:, LENGTH].sum() + 5, np.uint8)
+        self._stream: Any = None
+        if codec == _SNAPPY:
+            size, unpacked = framing.join_snappy(data, batches, self._rest)
+            plain = pa.decompress(self._rest[: max(size, 0)], unpacked, "snappy")
+            self._rest = np.frombuffer(plain, np.uint8)
+            return
+        self._rest = self._rest[: framing.join_payloads(data, batches, self._rest)]
+        self._most_at_once = _LIKELY_EXPANSION * len(self._rest)
+        if codec:
+            self._stream = pa.CompressedInputStream(pa.BufferReader(self._rest), _STREAMS[codec])
+            self._rest = self._rest[:0]
 
     def piece(self, size: int, stop: int) -> tuple[Bytes, Ints, int]:
         """Whole records, the batches that they are of, and the offset after them."""
         while True:
             self._read(size)
-            finished, more, used, reached = framing.whole(self._rest, self.batches, stop)
+            finished, more, used, reached = framing.whole(self._rest[:size], self.batches, stop)
             if reached:
                 break
             if self.is_read:
@@ -62,17 +66,13 @@ class _Run:
         return data, taken[: finished + int(is_within_next)], reached
 
     def _read(self, size: int) -> None:
-        if not self.is_read and (lacking := size - len(self._rest)) > 0:
-            more = np.frombuffer(self._stream.read_buffer(lacking), np.uint8)
-            self._rest, self.is_read = _joined([self._rest, more]), len(more) < lacking
-
-
-def _joined(pieces: list[Bytes]) -> Bytes:
-    """Read-only, since kernels are compiled for each kind of array."""
-    pieces = [each for each in pieces if len(each)] or [np.empty(0, np.uint8)]
-    joined = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-    joined.flags.writeable = False
-    return joined
+        while self._stream is not None and (held := len(self._rest)) < size:
+            data = np.empty(min(size, 2 * held + self._most_at_once + 1), np.uint8)
+            data[:held] = self._rest
+            self._rest = data[: held + self._stream.readinto(data[held:])]
+            if len(self._rest) < len(data):
+                self._stream = None
+        self.is_read = len(self._rest) < size
 
 
 class Batches:
@@ -115,7 +115,7 @@ class Batches:
         if not (self._run and len(self._run.batches)):
             count, codec = framing.codec_run(self._waiting, stop)
             batches, self._waiting = self._waiting[:count], self._waiting[count:]
-            self._run = _Run(_stream(self._data, batches, codec), batches) if count else None
+            self._run = _Run(self._data, batches, codec) if count else None
         return self._run
 
     def _note_what_is_left(self, stop: int) -> None:
@@ -134,9 +134,7 @@ class Records:
     def __init__(self, size: int, partitions: int) -> None:
         """It takes about `size` bytes, unless a single message is more."""
         self._size, self.share = size, size // min(max(partitions, 1), _MOST_SHARES)
-        self._payloads: list[Bytes] = []
-        self._batches = [np.empty((0, len(framing.BATCH_FIELDS)), np.int64)]
-        self._starts = [0]
+        self._found: list[tuple[Bytes, Ints]] = []
         self.unpacked = 0
 
     @property
@@ -146,26 +144,25 @@ class Records:
     def add(self, payload: Bytes, batches: Ints, base: int, start: int) -> None:
         """A position is an offset plus `base`. Messages before `start` are not wanted."""
         batches[:, FIRST] += base
-        self._payloads.append(payload)
-        self._batches.append(batches)
-        self._starts.append(base + start)
+        found = np.empty((len(framing.RECORD_FIELDS), batches[:, COUNT].sum()), np.int64)
+        if (count := framing.find(payload, batches, base + start, found)) < 0:
+            raise RunError("the broker sent a batch whose records do not fit it")
+        self._found.append((payload, found[:, :count]))
         self.unpacked += len(payload)
 
     def arrays(self, *, keys: bool, headers: bool = False) -> tuple[Any, Ints, Ints, Any, Any]:
         """The values, positions, timestamps and, if wanted, keys and headers."""
-        data = _joined(self._payloads)
-        batches = np.concatenate(self._batches)
-        starts = np.repeat(self._starts, [len(each) for each in self._batches])
-        found = np.empty((len(framing.RECORD_FIELDS), batches[:, COUNT].sum()), np.int64)
-        if (count := framing.find(data, batches, starts, found)) < 0:
-            raise RunError("the broker sent a batch whose records do not fit it")
-        positions, stamps, key_at, key_length, value_at, value_length, end = found[:, :count]
 
-        gathered = partial(slices.gathered, data)
+        def joined(field: int) -> Ints:
+            return np.concatenate([np.empty(0, np.int64), *(f[field] for _, f in self._found)])
+
+        def gathered(at: int, length: int) -> Any:
+            return slices.joined([(data, found[at], found[length]) for data, found in self._found])
+
         return (
-            gathered(value_at, value_length),
-            positions,
-            stamps,
-            gathered(key_at, key_length) if keys else None,
-            gathered(at := value_at + value_length.clip(0), end - at) if headers else None,
+            gathered(framing.VALUE_AT, framing.VALUE_LENGTH),
+            joined(framing.OFFSET),
+            joined(framing.STAMP),
+            gathered(framing.KEY_AT, framing.KEY_LENGTH) if keys else None,
+            gathered(framing.HEADERS_AT, framing.HEADERS_LENGTH) if headers else None,
         )

@@ -11,7 +11,7 @@ import numpy as np
 
 from streamjoin.data.batch import Batch
 from streamjoin.operators.base import Output, State
-from streamjoin.operators.corrections.base import PREFIX, Keeping, Remembering
+from streamjoin.operators.corrections.base import PREFIX, Correcting, Keeping
 from streamjoin.operators.corrections.reach import Reach
 from streamjoin.operators.corrections.replicas import Instance
 from streamjoin.operators.join.operator import Join
@@ -23,7 +23,9 @@ from streamjoin.windows.durations import END, START
 _CHUNKS_HOT = 6
 
 
-class AdditiveJoin(Remembering):
+class AdditiveJoin(Correcting):
+    inner: Join
+
     def __init__(self, inner: Join, reach: Reach, store: StateStore, keeping: Keeping) -> None:
         super().__init__(keeping, len(keeping.retracting))
         self.inner, self._reach, self._store = inner, reach, store

@@ -143,3 +143,9 @@ class Remembering(Stateful):
                 each.restore_parts(state)
             else:
                 each.restore(state[each.name])
+
+
+class Correcting(Remembering):
+    """Wraps an operator that knows nothing of late rows, and corrects its results."""
+
+    inner: Stateful

@@ -25,7 +25,7 @@ from streamjoin.data import columns
 from streamjoin.data.batch import KEY, TIME, Batch, Rejects
 from streamjoin.kernels.arrays import Flags
 from streamjoin.operators.base import Output, Setup, State, Stateful
-from streamjoin.operators.corrections.base import PREFIX, Keeping, Remembering
+from streamjoin.operators.corrections.base import PREFIX, Correcting, Keeping
 from streamjoin.operators.corrections.reach import lateness_grid, reach_of
 from streamjoin.operators.corrections.replay import Replay
 from streamjoin.operators.corrections.replicas import Factory, Instance, Replica, Section, replica
@@ -41,7 +41,7 @@ from streamjoin.windows.durations import END, START
 _BASE, _MARKED = f"{PREFIX} base ", f"{PREFIX} marked"
 
 
-class Corrected(Remembering):
+class Corrected(Correcting):
     def __init__(
         self,
         node: Node,

@@ -25,10 +25,8 @@ class Section(StateStore):
         super().__init__(whole.budget)
         self._whole, self._prefix = whole, prefix
 
-    def table(
-        self, name: str, *, by_key: bool = True, kind: type[StateTable] = StateTable
-    ) -> StateTable:
-        self.tables[name] = self._whole.table(self._prefix + name, by_key=by_key, kind=kind)
+    def table(self, name: str, *, by_key: bool = True) -> StateTable:
+        self.tables[name] = self._whole.table(self._prefix + name, by_key=by_key)
         return self.tables[name]
 
     def fit(self, hot: HotPart) -> None:
