@@ -3,7 +3,6 @@
 import numpy as np
 from numpy.typing import NDArray
 
-PLACEMENTS = ("hash", "range", "round-robin", "range-round-robin")
 _RANGES_A_PARTITION = 4
 
 

@@ -182,3 +182,11 @@ def test_a_file_whose_rows_an_operator_rejects_is_not_said_to_be_too_short(caplo
     with pytest.raises(sj.RunError, match="more than half"):
         sj.Job("j", {"out": stream}).collect(a=pl.DataFrame(rows(0, 1)))
     assert "every row that reaches reduce is rejected (not a number: room)" in caplog.text
+
+
+async def test_an_alert_that_has_nothing_to_tell_is_not_said_to_wait():
+    alarms = sj.source("a", key="room", time="ts").alert(pl.col("value") > 5)
+    async with sj.in_memory(sj.Job("alarms", {"out": alarms}), now=NOON) as topics:
+        await topics.send("a", rows(0, 100))
+        ((cause, text),) = await why(topics)
+        assert cause == "window" and "has had no event" in text

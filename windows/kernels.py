@@ -391,7 +391,7 @@ def _emit(queues: Queues, key: int, window: int, out: Ints, totals: Floats, n: i
 
 # Where `slide_grid` is: the window, the panes used, the live keys, and of those how many have had
 # this window's result and how many of them stay.
-WINDOW, PUSHED, LIVES, DONE, KEPT = CURSOR_FIELDS = range(5)
+WINDOW, PUSHED, LIVES, DONE, KEPT = range(5)
 
 
 @kernel

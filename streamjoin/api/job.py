@@ -39,7 +39,7 @@ class Job:
     name: str
     outputs: Mapping[str, Stream]
     _: KW_ONLY
-    # How far behind its partition a row may be, and still count.
+    # How long results wait for rows that are out of order.
     lateness: Duration = "1m"
     # How long a partition may be empty before it stops holding the others back.
     idle: Duration = "1m"

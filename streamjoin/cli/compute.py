@@ -42,7 +42,11 @@ def _take(settings: dict[str, Any], *names: str) -> dict[str, Any]:
 @duration("--after", "...to this after. Either may be negative: --before=-1s.")
 @duration("--slide", "Move the --within window in steps of this.")
 @click.option("--last", type=int, metavar="N", help="Meet the last N rows of each other input.")
-@click.option("--scope", type=click.Choice(["key", "stream"]), help="What --last counts in.")
+@click.option(
+    "--scope",
+    type=click.Choice(["key", "stream"]),
+    help="Whether --last counts a key's rows or the stream's. Default: key.",
+)
 @click.option("--asof", is_flag=True, help="Each row of the first input meets the others' latest.")
 @click.option(
     "--asof-direction",
@@ -56,15 +60,21 @@ def _take(settings: dict[str, Any], *names: str) -> dict[str, Any]:
 @click.option(
     "--table-latest/--no-table-latest",
     default=None,
-    help="Meet a table's latest rows, not those of a row's own time.",
+    help="Look up a table's latest version, not the one at the row's time.",
 )
 @click.option(
     "--algorithm",
     metavar="A",
     help="auto, symmetric-hash, mjoin, amjoin, handshake, sort-merge or nested-loop.",
 )
-@click.option("--remedy", type=click.Choice(["twice", "gaps"]), help="For the handshake.")
-@click.option("--threads", type=int, metavar="N", help="For the handshake. Default: the cores.")
+@click.option(
+    "--remedy",
+    type=click.Choice(["twice", "gaps"]),
+    help="How the handshake join avoids missed pairs.",
+)
+@click.option(
+    "--threads", type=int, metavar="N", help="Threads of the handshake join. Default: the cores."
+)
 @options.output
 @reading.forms
 @options.running
@@ -96,7 +106,7 @@ def join(
 @reading.columns
 @click.option("--window", metavar="W", help="Such as 1h, 1d, 1mo, 100rows or all.")
 @click.option("--slide", metavar="S", help="Such as 10m, 10rows or 1row. Default: the window.")
-@duration("--gap", "Sessions: a longer silence ends one.")
+@duration("--gap", "Session windows, which a longer silence ends.")
 @click.option(
     "--agg",
     metavar="AGG[:COL],...",
@@ -105,7 +115,11 @@ def join(
     help=f"{aggregates.NAMES} p95 approx_p95",
 )
 @duration("--early", "On topics, also emit open windows this often, with final=false.")
-@click.option("--fill", type=click.Choice(["null", "previous", "linear"]), help="Empty windows.")
+@click.option(
+    "--fill",
+    type=click.Choice(["null", "previous", "linear"]),
+    help="Also emit empty windows, filled in this way.",
+)
 @duration("--max-gap", "The longest gap to fill, and the longest that a value holds.")
 @duration("--forget", "Start a key anew after this much silence.")
 @click.option("--rollup", metavar="W=OUT", multiple=True, help="Also merge into longer windows.")
@@ -164,8 +178,14 @@ def _scale(rule: str) -> Any:
 @click.command(cls=options.ListsValues)
 @click.argument("inputs", metavar="IN [IN...]", nargs=-1, required=True)
 @reading.columns
-@click.option("--sensor", metavar="COL", help="Default: each input, or each value column, is one.")
-@click.option("--value", metavar="COLS", required=True, help="The readings.")
+@click.option(
+    "--sensor",
+    metavar="COL",
+    help="The sensor's name. Default: each input or value column is a sensor.",
+)
+@click.option(
+    "--value", metavar="COLS", required=True, help="The column or columns of the readings."
+)
 @click.option("--window", metavar="W", required=True, help="Such as 1m or 1d.")
 @click.option("--slide", metavar="S", help="Default: the window.")
 @click.option(
@@ -174,8 +194,10 @@ def _scale(rule: str) -> Any:
     required=True,
     help="reduce-merge, merge-reduce, reduce-normalize-merge or normalize-merge-reduce.",
 )
-@duration("--align", "Readings in one tick of this length are at one instant.")
-@click.option("--reduce", "reducer", metavar="AGG", default="mean", help="Default: mean.")
+@duration("--align", "Merge readings that fall in the same interval of this length.")
+@click.option(
+    "--reduce", "reducer", metavar="AGG", default="mean", help="Over each window. Default: mean."
+)
 @click.option("--merge", metavar="M", help="mean (the default), median, weighted, min or max.")
 @click.option("--weight", metavar="SENSOR=W", multiple=True, help="For the weighted merge.")
 @click.option(
@@ -185,7 +207,9 @@ def _scale(rule: str) -> Any:
     help="LOW:HIGH, z:MEAN:DEVIATION, or bands:EDGES:SCORES as in bands:18,24:1,5,1.",
 )
 @click.option("--outliers", type=float, metavar="K", help="Reject sensors K deviations off.")
-@click.option("--tolerance", type=float, metavar="T", help="Never reject one that is this close.")
+@click.option(
+    "--tolerance", type=float, metavar="T", help="Never reject a sensor this close to the median."
+)
 @click.option("--drop-duplicates", is_flag=True, help="Keep one reading for each sensor and time.")
 @options.output
 @reading.forms
@@ -248,11 +272,25 @@ def load_job(target: str) -> "sj.Job":
 
 @click.command(cls=options.ListsValues)
 @click.argument("target", metavar="FILE.py[:JOB]")
-@click.option("--brokers", metavar="HOST:PORT,...", help="Where inputs and outputs are topics.")
 @click.option(
-    "--input", "inputs", metavar="NAME=IN", multiple=True, help="Read a source elsewhere."
+    "--brokers",
+    metavar="HOST:PORT,...",
+    help="The Kafka that has the job's topics and stores its state.",
 )
-@click.option("--output", "outputs", metavar="NAME=OUT", multiple=True, help="Write one elsewhere.")
+@click.option(
+    "--input",
+    "inputs",
+    metavar="NAME=IN",
+    multiple=True,
+    help="Where a source is. Default: the topic NAME.",
+)
+@click.option(
+    "--output",
+    "outputs",
+    metavar="NAME=OUT",
+    multiple=True,
+    help="Where an output goes. Default: the topic NAME.",
+)
 @reading.forms
 @options.running
 def run(

@@ -21,7 +21,7 @@ from streamjoin.formats.names import listed
 log = logging.getLogger("streamjoin")
 
 _partitions = click.option(
-    "--partitions", type=click.IntRange(1), metavar="N", help="Of a topic that has to be made."
+    "--partitions", type=click.IntRange(1), metavar="N", help="Partitions, if the topic is new."
 )
 
 
@@ -43,30 +43,42 @@ def _until_cancelled(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
 @click.option("--brokers", metavar="HOST:PORT,...", help="Send each quantity to its own topic.")
 @options.output
 @click.option(
-    "--rows", type=click.IntRange(1), metavar="N", help="Of each quantity. Default: no end."
+    "--rows", type=click.IntRange(1), metavar="N", help="Rows of each quantity. Default: no end."
 )
 @click.option(
     "--rate", metavar="N|max", help="Rows a second. Default: max with --rows, else real time."
 )
 @click.option("--rooms", type=int, default=4, metavar="N", show_default=True)
-@click.option("--per-room", type=int, default=1, metavar="N", show_default=True, help="Sensors.")
-@duration("--every", "Between a sensor's readings.", "1s")
+@click.option(
+    "--per-room", type=int, default=1, metavar="N", show_default=True, help="Sensors in each room."
+)
+@duration("--every", "The time between a sensor's readings.", "1s")
 @click.option(
     "--start", metavar="TIME", help="Default: now, or 2026-01-01 if faster than real time."
 )
 @click.option("--seed", type=int, default=0, metavar="N", show_default=True)
-@click.option("--noise", type=float, default=1.0, metavar="X", help="Times the usual noise.")
+@click.option(
+    "--noise", type=float, default=1.0, metavar="X", help="A multiple of the usual noise."
+)
 @click.option("--drift", type=float, default=0.0, metavar="X", help="Typical drift in a day.")
-@click.option("--dropouts", type=float, default=0.0, metavar="SHARE", help="Of readings lost.")
-@click.option("--duplicates", type=float, default=0.0, metavar="SHARE", help="Of readings resent.")
-@duration("--delay", "Between taking a reading and sending it.", "0s")
+@click.option(
+    "--dropouts", type=float, default=0.0, metavar="SHARE", help="The share of readings lost."
+)
+@click.option(
+    "--duplicates",
+    type=float,
+    default=0.0,
+    metavar="SHARE",
+    help="The share of readings sent twice.",
+)
+@duration("--delay", "The time from taking a reading to sending it.", "0s")
 @duration("--disorder", "The most that a reading is delayed further.", "0s")
 @click.option(
     "--outages",
     type=float,
     default=0.0,
     metavar="SHARE",
-    help="Of the time that a sensor is offline, and buffers.",
+    help="The share of the time that a sensor is offline. It then sends its buffer.",
 )
 @duration("--outage", "How long it is offline at a time.", "10m")
 @_partitions
@@ -74,7 +86,7 @@ def _until_cancelled(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
     "--placement",
     type=click.Choice(["hash", "range", "round-robin", "range-round-robin"]),
     default="hash",
-    help="Of rooms on partitions. Default: hash.",
+    help="How rooms are assigned to partitions. Default: hash.",
 )
 def simulate(
     quantities: Sequence[str],
@@ -143,8 +155,8 @@ def simulate(
 @click.command()
 @click.argument("recording", metavar="FILE...", nargs=-1, required=True)
 @click.option("--time", metavar="COLS", required=True, help="Event time, in one column or several.")
-@click.option("--key", metavar="COLS", help="The messages' key, which places them.")
-@click.option("--speed", metavar="X|max", default="1", help="Times real time. Default: 1.")
+@click.option("--key", metavar="COLS", help="The messages' key, which chooses their partition.")
+@click.option("--speed", metavar="X|max", default="1", help="A multiple of real time. Default: 1.")
 @options.output
 @_partitions
 @options.timezone
@@ -160,7 +172,7 @@ def replay(
     timezone: str | None,
     **settings: Any,
 ) -> None:
-    """Play a recorded file into a topic, in time order. Its rows keep their times.
+    """Play a recorded file into a topic or MQTT, in time order. Its rows keep their times.
 
     \b
     Examples:

@@ -14,8 +14,20 @@ from streamjoin.errors import JobError
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
-@click.option("--rate", type=click.FloatRange(0), default=1000, metavar="N", help="Rows a second.")
-@click.option("--keys", type=click.IntRange(1), default=1000, metavar="N", help="Different keys.")
+@click.option(
+    "--rate",
+    type=click.FloatRange(0),
+    default=1000,
+    metavar="N",
+    help="Rows a second of each input. Default: 1000.",
+)
+@click.option(
+    "--keys",
+    type=click.IntRange(1),
+    default=1000,
+    metavar="N",
+    help="Distinct keys. Default: 1000.",
+)
 @click.argument(
     "call", metavar="FILE.py[:JOB] | COMMAND ...", nargs=-1, required=True, type=click.UNPROCESSED
 )
@@ -42,9 +54,9 @@ def explain(call: Sequence[str], rate: float, keys: int) -> None:
 
 _which_job = options.together(
     click.argument("job", required=False),
-    click.option("--name", metavar="JOB", help="Instead of the argument."),
-    click.option("--brokers", metavar="HOST:PORT,..."),
-    click.option("--state", metavar="DIR", type=Path, help="For a job that is stored there."),
+    click.option("--name", metavar="JOB", help="The job's name, in place of the argument."),
+    click.option("--brokers", metavar="HOST:PORT,...", help="The Kafka that stores the job."),
+    click.option("--state", metavar="DIR", type=Path, help="The folder that stores the job."),
 )
 
 

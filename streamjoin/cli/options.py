@@ -46,14 +46,20 @@ def duration(name: str, text: str, default: str | None = None) -> Callable[[Any]
 
 
 output = click.option(
-    "-o", "--output", metavar="OUT", default="-", help="Default: standard output."
+    "-o", "--output", metavar="OUT", default="-", help="Where results go. Default: standard output."
 )
 timezone = click.option(
-    "--timezone", metavar="ZONE", help="Of times without an offset, and of days. Default: UTC."
+    "--timezone",
+    metavar="ZONE",
+    help="The zone of times without an offset, and of daily windows. Default: UTC.",
 )
-rejects = click.option("--rejects", metavar="OUT", help="Default: beside the output.")
+rejects = click.option(
+    "--rejects", metavar="OUT", help="Where unusable rows go. Default: beside the output."
+)
 http = click.option(
-    "--http", metavar="[HOST:]PORT", help="Serve /metrics, /healthz and a live page; on loopback."
+    "--http",
+    metavar="[HOST:]PORT",
+    help="Serve a live page, /metrics and /healthz. Default host: 127.0.0.1.",
 )
 
 
@@ -80,7 +86,7 @@ deployed = together(
         "--log-format",
         type=click.Choice(["text", "json"]),
         envvar="STREAMJOIN_LOG_FORMAT",
-        help="Of standard error. Default: text.",
+        help="The format of the log on standard error. Default: text.",
         callback=_use_log_format,
         expose_value=False,
     ),
@@ -91,42 +97,90 @@ running = together(
         "--lateness",
         metavar="[NAME=]D",
         multiple=True,
-        help="How far behind its partition a row may be, in all inputs or in one. Default: 1m.",
+        help="How long results wait for rows that are out of order. Default: 1m.",
     ),
-    duration("--idle", "How long an empty partition holds the others back. Default: 1m."),
+    duration("--idle", "How long a silent partition holds the others back. Default: 1m."),
     duration("--max-ahead", "How far in the future a row may be stamped. Default: 1h."),
-    duration("--correct-for", "How far behind the watermark a row still counts. Default: 7d."),
-    click.option("--correct-budget", metavar="SIZE", help="For that history. Default: 1GB."),
+    duration(
+        "--correct-for",
+        "How late a row may be and still correct results; 0 rejects late rows. Default: 7d.",
+    ),
+    click.option(
+        "--correct-budget",
+        metavar="SIZE",
+        help="The most history to keep for corrections. Default: 1GB.",
+    ),
     click.option(
         "--retractions",
         metavar="[NAME=]OUT",
         multiple=True,
-        help="Default: the topic OUTPUT.retractions.",
+        help="Where corrected results are retracted. Default: the topic OUTPUT.retractions.",
     ),
     timezone,
     click.option(
-        "--origin", metavar="epoch|HH:MM", help="Of time windows. Default: local midnight."
+        "--origin", metavar="epoch|HH:MM", help="Where time windows start. Default: local midnight."
     ),
     rejects,
-    click.option("--max-state", metavar="SIZE", help="Such as 4GB. Default: half the free memory."),
-    click.option("--spill-dir", metavar="DIR", help="For more state. Default: a temporary folder."),
-    click.option("--name", metavar="JOB", help="The identity under which the job resumes."),
+    click.option(
+        "--max-state",
+        metavar="SIZE",
+        help="Memory for state, such as 4GB. Default: half the free memory.",
+    ),
+    click.option(
+        "--spill-dir",
+        metavar="DIR",
+        help="Where state beyond --max-state goes. Default: a temporary folder.",
+    ),
+    click.option(
+        "--name", metavar="JOB", help="The name under which the job is stored and resumes."
+    ),
     click.option("--state", metavar="DIR", help="Store the job in this folder, not in Kafka."),
     click.option(
         "--follow", is_flag=True, help="Read standard input live: rows count as they come."
     ),
-    click.option("--from", "start", metavar="TIME|earliest|latest", help="Where a new job starts."),
-    click.option("--until-end", is_flag=True, help="Stop at the topics' ends; finish the job."),
-    click.option("--catch-up", is_flag=True, help="Stop at the topics' ends; resume later."),
-    click.option("--parallelism", type=int, metavar="N", help="Tasks, over all workers."),
-    click.option("--workers", type=click.IntRange(1), metavar="N", help="Processes to start here."),
-    click.option("--guarantee", type=click.Choice(["exactly-once", "at-least-once"])),
+    click.option(
+        "--from",
+        "start",
+        metavar="TIME|earliest|latest",
+        help="Where a new job starts on its topics. Default: earliest.",
+    ),
+    click.option(
+        "--until-end",
+        is_flag=True,
+        help="Read to the topics' present ends, emit open windows, and finish.",
+    ),
+    click.option(
+        "--catch-up",
+        is_flag=True,
+        help="Read to the topics' present ends, and stop with windows open.",
+    ),
+    click.option(
+        "--parallelism",
+        type=int,
+        metavar="N",
+        help="The number of tasks, over all workers. Default: --workers.",
+    ),
+    click.option(
+        "--workers",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Worker processes to start on this machine. Default: 1.",
+    ),
+    click.option(
+        "--guarantee",
+        type=click.Choice(["exactly-once", "at-least-once"]),
+        help="Default: exactly-once.",
+    ),
     click.option(
         "--accept-changes",
         is_flag=True,
-        help="Resume though state is dropped, an output differs, or steps repeat differently.",
+        help="Resume after an edit that drops state, moves an output or changes a replay.",
     ),
-    click.option("--dry-run", is_flag=True, help="List the state that is kept, new and dropped."),
+    click.option(
+        "--dry-run",
+        is_flag=True,
+        help="List the state that a start would keep, add and drop, and exit.",
+    ),
     http,
     duration("--stuck-after", "/healthz fails after this long without progress. Default: 1m."),
 )

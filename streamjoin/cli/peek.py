@@ -10,10 +10,10 @@ from streamjoin.cli import reading
 
 @click.command()
 @click.argument("given", metavar="IN...", nargs=-1, required=True)
-@click.option("-n", "--rows", type=click.IntRange(1), default=10, help="Default: 10.")
+@click.option("-n", "--rows", type=click.IntRange(1), default=10, help="Rows to show. Default: 10.")
 @reading.input_forms
 def peek(given: tuple[str, ...], rows: int, **settings: Any) -> None:
-    """Show an input's latest rows, its columns and types, and the lines to start from.
+    """Show an input's latest rows, its columns and types, and a command to start from.
 
     \b
     Examples:

@@ -61,7 +61,7 @@ file_forms = together(
     click.option(
         "--time-unit",
         type=click.Choice(["s", "ms", "us", "ns"]),
-        help="Of epoch times. Default: by their size.",
+        help="The unit of epoch times. Default: by their size.",
     ),
     _per_input("--time-format", "FORMAT", "Such as '%d/%m/%Y %H:%M'. Default: ISO 8601 or epoch."),
     _per_input(
@@ -78,23 +78,36 @@ file_forms = together(
         callback=_types,
         help="Declare columns float, int, str or bool. Default: by their use.",
     ),
-    _per_input("--encoding", "CODEC", "Of text files, such as cp1252. Default: UTF-8."),
+    _per_input(
+        "--encoding", "CODEC", "The encoding of text files, such as cp1252. Default: UTF-8."
+    ),
     _per_input("--header", "COLS", "The columns of CSV that has no header.", _joined_by_name),
     _per_input(
-        "--missing", "WORDS", "More that stand for no value: --missing=-7999,n/a.", _joined_by_name
+        "--missing",
+        "WORDS",
+        "Further words for no value, as in --missing=-7999,n/a.",
+        _joined_by_name,
     ),
-    _per_input("--decimal", "MARK", "In CSV: point or comma (the other groups digits), or either."),
+    _per_input("--decimal", "MARK", "The decimal mark in CSV: point, comma or either."),
 )
 input_forms = together(
     file_forms,
-    click.option("--schema-registry", metavar="URL", help="Default: $STREAMJOIN_SCHEMA_REGISTRY."),
-    _per_input("--avro-schema", "FILE", "Of messages that are Avro with no registry."),
-    _per_input("--proto-descriptor", "FILE", "Of Protobuf messages: what `protoc -o` wrote."),
-    _per_input("--proto-message", "TYPE", "Which of its messages they are."),
+    click.option(
+        "--schema-registry",
+        metavar="URL",
+        help="For Avro and Protobuf. Default: $STREAMJOIN_SCHEMA_REGISTRY.",
+    ),
+    _per_input("--avro-schema", "FILE", "The schema of Avro messages, without a registry."),
+    _per_input("--proto-descriptor", "FILE", "Protobuf descriptors, as `protoc -o` writes them."),
+    _per_input("--proto-message", "TYPE", "The message type, if the descriptors have several."),
 )
 forms = together(
     input_forms,
-    click.option("--output-format", type=click.Choice(["json", "avro"]), help="On topics."),
+    click.option(
+        "--output-format",
+        type=click.Choice(["json", "avro"]),
+        help="The format of results on topics. Default: json.",
+    ),
     click.option("--output-schema", metavar="FILE", help="Write Avro of this schema."),
 )
 

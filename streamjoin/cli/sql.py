@@ -49,9 +49,14 @@ def _without_lateness(made: dict[str, "sj.Stream"], names: set[str]) -> dict[str
 
 @click.command(cls=options.ListsValues)
 @click.argument("query", metavar="QUERY|FILE.sql")
-@click.option("--input", "inputs", metavar="NAME=IN", multiple=True, help="Where a table is.")
 @click.option(
-    "--time", metavar="[NAME=]COLS", multiple=True, help="Event time, without a WATERMARK."
+    "--input", "inputs", metavar="NAME=IN", multiple=True, help="Where the table NAME is read from."
+)
+@click.option(
+    "--time",
+    metavar="[NAME=]COLS",
+    multiple=True,
+    help="Event time, for tables that declare no WATERMARK.",
 )
 @click.option(
     "-o",
@@ -59,9 +64,13 @@ def _without_lateness(made: dict[str, "sj.Stream"], names: set[str]) -> dict[str
     "outputs",
     metavar="[NAME=]OUT",
     multiple=True,
-    help="Default: standard output.",
+    help="Where results go. Default: standard output.",
 )
-@click.option("--brokers", metavar="HOST:PORT,...", help="Where the other tables are topics.")
+@click.option(
+    "--brokers",
+    metavar="HOST:PORT,...",
+    help="The Kafka whose topics are the tables without an --input.",
+)
 @reading.forms
 @options.running
 def sql(

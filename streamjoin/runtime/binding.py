@@ -210,6 +210,9 @@ def bind(plan: Plan, options: Options, clusters: Clusters) -> Binding:
         if isinstance(sink, Outbox):
             sink.log = Topic(store or TEMPORARY, box_name(plan.name, name, OUTBOX))
     by_preference = sorted(outputs.values(), key=lambda sink: not sink.topic)
+    if store and isinstance(next(iter(outputs.values())), Outbox):
+        # A job that writes a table keeps its rejects where they are when it gains a topic.
+        by_preference = [sink for sink in by_preference if not sink.topic]
     beside = next(filter(None, (sink.rejects_place() for sink in by_preference)), None)
     if not beside and store and any(isinstance(sink, Outbox) for sink in outputs.values()):
         name = f"{plan.name}.rejects"

@@ -25,7 +25,6 @@ from streamjoin.runtime.outbox import Outbox
 from streamjoin.runtime.requests import configured
 from streamjoin.runtime.stats import Stats
 from streamjoin.state.budget import Budget
-from streamjoin.windows.durations import nanoseconds
 
 
 @dataclass
@@ -53,7 +52,7 @@ class Context:
         shared = job if binding.resumable else optimise(declared, resumes=False)
         if [*shared.names.values()] != [*job.names.values()]:
             job, binding = shared, bind(shared, options, clusters)
-        stats = Stats(nanoseconds(job.lateness, "lateness"), str(binding.rejects))
+        stats = Stats(str(binding.rejects))
         max_state = int(options.max_state or 0) or _available_memory() // 2
         folder = Path(options.spill_dir) if options.spill_dir else None
         budget = Budget(max_state, folder, checkpointed=binding.resumable)

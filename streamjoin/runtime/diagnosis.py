@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from streamjoin.plan.events import Events
 from streamjoin.plan.joins import Join, JoinPlan
 from streamjoin.plan.nodes import Node
 from streamjoin.runtime.feeds import InputFeed
@@ -225,7 +226,10 @@ class Diagnosis:
                 return mismatch
         operator = task.graph.operators[node]
         if operator.pending() > operator.watermark:
-            return self._wait(step)
+            wait = self._wait(step)
+            if isinstance(node, Events) and wait.cause == "window":
+                return Reason("window", f"{step} has had no event up to the watermark")
+            return wait
         if isinstance(node, Join):
             return Reason("condition", f"keys are in common, but no rows meet {step}")
         if node.stateful:

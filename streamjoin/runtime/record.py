@@ -198,12 +198,14 @@ def _is_redirected(was: Json, now: Json) -> bool:
 
 
 def _output_changes(was: Json, now: Json) -> list[str]:
-    return [
-        f"its output {name} went to {was.get(name, 'nowhere')}, and now goes to "
-        f"{now.get(name, 'nowhere')}"
-        for name in was | now
-        if was.get(name) != now.get(name)
-    ]
+    def change(name: str) -> str:
+        if name not in was:
+            return f"its output {name} is new, and goes to {now[name]}"
+        if name not in now:
+            return f"its output {name}, which went to {was[name]}, is gone"
+        return f"its output {name} went to {was[name]}, and now goes to {now[name]}"
+
+    return [change(name) for name in was | now if was.get(name) != now.get(name)]
 
 
 def _step_changes(was: list[str], now: list[str]) -> list[str]:

@@ -79,7 +79,7 @@ class Setbacks(NamedTuple):
 class Stats:
     """Counts are of this run, and of what it has committed."""
 
-    def __init__(self, lateness: int, rejects_place: str) -> None:
+    def __init__(self, rejects_place: str) -> None:
         self.counts = Counts()
         self.began = time.monotonic()
         # For each task: its latest `Diagnosis.status()`.
@@ -101,9 +101,8 @@ class Stats:
         self.receivers: dict[str, Outage] = {}
         # The rows that those destinations could not take, by reason. No task's totals have them.
         self.undeliverable: Counter[str] = Counter()
-        self._lateness, self._late_by = lateness, 0
+        self._late_by, self._late_for_event = 0, False
         # The commonest words that stood where a number was needed.
-        self._late_for_event = False
         self._words: Counter[str] = Counter()
         self._warned: dict[str, float] = {}
         self._corrected: set[str] = set()
