@@ -61,14 +61,24 @@ def fed(graph, name, rows):
     return list(graph.push(node, batch_of(graph.plan, node, list(enumerate(rows)))))
 
 
-def test_amjoin_clears_a_bit_when_its_last_row_expires_and_then_probes_nothing():
+def test_amjoin_probes_nothing_until_every_input_holds_the_key():
     assert seconds([0, 100], [1], [100], within="5s", algorithm="amjoin") == []
     graph = Graph(sj.Job("j", {"out": sj.join(A, B, C, within="5s", algorithm="amjoin")}).plan)
     algorithm = graph.stateful["join"].algorithm
-    for name, at in ("a", 0), ("b", 1), ("a", 100), ("c", 100):
-        list(graph.advance((T + at * 1_000) * MS))
-        fed(graph, name, [{"k": "k", "ts": T + at * 1_000}])
-    assert (algorithm._holders[0], algorithm._tallies.sum()) == (0b101, 0)
+    for name in "aca":
+        fed(graph, name, [{"k": "k", "ts": T}])
+    assert algorithm._tallies.sum() == 0
+    assert sum(len(each.batch) for each in fed(graph, "b", [{"k": "k", "ts": T}])) == 2
+
+
+def test_auto_turns_to_amjoin_while_keys_are_sparse_and_loses_no_result(monkeypatch):
+    monkeypatch.setattr("streamjoin.operators.join.choosing._LEAST_ROWS_TO_JUDGE", 100)
+    graph, used, results = Graph(sj.Job("j", {"out": sj.join(A, B, C, within="5s")}).plan), [], 0
+    for name in "abcccccc":
+        emitted = fed(graph, name, [{"k": str(n), "ts": T} for n in range(100)])
+        results += sum(len(each.batch) for each in emitted)
+        used.append(type(graph.stateful["join"].algorithm).__name__)
+    assert (used[0], used[-1], results) == ("AMJoin", "MJoin", 600)
 
 
 def test_mjoin_learns_to_probe_the_most_selective_input_first():

@@ -35,6 +35,22 @@ def grown(array: _Array, length: int, fill: int = 0) -> _Array:
     return cast(_Array, larger)
 
 
+def stable_order(values: Ints) -> Ints | None:
+    """The permutation that sorts them, or None if they are sorted."""
+    if not (values[1:] < values[:-1]).any():
+        return None
+    bits, low = len(values).bit_length(), int(values.min())
+    if (int(values.max()) - low) >> 63 - bits:
+        return np.argsort(values, kind="stable")
+    # Sorting values is several times faster than sorting their places.
+    packed = values - low
+    packed <<= bits
+    packed |= np.arange(len(values))
+    packed.sort()
+    packed &= (1 << bits) - 1
+    return packed
+
+
 def ranges(starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
     """Every member of the ranges [start, start + length), and which range each is from."""
     owner = np.repeat(np.arange(len(starts)), lengths)

@@ -132,5 +132,9 @@ class Stateful(Operator):
         """Free what has expired, whenever that may be half of all: a constant cost for each row."""
         if now or self.held() > 2 * self._held_when_tidied + _LEAST_WORTH_TIDYING:
             if now or 3 * self.needed() < 2 * self.held():
-                self.restore(self.save())
+                self.compact()
             self._held_when_tidied = self.held()
+
+    def compact(self) -> None:
+        """Hold only what has not expired."""
+        self.restore(self.save())

@@ -185,7 +185,8 @@ class JoinPlan:
         if self.streams > 2:
             return (
                 "mjoin",
-                f"{self.streams} streams are probed in one step, the most selective first",
+                f"{self.streams} streams are probed in one step, the most selective first; "
+                "it turns to amjoin while most keys are missing from some input",
             )
         if self.bands and not self.keys[0]:
             return "sort-merge", "there is no key to hash, and the band's column can be kept sorted"

@@ -15,7 +15,7 @@ import polars as pl
 from streamjoin.data import columns
 from streamjoin.data.batch import OURS, TIME
 from streamjoin.errors import RunError
-from streamjoin.kernels.arrays import Bytes, Ints
+from streamjoin.kernels.arrays import Bytes, Ints, stable_order
 from streamjoin.state import ipc, kernels, spill
 from streamjoin.windows.durations import END, START
 
@@ -28,25 +28,11 @@ _ROWS_AN_ENTRY = 4
 
 def ordering(hashes: Ints, times: Ints) -> Ints:
     """The stable order by hash and then by time."""
-    order = _stable_order(hashes)
-    hashes, times = hashes[order], times[order]
-    same = hashes[1:] == hashes[:-1]
-    if (backwards := same & (times[1:] < times[:-1])).any():
-        stretch = np.concatenate([[0], np.cumsum(~same)])
-        unsorted = np.zeros(len(order), np.bool_)
-        unsorted[stretch[1:][backwards]] = True
-        rows = np.flatnonzero(unsorted[stretch])
-        by_time = _stable_order(times[rows])
-        order[rows] = order[rows[by_time[_stable_order(hashes[rows[by_time]])]]]
-    return order
-
-
-def _stable_order(values: Ints) -> Ints:
-    """Sorting values is several times faster than sorting their places."""
-    bits, low = len(values).bit_length(), int(values.min(initial=END))
-    if (int(values.max(initial=low)) - low) >> 63 - bits:
-        return np.argsort(values, kind="stable")
-    return np.sort(values - low << bits | np.arange(len(values))) & (1 << bits) - 1
+    by_time = stable_order(times)
+    by_hash = stable_order(hashes if by_time is None else hashes.take(by_time))
+    if by_time is None:
+        return np.arange(len(times)) if by_hash is None else by_hash
+    return by_time if by_hash is None else by_time.take(by_hash)
 
 
 def hashed(rows: pl.DataFrame, hashes: Ints) -> tuple[pl.DataFrame, Ints]:
@@ -64,6 +50,7 @@ class Deletions(NamedTuple):
 
 class Segment:
     is_loaded = True
+    _mapped: Any = None
 
     def __init__(self, rows: pl.DataFrame, deletions: Deletions | None = None) -> None:
         """`rows` are sorted and not empty. They have HASH and TIME."""
@@ -88,9 +75,9 @@ class Segment:
         self.earliest, self.latest = (int(self.times[row]) for row in self._extremes)
 
     @staticmethod
-    def of(rows: pl.DataFrame, which: Ints) -> "Segment":
-        """Of these rows, in memory of its own."""
-        rows = columns.take(rows, columns.index(which))
+    def of(rows: pl.DataFrame, which: Ints | None = None) -> "Segment":
+        """Of these rows, or of all, in memory of its own."""
+        rows = rows if which is None else columns.take(rows, columns.index(which))
         if loose := [column for column in rows if _shares_text(column)]:
             shared = columns.frame(loose, len(rows))
             own = ipc.from_arrow(ipc.to_arrow(shared, compact=True), shared.schema)
@@ -107,8 +94,13 @@ class Segment:
         )
 
     def spill(self, folder: Path | None) -> None:
-        self._hold(*spill.mapped_rows(self.rows, self._directory, folder))
+        rows, directory, self._mapped = spill.mapped_rows(self.rows, self._directory, folder)
+        self._hold(rows, directory)
         self.is_spilled = True
+
+    def release_pages(self) -> None:
+        if self._mapped is not None:
+            spill.release(self._mapped)
 
     def leave_memory(self, folder: Path | None) -> None:
         """Spill if it can. With nowhere to write, it may stay for as long as memory has room."""
@@ -195,4 +187,5 @@ def _shares_text(column: pl.Series) -> bool:
     if column.dtype not in (pl.String, pl.Binary):
         return column.dtype.is_nested()
     array = column.to_arrow(compat_level=pl.CompatLevel.newest())
-    return any(buffer.size for buffer in array.buffers()[2:])
+    held = sum(buffer.size for buffer in array.buffers()[2:])
+    return bool(held and held > 1.1 * column.estimated_size())

@@ -3,6 +3,8 @@
 The file never has a name, so it is gone with its last reader, however the process ends.
 """
 
+import ctypes
+import mmap
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +17,8 @@ import pyarrow as pa
 from streamjoin.errors import RunError
 from streamjoin.kernels.arrays import Ints
 from streamjoin.state import ipc
+
+_LIBC = ctypes.CDLL(None)
 
 
 def mapped(write: Callable[[IO[bytes]], object], folder: Path | None) -> Any:
@@ -35,9 +39,18 @@ def mapped(write: Callable[[IO[bytes]], object], folder: Path | None) -> Any:
         ) from None
 
 
+def release(content: Any) -> None:
+    """Unmap the pages that have been read. They are read from the file again if need be."""
+    _LIBC.madvise(
+        ctypes.c_void_p(content.address), ctypes.c_size_t(content.size), mmap.MADV_DONTNEED
+    )
+
+
 def mapped_rows(
     rows: pl.DataFrame, directory: Ints, folder: Path | None
-) -> tuple[pl.DataFrame, Ints]:
+) -> tuple[pl.DataFrame, Ints, Any]:
+    """With the buffer in which both lie."""
+
     def write(file: IO[bytes]) -> None:
         table = ipc.to_arrow(rows)
         file.write(directory.data)
@@ -46,4 +59,5 @@ def mapped_rows(
 
     content = mapped(write, folder)
     table = pa.ipc.open_stream(content[directory.nbytes :]).read_all()
-    return ipc.from_arrow(table, rows.schema), np.frombuffer(content, np.int64, len(directory))
+    directory = np.frombuffer(content, np.int64, len(directory))
+    return ipc.from_arrow(table, rows.schema), directory, content

@@ -75,10 +75,17 @@ class StateStore:
         """Only a late row will read the rows before this time, so they leave memory."""
         for table in self.tables.values():
             table.resting = before
-        for segment in self.segments():
-            if segment.latest < before and not segment.is_spilled:
-                segment.leave_memory(self.budget.folder)
-                self.usage.segments -= segment.nbytes * segment.is_spilled
+        self.spill_before(before)
+
+    def spill_before(self, time: int) -> None:
+        old = [segment for segment in self.segments() if segment.latest < time]
+        resident = [segment for segment in old if not segment.is_spilled]
+        for segment in resident:
+            segment.leave_memory(self.budget.folder)
+            self.usage.segments -= segment.nbytes * segment.is_spilled
+        # What a checkpoint or a late row has once read would else stay in the process.
+        for segment in old if resident else ():
+            segment.release_pages()
 
     def prepare_checkpoint(self, hot: HotPart) -> None:
         if hot.size() > _SMALL_HOT_BYTES:

@@ -30,9 +30,13 @@ _RUNS_BEHIND, _MOST_RESTING_RUNS = 24, 256
 class Lookup:
     """Keys, each with the times [low, high) that are wanted of it. It serves many tables."""
 
-    def __init__(self, keys: pl.Series, low: Ints | int = START, high: Ints | int = END) -> None:
+    def __init__(
+        self, keys: pl.Series | Ints, low: Ints | int = START, high: Ints | int = END
+    ) -> None:
+        """`keys` are texts, or their hashes."""
         self.queries = np.empty((3, len(keys)), np.int64)
-        self.queries[0], self.queries[1], self.queries[2] = murmur2(keys), low, high
+        self.queries[0] = murmur2(keys) if isinstance(keys, pl.Series) else keys
+        self.queries[1], self.queries[2] = low, high
         # Which of the keys each query is.
         self.order = ordering(self.queries[0], self.queries[1])
         self.queries = self.queries.take(self.order, 1)
@@ -103,11 +107,19 @@ class StateTable:
             self.runs.append([self.admit(each) for each in self.sorted(rows)])
 
     def sorted(self, rows: pl.DataFrame) -> Iterator[Segment]:
-        """The rows as a run that is not yet the table's. Safe on any thread."""
-        hashes = murmur2(rows[KEY]) if self.by_key else np.zeros(len(rows), np.int64)
-        rows, order = hashed(rows, hashes)
+        """The rows as a run that is not yet the table's. Safe on any thread.
+
+        Rows that have HASH are already in a segment's order, and in memory of their own.
+        """
+        order = None
+        if HASH not in rows:
+            hashes = murmur2(rows[KEY]) if self.by_key else np.zeros(len(rows), np.int64)
+            rows, order = hashed(rows, hashes)
         size = int(rows.estimated_size()) + 8 * rows.width * len(rows)
-        for piece in np.array_split(order, min(1 + size // self.budget.segment_bytes, len(rows))):
+        if (count := min(1 + size // self.budget.segment_bytes, len(rows))) == 1:
+            yield Segment.of(rows, order)
+            return
+        for piece in np.array_split(np.arange(len(rows)) if order is None else order, count):
             yield Segment.of(rows, piece)
 
     def admit(self, segment: Segment) -> Segment:

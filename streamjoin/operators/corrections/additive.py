@@ -32,6 +32,8 @@ class AdditiveJoin(Correcting):
         self.order_width, self.spread = inner.order_width, -reach.at(0)[0]
         # How long a row can be met.
         self._life = -reach.at(0)[1]
+        # The latest time in the last batch. Only rows out of order read far behind it.
+        self._front = START
         store.most_hot_bytes = min(store.most_hot_bytes, _CHUNKS_HOT * keeping.chunk_bytes)
 
     def process(self, port: int, batch: Batch) -> Output:
@@ -45,6 +47,7 @@ class AdditiveJoin(Correcting):
             beyond = batch.time < max(min(self.floor(port), self.watermark), frozen)
             batch = yield from batch.without({"late": beyond}, max(self.watermark - earliest, 0))
             self.late_rows += int(np.count_nonzero(batch.time < self.watermark))
+        self._front = int(batch.time.max()) if len(batch) else self._front
         yield from self.inner.process(port, batch)
 
     def advance(self, watermark: int) -> Output:
@@ -53,6 +56,7 @@ class AdditiveJoin(Correcting):
             yield from self.inner.advance(END)
         else:
             self._store.rest(max(watermark - self._life, START))
+            self._store.spill_before(max(self._front - self._life, START))
 
     def _settle(self, horizon: int) -> Output:
         self.settled = max(self.settled, self._reach.at(horizon)[0])

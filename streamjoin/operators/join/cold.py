@@ -6,20 +6,52 @@ whole, with its ranks.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from weakref import WeakSet
 
 import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
 from streamjoin.data.batch import FORM, KEY, TIME, Batch
+from streamjoin.kernels.arrays import Ints
 from streamjoin.operators.base import State
-from streamjoin.operators.join.store import MATCHED, RANK
+from streamjoin.operators.join.store import RANK, Store
 from streamjoin.plan.joins import JoinWindow
+from streamjoin.state.segment import HASH, Segment, ordering
 from streamjoin.state.store import StateStore
-from streamjoin.state.table import Lookup, Selection, key_spans, next_stop
+from streamjoin.state.table import Lookup, Selection, StateTable, key_spans, next_stop
 from streamjoin.windows.durations import END, START
 
 Batches = Mapping[int, Batch]
+# Rows of state tables, each with its name in `Store.save`.
+Found = Sequence[tuple[str, Selection]]
+
+# Hashes have 31 bits, of which so many choose a slot of `_Latest`.
+_SLOT_BITS = 17
+
+
+class _Latest:
+    """Bounds on the time of each key's latest evicted row, which spare most rows a lookup."""
+
+    def __init__(self) -> None:
+        self._by_slot: Ints | None = None
+        # Of any other segment, restored or merged, only its own latest time is known.
+        self._noted: WeakSet[Segment] = WeakSet()
+
+    def note(self, run: Sequence[Segment]) -> None:
+        if self._by_slot is None:
+            self._by_slot = np.full(1 << _SLOT_BITS, START)
+        for segment in run:
+            np.maximum.at(self._by_slot, segment.hashes >> 31 - _SLOT_BITS, segment.times)
+            self._noted.add(segment)
+
+    def of(self, hashes: Ints, tables: Sequence[StateTable]) -> Ints | int:
+        others = (s.latest for table in tables for s in table.segments() if s not in self._noted)
+        latest = max(others, default=START)
+        if self._by_slot is None:
+            return latest
+        bounds: Ints = np.maximum(self._by_slot.take(hashes >> 31 - _SLOT_BITS), latest)
+        return bounds
 
 
 class ColdRows:
@@ -31,6 +63,7 @@ class ColdRows:
         # These must be emitted as they expire. The others are dropped unread.
         self.unmatched = {port: state.table(f"unmatched {port}") for port in outer}
         self._ranks = state.table("ranks")
+        self._latest = [_Latest() for _ in range(inputs)]
         self._tables = [
             *((f"rows {port}", table) for port, table in enumerate(self._rows)),
             *((f"rows {port}", table) for port, table in self.unmatched.items()),
@@ -40,36 +73,50 @@ class ColdRows:
     def __bool__(self) -> bool:
         return any(table for _, table in self._tables)
 
-    def add(self, saved: State) -> None:
-        for port, table in enumerate(self._rows):
-            rows = saved[f"rows {port}"].drop(FORM)
+    def add(self, store: Store, watermark: int) -> None:
+        """All its rows that have not expired."""
+        live = [store.live(port, watermark) for port in range(len(self._rows))]
+        for port, (table, rows) in enumerate(zip(self._rows, live, strict=True)):
             if port in self.unmatched:
-                self.unmatched[port].append(rows.filter(~rows[MATCHED]))
-                rows = rows.filter(rows[MATCHED])
+                matched = store.sides[port].matched[rows]
+                self._append(self.unmatched[port], store, port, rows[~matched])
+                rows = rows[matched]
             if not table:
                 table.clear()
-            table.append(rows)
+            self._append(table, store, port, rows)
         if self._window.last:
-            self._ranks.append(saved["ranks"].rename({"seen": TIME}))
+            self._ranks.append(store.ranks(live).rename({"seen": TIME}))
+
+    def _append(self, table: StateTable, store: Store, port: int, rows: Ints) -> None:
+        """Sorting the rows' numbers first, their columns are copied only once."""
+        if not len(rows):
+            return
+        side = store.sides[port]
+        hashes = store.hashes(side.key.take(rows))
+        order = ordering(hashes, side.time.take(rows))
+        hashed = pl.Series(HASH, hashes.astype(np.uint32).take(order))
+        table.append(store.table(port, rows.take(order)).drop(FORM).hstack([hashed]))
+        if self._window.kind == "time":
+            self._latest[port].note(table.runs[-1])
 
     def last_seen(self) -> int:
         return self._ranks.latest()
 
-    def reached_by(self, batches: Batches) -> Iterator[tuple[Batches, State]]:
+    def reached_by(self, batches: Batches, hashes: Ints) -> Iterator[tuple[Batches, State]]:
         """New rows with the evicted rows that they may meet, in pieces that fit in memory.
 
-        In a time window, the rows are one input's.
+        In a time window, the rows are one input's. `hashes` are their keys', input after input.
         """
-        lookup, found = self._find(batches)
+        asking, found = self._find(batches, hashes)
         if sum(each.nbytes() for _, each in found) <= 2 * self._piece_bytes:
             yield batches, self._take(found)
             return
-        weights = np.zeros(len(lookup.order))
+        weights = np.zeros(len(asking))
         for _, each in found:
             each.weigh(weights)
         # The first query of a key bears the weight of all rows that its others also want.
-        piece_of = np.empty(len(weights), np.int64)
-        piece_of[lookup.order] = np.cumsum(weights) // self._piece_bytes
+        piece_of = np.zeros(len(hashes), np.int64)
+        piece_of[asking] = np.cumsum(weights) // self._piece_bytes
         by_port = np.split(piece_of, np.cumsum([len(batch) for batch in batches.values()]))
         for number in np.unique(piece_of):
             piece = {
@@ -77,33 +124,40 @@ class ColdRows:
                 for (port, batch), pieces in zip(batches.items(), by_port, strict=False)
                 if len(rows := np.flatnonzero(pieces == number))
             }
-            yield piece, self._take(self._find(piece)[1])
+            yield piece, self._take(self._find(piece, hashes[piece_of == number])[1])
 
-    def _find(self, batches: Batches) -> tuple[Lookup, list[tuple[str, Selection]]]:
+    def _find(self, batches: Batches, hashes: Ints) -> tuple[Ints, Found]:
+        """Also which of the rows each query is."""
         window = self._window
         if window.last:
-            return self._find_keys(pl.concat([batch.key_texts() for batch in batches.values()]))
+            lookup = Lookup(hashes)
+            return lookup.order, self._of_keys(lookup)
         ((port, batch),) = batches.items()
-        if window.timed:
-            back, ahead = window.reach(port)
-            start = batch.time if window.step == 1 else batch.time // window.step * window.step
-            lookup = Lookup(batch.key_texts(), start + (window.step - 1 - back), start + ahead + 1)
-        else:
-            lookup = Lookup(batch.key_texts())
-        others = (each for each in self._tables if each[0] != f"rows {port}")
-        return lookup, [(name, table.of_keys(lookup)) for name, table in others]
+        if not window.timed:
+            lookup = Lookup(hashes)
+            return lookup.order, self._of_keys(lookup, but=f"rows {port}")
+        back, ahead = window.reach(port)
+        start = batch.time if window.step == 1 else batch.time // window.step * window.step
+        low, reaches = start + (window.step - 1 - back), np.zeros(len(batch), np.bool_)
+        for other, latest in enumerate(self._latest):
+            if other != port:
+                tables = [table for name, table in self._tables if name == f"rows {other}"]
+                reaches |= low <= latest.of(hashes, tables)
+        rows = np.flatnonzero(reaches)
+        lookup = Lookup(hashes[rows], low[rows], start[rows] + ahead + 1)
+        return rows[lookup.order], self._of_keys(lookup, but=f"rows {port}")
 
-    def _find_keys(self, keys: pl.Series) -> tuple[Lookup, list[tuple[str, Selection]]]:
-        lookup = Lookup(keys)
-        return lookup, [(name, table.of_keys(lookup)) for name, table in self._tables]
+    def _of_keys(self, lookup: Lookup, but: str = "") -> Found:
+        return [(name, table.of_keys(lookup)) for name, table in self._tables if name != but]
 
-    def _take(self, found: Sequence[tuple[str, Selection]]) -> State:
+    def _take(self, found: Found) -> State:
         """As `Store.save` gives them, but without the tables that would be empty."""
         frames: dict[str, list[pl.DataFrame]] = {}
         for name, selection in found:
             if (rows := selection.take()) is not None:
                 frames.setdefault(name, []).append(rows)
-        taken = {name: columns.concat(each) for name, each in frames.items()}
+        # Their text would else keep all of its segment's alive.
+        taken = {name: columns.detached(columns.concat(each)) for name, each in frames.items()}
         for name, rows in taken.items():
             if name == "ranks":
                 taken[name] = rows.rename({TIME: "seen"})
@@ -133,7 +187,7 @@ class ColdRows:
                 if not window.last:
                     yield self._take([(name, soon)])
                 elif (rows := soon.read()) is not None:
-                    yield self._take(self._find_keys(rows[KEY])[1])
+                    yield self._take(self._of_keys(Lookup(rows[KEY])))
         for table, horizon in zip(self._rows, horizons, strict=True):
             # It goes back only if an edit has lengthened the window.
             table.horizon = table.horizon if window.last else START

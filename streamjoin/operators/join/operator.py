@@ -1,22 +1,21 @@
 """The join operator: lateness, the store, bands, tables and outer rows, for every algorithm."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
 from streamjoin.data.batch import FORM, OURS, Batch
+from streamjoin.data.keys import murmur2
 from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Floats, Ints
 from streamjoin.operators.base import Output, Setup, State, Stateful
+from streamjoin.operators.join.choosing import Chooser
 from streamjoin.operators.join.cold import Batches, ColdRows
-from streamjoin.operators.join.compared import NestedLoop, SortMerge
-from streamjoin.operators.join.handshake import Handshake
-from streamjoin.operators.join.hashed import AMJoin, MJoin
 from streamjoin.operators.join.results import assemble
 from streamjoin.operators.join.sorting import Sorter
-from streamjoin.operators.join.store import MATCHED, RANK, RESULTS_AT_ONCE, Algorithm, Probe, Store
+from streamjoin.operators.join.store import MATCHED, RANK, RESULTS_AT_ONCE, Probe, Side, Store
 from streamjoin.operators.join.tables import TableRows
 from streamjoin.operators.join.versions import JoinTables
 from streamjoin.operators.rowwise import Condition
@@ -57,25 +56,23 @@ class Join(Stateful):
         self._tables = JoinTables(state, len(plan.names) - plan.streams, node.follows_time)
         self.broadcast, self._whole_tables = self._tables.names, node.whole_tables
         self._looked_up, self._versions_kept = self._tables, False
+        self._chooser = Chooser(plan)
         self._new_store()
 
     def _new_store(self) -> None:
-        plan, name = self._plan, self._plan.choice()[0]
-        watched = bool(self._outer) or name == "amjoin"
-        store = self._store = Store(
-            plan.window, self._widths, len(plan.bands), self._outer, watched=watched
-        )
-        bands, keyed = list(plan.bands.values()), bool(plan.keys[0])
-        self.algorithm: Algorithm
-        if name == "handshake":
-            remedy, threads = plan.remedy, plan.threads
-            self.algorithm = Handshake(store, bands, keyed=keyed, remedy=remedy, threads=threads)
-        elif name in ("sort-merge", "nested-loop"):
-            self.algorithm = (SortMerge if name == "sort-merge" else NestedLoop)(
-                store, bands, keyed=keyed
-            )
-        else:
-            self.algorithm = AMJoin(store) if name == "amjoin" else MJoin(store)
+        plan, sides = self._plan, []
+        for port, width in enumerate(self._widths):
+            # A result has the first input's key columns, unless it is another's row alone.
+            unused = set(plan.keys[port]) - set(plan.bands) if port and plan.how != "full" else ()
+            sides.append(Side(width, len(plan.bands), unused))
+        self._store = Store(plan.window, sides, self._outer)
+        self._index()
+
+    def _index(self) -> None:
+        self.algorithm = self._chooser.algorithm(self._store)
+        for port, side in enumerate(self._store.sides):
+            if side.count:
+                self.algorithm.insert(port, 0)
 
     def _empty_store(self) -> None:
         headers = [side.rows.header for side in self._store.sides]
@@ -113,9 +110,7 @@ class Join(Stateful):
             self._bands(values, len(batch))
             batch = yield from batch.without(values.faults)
         if self._window.last or self._sorter.wants(batch, self.watermark, bool(self._cold)):
-            # An empty frame tells the store of new columns, which outer rows have as nulls.
-            if not set(batch.rows.columns) <= set(self._store.sides[port].rows.header.columns):
-                self._store.sides[port].rows.add(batch.rows.clear())
+            self._store.sides[port].learn(batch.rows)
             if self._window.last:
                 self._waiting[port].add(batch)
             else:
@@ -128,18 +123,30 @@ class Join(Stateful):
 
     def _meet(self, batches: Batches) -> Output:
         """Store and match one input's rows, or in a tuple or as-of window, those of all."""
-        pieces = self._cold.reached_by(batches) if self._cold else [(batches, {})]
+        keys = None if self._window.last else self._number(*batches.values())
+        pieces: Iterable[tuple[Batches, State]] = [(batches, {})]
+        if self._cold and keys is not None:
+            pieces = self._cold.reached_by(batches, self._store.hashes(keys))
+        elif self._cold:
+            texts = pl.concat([batch.key_texts() for batch in batches.values()])
+            pieces = self._cold.reached_by(batches, murmur2(texts))
         for piece, returning in pieces:
             self._load(returning)
-            if self._window.last:
+            if keys is None:
                 yield from self._match(self._rank(piece))
             else:
                 ((port, batch),) = piece.items()
-                start = self._insert(port, batch, self._store.keys.number(batch.key_texts()), None)
+                own = keys if piece is batches else self._number(batch)
+                start = self._insert(port, batch, own, None)
                 yield from self._match([Probe(port, start, _NO_LIMITS)])
             if piece is not batches:
                 yield from self._expire_hot(self.watermark)
                 self._state.fit(self)
+        if self._chooser.changes(self._store, sum(map(len, batches.values()))):
+            self._index()
+
+    def _number(self, batch: Batch) -> Ints:
+        return self._store.keys.number(batch.key_texts())
 
     def _bands(self, values: BatchValues, rows: int) -> Floats:
         read = [values.numbers(column) for column in self._plan.bands]
@@ -195,20 +202,18 @@ class Join(Stateful):
             self._state.fit(self)
 
     def _expire_hot(self, watermark: int) -> Output:
-        for port in self._ports:
+        for port in self._outer:
             gone = self._store.expire(port, watermark)
-            if len(gone):
-                self.algorithm.remove(port, gone)
-            alone = gone[~self._store.sides[port].matched[gone]] if port in self._outer else ()
+            alone = gone[~self._store.sides[port].matched[gone]]
             for at in range(0, len(alone), RESULTS_AT_ONCE):
-                yield self._assemble({port: np.asarray(alone[at : at + RESULTS_AT_ONCE])})
+                yield self._assemble({port: alone[at : at + RESULTS_AT_ONCE]})
 
     def _rank(self, released: Batches) -> list[Probe]:
         """Number the rows of a tuple or as-of window in their one order, and store them."""
         asof = self._window.kind == "asof"
         # An as-of row meets the others' rows of its own time, so at a tie it comes last.
         ports = sorted(released, reverse=asof)
-        keys = [self._store.keys.number(released[port].key_texts()) for port in ports]
+        keys = [self._number(released[port]) for port in ports]
         lengths = [len(each) for each in keys]
         times = np.concatenate([released[port].time for port in ports])
         order = np.argsort(times, kind="stable")
@@ -297,11 +302,18 @@ class Join(Stateful):
 
     def held(self) -> int:
         tables = sum(table.hot.held() for table in self._tables.latest)
-        return tables + sum(side.count for side in self._store.sides)
+        return tables + self._store.rows
 
     def needed(self) -> int:
         live = (self._store.live(port, self.watermark) for port in self._ports)
         return sum(map(len, live)) + sum(table.hot.alive() for table in self._tables.latest)
+
+    def compact(self) -> None:
+        self._store.compact(self.watermark)
+        self._index()
+        for table in self._tables.latest:
+            if 3 * table.hot.alive() < 2 * table.hot.held():
+                table.restore(table.save())
 
     def size(self) -> int:
         return self._store.size() + sum(part.size() for part in self._parts())
@@ -314,9 +326,9 @@ class Join(Stateful):
             part.evict()
         # The last rows of a whole stream are as many as were asked for, and all in use.
         if self._window.per_key:
-            saved = self._store.save(self.watermark)
+            store = self._store
             self._empty_store()
-            self._cold.add(saved)
+            self._cold.add(store, self.watermark)
 
     def save(self) -> State:
         forms = pl.DataFrame({"port": self._ports, FORM: pl.Series(self._forms, dtype=pl.String)})
@@ -355,5 +367,5 @@ class Join(Stateful):
                 batch = Batch.from_table(self._current(port, table))
                 batch = batch.with_order_width(self._widths[port])
                 ranks = table[RANK].to_numpy() if self._window.last else None
-                start = self._insert(port, batch, store.keys.number(batch.key_texts()), ranks)
+                start = self._insert(port, batch, self._number(batch), ranks)
                 store.sides[port].matched[start : start + len(table)] = table[MATCHED].to_numpy()

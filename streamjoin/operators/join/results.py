@@ -1,6 +1,7 @@
 """Turning the row numbers that an algorithm found into a join's result rows."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 
 import numpy as np
 import polars as pl
@@ -28,7 +29,9 @@ def assemble(
     """`found` has the row numbers of each input that takes part. The others' columns are null."""
     lead = min(found)
     length = len(found[lead])
-    time = np.maximum.reduce([s.time[found[p]] for p, s in enumerate(store.sides) if p in found])
+    time = reduce(
+        np.maximum, (s.time.take(found[p]) for p, s in enumerate(store.sides) if p in found)
+    )
     front: list[pl.Series] = []
     rest: list[pl.Series] = []
     takers = [side.rows.take for side in store.sides] + [table.take for table in tables]

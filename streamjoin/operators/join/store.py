@@ -2,14 +2,15 @@
 
 import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
+from streamjoin.data import columns
 from streamjoin.data.batch import KEY, OURS, Batch, no_order
-from streamjoin.data.keys import Keys
+from streamjoin.data.keys import Keys, murmur2
 from streamjoin.kernels.arrays import Flags, Floats, Ints, Ints2D, grown
 from streamjoin.kernels.compiling import kernel
 from streamjoin.operators.base import State
@@ -24,19 +25,30 @@ MATCHED, RANK = OURS + "matched", OURS + "rank"
 class Side:
     """One input's rows. The arrays have room beyond `count`."""
 
-    def __init__(self, order_width: int, bands: int) -> None:
-        self.count = 0
+    def __init__(self, order_width: int, bands: int, unused: Collection[str]) -> None:
+        """No result has the `unused` columns."""
+        self.count, self._unused = 0, unused
         self.rows = RowBuffer()
         self.time, self.key, self.rank = np.zeros((3, 0), np.int64)
         self.order = np.zeros((0, order_width), np.int64)
         self.bands = np.zeros((0, bands))
         self.matched = np.zeros(0, np.bool_)
-        # Rows not yet seen to expire, in groups by their earliest time. Kept only if watched.
+        # Rows not yet seen to expire, in groups by their earliest time. Only of an outer input.
         self.unexpired: list[tuple[int, int, Ints]] = []
+
+    def _used(self, rows: pl.DataFrame) -> pl.DataFrame:
+        if not self._unused:
+            return rows
+        return columns.frame((each for each in rows if each.name not in self._unused), len(rows))
+
+    def learn(self, rows: pl.DataFrame) -> None:
+        """Take note of their columns, which outer rows have as nulls."""
+        if not set(rows.columns) <= {*self.rows.header.columns, *self._unused}:
+            self.rows.add(self._used(rows.clear()))
 
     def add(self, batch: Batch, keys: Ints, ranks: Ints | None, bands: Floats) -> None:
         start, self.count = self.count, self.count + len(batch)
-        self.rows.add(batch.rows)
+        self.rows.add(self._used(batch.rows))
         fields = {"time": batch.time, "key": keys, "bands": bands, "matched": False}
         fields |= {"order": batch.order} if self.order.shape[1] else {}
         fields |= {} if ranks is None else {"rank": ranks}
@@ -44,6 +56,21 @@ class Side:
             array = grown(getattr(self, name), self.count)
             array[start : self.count] = values
             setattr(self, name, array)
+
+    def keep(self, rows: Ints) -> None:
+        """Drop all other rows, and number these anew."""
+        kept = columns.detached(self.rows.take(rows))
+        self.count, self.rows, self.unexpired = len(rows), RowBuffer(), []
+        self.rows.add(kept)
+        for name in ("time", "key", "rank", "order", "bands", "matched"):
+            if len(array := getattr(self, name)):
+                setattr(self, name, array.take(rows, 0))
+
+    def watch(self, start: int) -> None:
+        """The rows from `start` on are to be reported when they expire."""
+        if start < self.count:
+            earliest = int(self.time[start : self.count].min())
+            heapq.heappush(self.unexpired, (earliest, start, np.arange(start, self.count)))
 
     def size(self) -> int:
         return self.rows.size() + 8 * self.count * (7 + self.order.shape[1] + self.bands.shape[1])
@@ -60,19 +87,12 @@ class Probe:
 
 
 class Store:
-    def __init__(
-        self,
-        window: JoinWindow,
-        order_widths: Sequence[int],
-        bands: int,
-        outer: Sequence[int],
-        *,
-        watched: bool,
-    ) -> None:
-        """If `watched`, `expire` reports each row once. `outer` inputs' rows wait for that."""
-        self.window, self._outer, self._watched = window, outer, watched
+    def __init__(self, window: JoinWindow, sides: Sequence[Side], outer: Sequence[int]) -> None:
+        """The rows of `outer` inputs stay until `expire` has reported them."""
+        self.window, self.sides, self._outer = window, sides, outer
         self.keys = Keys()
-        self.sides = [Side(width, bands) for width in order_widths]
+        # Of the first so many keys.
+        self._hashes, self._hashed = np.zeros(0, np.int64), 0
         # A row's rank counts its input's earlier rows: those with its key, or all of them.
         self.reached = np.zeros((0, len(self.sides)), np.int64)
         self.seen = np.zeros(0, np.int64)
@@ -81,10 +101,26 @@ class Store:
         side = self.sides[port]
         start = side.count
         side.add(batch, keys, ranks, bands)
-        if self._watched and len(batch):
-            rows = np.arange(start, side.count)
-            heapq.heappush(side.unexpired, (int(batch.time.min()), start, rows))
+        if port in self._outer:
+            side.watch(start)
         return start
+
+    @property
+    def rows(self) -> int:
+        return sum(side.count for side in self.sides)
+
+    def hashes(self, keys: Ints) -> Ints:
+        """The hashes by which state tables know these keys."""
+        if self._hashed < self.keys.count:
+            new = np.arange(self._hashed, self.keys.count)
+            self._hashes, self._hashed = grown(self._hashes, self.keys.count), self.keys.count
+            self._hashes[new] = murmur2(self.keys.texts(new))
+        return self._hashes.take(keys)
+
+    def held_by_all(self) -> int:
+        """How many rows have a key that every input holds."""
+        counts = [np.bincount(s.key[: s.count], minlength=self.keys.count) for s in self.sides]
+        return int(np.sum(counts, 0)[np.all(counts, 0)].sum())
 
     def _reserve_ranks(self) -> None:
         self.reached = grown(self.reached, self.keys.count)
@@ -126,7 +162,7 @@ class Store:
         return np.flatnonzero(~gone)
 
     def expire(self, port: int, watermark: int) -> Ints:
-        """The rows that have expired since it was last asked."""
+        """The rows of an outer input that have expired since it was last asked."""
         heap, groups = self.sides[port].unexpired, []
         by_time = self.window.kind == "time" and watermark < END
         if self.window.kind == "bounded" and watermark < END:
@@ -152,31 +188,66 @@ class Store:
         return heap[0][0] if heap else END
 
     def key_texts(self, port: int, rows: Ints) -> pl.Series:
-        return self.keys.texts(self.sides[port].key[rows])
+        keys = self.sides[port].key.take(rows)
+        if len(keys) < 2 * self.keys.count:
+            return self.keys.texts(keys)
+        # Picking a text is several times faster than spelling it.
+        return self.keys.texts(np.arange(self.keys.count))[columns.index(keys)]
 
     def size(self) -> int:
         # With each key's place in the index.
         keys = self.keys.size() + self.reached.nbytes + 32 * len(self.sides) * self.keys.count
         return keys + sum(side.size() for side in self.sides)
 
+    def table(self, port: int, rows: Ints) -> pl.DataFrame:
+        """These rows as they are stored."""
+        side = self.sides[port]
+        order = side.order.take(rows, 0) if side.order.shape[1] else no_order(len(rows))
+        batch = Batch(side.rows.take(rows), side.time.take(rows), order, self.key_texts(port, rows))
+        extra = [pl.Series(MATCHED, side.matched.take(rows))]
+        extra += [pl.Series(RANK, side.rank.take(rows))] if self.window.last else []
+        return batch.to_table().hstack(extra)
+
+    def _keys_of(self, live: Sequence[Ints]) -> Ints:
+        used = np.zeros(self.keys.count, np.bool_)
+        for side, rows in zip(self.sides, live, strict=True):
+            used[side.key.take(rows)] = True
+        return np.flatnonzero(used)
+
+    def ranks(self, live: Sequence[Ints]) -> pl.DataFrame:
+        """In a tuple or as-of window: those of the keys of these rows of each input."""
+        keys = self._keys_of(live)
+        counters = keys if self.window.per_key else np.zeros_like(keys)
+        ranks = {KEY: self.keys.texts(keys), "seen": self.seen[counters]}
+        counts = {f"reached {p}": self.reached[counters, p] for p in range(len(self.sides))}
+        return pl.DataFrame(ranks | counts)
+
     def save(self, watermark: int) -> State:
         """The rows that have not expired, and the ranks of their keys."""
-        state, used = {}, np.zeros(self.keys.count, np.bool_)
+        live = [self.live(port, watermark) for port in range(len(self.sides))]
+        state = {f"rows {port}": self.table(port, rows) for port, rows in enumerate(live)}
+        return state | ({"ranks": self.ranks(live)} if self.window.last else {})
+
+    def compact(self, watermark: int) -> None:
+        """Drop the rows that have expired, which numbers the others anew."""
+        live = [self.live(port, watermark) for port in range(len(self.sides))]
+        keys = self._keys_of(live)
         for port, side in enumerate(self.sides):
-            live = self.live(port, watermark)
-            used[side.key[live]] = True
-            order = side.order[live] if side.order.shape[1] else no_order(len(live))
-            batch = Batch(side.rows.take(live), side.time[live], order, self.key_texts(port, live))
-            extra = [pl.Series(MATCHED, side.matched[live])]
-            extra += [pl.Series(RANK, side.rank[live])] if self.window.last else []
-            state[f"rows {port}"] = batch.to_table().hstack(extra)
-        if self.window.last:
-            keys = np.flatnonzero(used)
-            counters = keys if self.window.per_key else np.zeros_like(keys)
-            ranks = {KEY: self.keys.texts(keys), "seen": self.seen[counters]}
-            counts = {f"reached {p}": self.reached[counters, p] for p in range(len(self.sides))}
-            state["ranks"] = pl.DataFrame(ranks | counts)
-        return state
+            side.keep(live[port])
+            if port in self._outer:
+                side.watch(0)
+        # Numbering keys is slow, so unused ones stay while they are few.
+        if 3 * len(keys) < self.keys.count:
+            self._keep_keys(keys)
+
+    def _keep_keys(self, keys: Ints) -> None:
+        numbers, texts = np.empty(self.keys.count, np.int64), self.keys.texts(keys)
+        self.keys, self._hashes, self._hashed = Keys(), np.zeros(0, np.int64), 0
+        numbers[keys] = self.keys.number(texts)
+        for side in self.sides:
+            side.key = numbers.take(side.key)
+        if self.window.last and self.window.per_key:
+            self.reached, self.seen = self.reached[keys], self.seen[keys]
 
     def restore_ranks(self, ranks: pl.DataFrame) -> None:
         keys = self.keys.number(ranks[KEY])
@@ -222,6 +293,3 @@ class Algorithm(ABC):
     @abstractmethod
     def probe(self, probes: Sequence[Probe]) -> Iterator[Ints]:
         """Bounded arrays of (input, result): the number of each result's row in each input."""
-
-    def remove(self, port: int, rows: Ints) -> None:  # noqa: B027
-        """Take note that rows have expired. Most algorithms just never match them."""

@@ -31,7 +31,7 @@ class TableRows:
         self.count = 0
         self._rows = RowBuffer()
         self._keys, self._message_keys = Keys(), Keys()
-        self._index = hash_index.HashIndex(1, ranked=False)
+        self._index = hash_index.HashIndex(1)
         self._current = np.zeros(0, np.int64)
         self._alive = np.zeros(0, np.bool_)
         # Each row's key, and whether a key's lane lists rows that have been replaced.
@@ -44,8 +44,8 @@ class TableRows:
         keys = self._number(rows[JOIN_KEY].fill_null(""))
         self._alive, self._key_of = grown(self._alive, self.count), grown(self._key_of, self.count)
         self._alive[start : self.count], self._key_of[start : self.count] = True, keys
-        self._index.insert(0, start, keys, np.zeros_like(keys), keys)
         numbers = np.arange(start, self.count)
+        self._index.insert(0, keys, np.zeros_like(keys), numbers)
         self._remove(numbers[rows[JOIN_KEY].is_null().to_numpy()])
         if MESSAGE_KEY in rows:
             owners = self._message_keys.number(rows[MESSAGE_KEY])
