@@ -1,4 +1,4 @@
-"""Runs a job's operators the hard way: in random batches, out of order, spilled and restored."""
+"""Runs a job's operators the hard way: in pieces, out of order, spilled, sharded and restored."""
 
 import json
 import math
@@ -18,6 +18,7 @@ from streamjoin.operators.projection import Projection
 from streamjoin.plan.optimiser import optimise
 from streamjoin.runtime import journal
 from streamjoin.runtime.graph import Graph, Result
+from streamjoin.runtime.sharding import Sharding
 from streamjoin.state import checkpoint
 from streamjoin.state.budget import Budget
 from streamjoin.windows.durations import END, START
@@ -75,6 +76,11 @@ def restored(old, new):
     return new
 
 
+def shard_now_and_then(graph, rng):
+    for node in graph.names if rng.random() < 0.1 else ():
+        Sharding(graph, rng.choice([2, 3])).split(node)
+
+
 def drive(job, inputs, seed, restores=0.3, rejects=None, largest=None):
     """Each output's rows. The watermark is as high as it can be with no row late."""
     plan = optimise(job.plan, resumes=False)
@@ -103,7 +109,7 @@ def drive(job, inputs, seed, restores=0.3, rejects=None, largest=None):
     for node, queue in queues.items():
         if queue:
             collect(graph.push(node, batch_of(plan, node, queue[:1]).slice(0, 0)))
-    watermark = START
+    watermark, threads = START, random.Random(f"threads {seed}")
     while waiting := [node for node in nodes if queues[node]]:
         node, size = rng.choice(waiting), rng.randint(1, largest or usual)
         collect(graph.push(node, batch_of(plan, node, queues[node][:size])))
@@ -113,6 +119,7 @@ def drive(job, inputs, seed, restores=0.3, rejects=None, largest=None):
                 (row["ts"] * MS for q in queues.values() for _, row in q), default=watermark
             )
         collect(graph.advance(watermark))
+        shard_now_and_then(graph, threads)
         if rng.random() < restores and budget.checkpointed:
             graph = restored(graph, Graph(plan, budget, bounded=True))
     collect(graph.advance(END))

@@ -22,7 +22,7 @@ from streamjoin.runtime.coordination import Coordinator
 from streamjoin.runtime.graph import Graph, Rejected
 from streamjoin.runtime.step_size import StepSize
 from streamjoin.windows.durations import END
-from tests.driver import MS, assert_same, batch_of, budget_for, drive, restored
+from tests.driver import MS, assert_same, batch_of, budget_for, drive, restored, shard_now_and_then
 from tests.support import T, parse, write_jsonl
 
 FIRST = int(os.environ.get("FIRST_SEED", "0"))
@@ -204,6 +204,7 @@ def drive_late(job, sends, seed):
         limit = 1e9
     graph = Graph(plan, budget, history_bytes=limit)
     sources = {node.source.name: node for node in plan.names if node.source}
+    threads = random.Random(f"threads {seed}")
     standing, sent, gone = Counter(), {name: [] for name in sources}, set()
 
     def collect(emitted):
@@ -230,6 +231,7 @@ def drive_late(job, sends, seed):
         collect(graph.push(sources[topic], replace(batch, origin=Origin(topic, False))))
         reached = min(max((row["ts"] for row in own), default=0) for own in sent.values())
         advance((reached - 2_000) * MS)
+        shard_now_and_then(graph, threads)
         if rng.random() < 0.15:
             graph = restored(graph, Graph(plan, budget, history_bytes=limit))
     advance(END)

@@ -145,21 +145,23 @@ class GridWindows:
         self._panes = np.zeros((0, 3), np.int64)
         self._states = np.zeros((0, merging.width))
 
-    def add(self, keys: Ints, first: Ints, last: Ints, states: Floats) -> None:
+    def add(self, keys: Ints, first: Ints, last: Ints, states: Floats) -> Flags:
+        """Returns which rows began a pane."""
         if not len(keys):
-            return
+            return np.empty(0, np.bool_)
         self._latest = max(self._latest, int(last.max()))
         self._earliest = min(self._earliest, int(first.min()))
         needed = self._count + len(keys)
         if needed * 4 > len(self._table) * 3:
             self._rebuild(self._panes[: self._count], self._states[: self._count], needed)
         self._panes, self._states = grown(self._panes, needed), grown(self._states, needed)
-        self._fold(keys, first, last, states)
+        return self._fold(keys, first, last, states) < 0
 
-    def _fold(self, keys: Ints, first: Ints, last: Ints, states: Floats) -> None:
+    def _fold(self, keys: Ints, first: Ints, last: Ints, states: Floats) -> Ints:
         held = self._table, self._panes, self._states, self._count
         found = np.empty(len(keys), np.int64)
         self._count = k.fold(self._merging.rules(), *held, keys, first, last, states, found)
+        return found
 
     def _rebuild(self, panes: Ints, states: Floats, room: int) -> None:
         """Hold just these panes, which may be the present ones in place."""

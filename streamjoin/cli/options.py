@@ -161,6 +161,12 @@ running = together(
         help="The number of tasks, over all workers. Default: --workers.",
     ),
     click.option(
+        "--shards",
+        type=int,
+        metavar="N",
+        help="Threads for each busy join or window of a task. Default: half the cores.",
+    ),
+    click.option(
         "--workers",
         type=click.IntRange(1),
         metavar="N",

@@ -120,6 +120,10 @@ class Stateful(Operator):
     def evict(self) -> None:
         """Move all that it can of its hot part into its state tables."""
 
+    def is_divisible(self) -> bool:
+        """Whether copies of it, each with some of its keys, would emit at the same watermarks."""
+        return False
+
     def held(self) -> int:
         """How many of the things it holds that `tidy` may free."""
         return 0

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from streamjoin.plan import corrections, origins, waiting
 from streamjoin.plan.joins import Join, JoinPlan
-from streamjoin.plan.keyed import Windowed
+from streamjoin.plan.keyed import Reduce, Windowed
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.over import Over
 from streamjoin.plan.plan import Plan
@@ -63,7 +63,9 @@ def explain(plan: Plan, rate: float, keys: int, parallelism: int) -> str:
         if node.needs == "first":
             notes.append("cannot be split by key, so it runs as one task at any parallelism")
         if parallelism > 1 and any(consumer is node for consumer, _ in plan.exchanged):
-            notes.append("its rows come through the exchange topic")
+            folds = isinstance(node, Reduce) and node.spec.folds
+            panes = ", as panes where that halves them" if folds else ""
+            notes.append(f"its rows come through the exchange topic{panes}")
         for output in (output for output, end in plan.outputs.items() if end is node):
             notes.append(f"written to {output}")
             notes.append(f"from topics, it {waiting.told(plan, node)}")

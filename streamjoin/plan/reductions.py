@@ -60,6 +60,12 @@ class Reduction:
         return any(part.kind == "held" for part in self.parts)
 
     @property
+    def folds(self) -> bool:
+        """Whether a pane can stand for its rows, wherever they were merged into it."""
+        needs_rows = self.follows_rows or any(part.keeps_rows for part in self.parts)
+        return self.window.on_grid and not (needs_rows or self.rollup)
+
+    @property
     def fills_gaps(self) -> bool:
         """Whether a key's next row may bring results for windows that closed long ago."""
         return self.window.kind == "time" and bool(self.fill or self.holds)

@@ -58,8 +58,10 @@ class Agents:
     ) -> None:
         """It asks its worker to `reopen` the job once an input has retractions that it lacks."""
         self.task, self.committer, self._size, self._reopen = task, committer, size, reopen
+        # They are decoded at once, so their number is how many cores decoding can fill.
+        in_hand = max(_FETCHES_IN_HAND, task.sharding.shards)
         self._queues: dict[AnyFeed, asyncio.Queue[asyncio.Future[Arrival | Received]]] = {
-            feed: asyncio.Queue(_FETCHES_IN_HAND) for feed in task.feeds.values()
+            feed: asyncio.Queue(in_hand) for feed in task.feeds.values()
         }
         self._fetched, self._stepped = asyncio.Event(), asyncio.Event()
         self.stopping = self.stepping = False

@@ -112,7 +112,9 @@ class Context:
             ends and binding.until is Until.END,
         )
         plan = corrections.live(self._declared(record), run)
-        plan = replace(plan, partitions=record.get("partitions", {})) if record else plan
+        if record:
+            turns = {**plan.turns, **dict.fromkeys(record.get("aligned", ()), 0)}
+            plan = replace(plan, partitions=record.get("partitions", {}), turns=turns)
         return replace(plan, key_text=key_text_of_format_1) if is_old else plan
 
 

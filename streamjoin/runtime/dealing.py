@@ -12,7 +12,8 @@ from streamjoin.data import columns
 from streamjoin.data.batch import KEY
 from streamjoin.kernels.arrays import Ints
 from streamjoin.operators.base import State
-from streamjoin.runtime import exchange, snapshots
+from streamjoin.operators.sharding import joined_tables
+from streamjoin.runtime import routing, snapshots
 from streamjoin.runtime.graph import Graph, Watermarks
 from streamjoin.runtime.old_tasks import OldTasks
 from streamjoin.runtime.segment_log import Location, SegmentLog
@@ -81,7 +82,7 @@ class _Dealer:
             return [among] * count
         if not self._by_key:
             return [among] + [among[:0]] * (count - 1)
-        owners = exchange.owners(rows[KEY], count)[among]
+        owners = routing.owners(rows[KEY], count)[among]
         return [among[owners == index] for index in range(count)]
 
     async def add(self, hot: State, store: StateStore) -> None:
@@ -112,7 +113,7 @@ class _Dealer:
             tables = [
                 hot[name] for hot in (self._hot[:1] if name in self._broadcast else self._hot)
             ]
-            rows = columns.concat([table for table in tables if len(table)] or tables[:1])
+            rows = joined_tables(tables)
             shares = self._shares(name, rows, np.arange(len(rows)))
             for own, share in zip(dealt, shares, strict=True):
                 own[name] = columns.take(rows, columns.index(share))

@@ -5,23 +5,19 @@ sender's summary. A sender's summary follows the rows that it covers, so none of
 """
 
 import json
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 
-import numpy as np
 import polars as pl
 
 from streamjoin.connectors.base import Fetch
 from streamjoin.data import columns
 from streamjoin.data.batch import Batch, Origin
-from streamjoin.data.keys import murmur2
-from streamjoin.kernels.arrays import Ints
-from streamjoin.runtime.graph import Sent
+from streamjoin.operators.window.grid import FOLDED
 from streamjoin.runtime.journal import STATE_TOPIC_CONFIG
 from streamjoin.runtime.parts import Envelope
 from streamjoin.runtime.progress import Summary
+from streamjoin.runtime.routing import Sent
 
-KEY_GROUPS = 128
 EXCHANGE_TOPIC_CONFIG = STATE_TOPIC_CONFIG | {"cleanup.policy": "delete"}
 # Most then fit a broker's default limit. The rest travel in parts.
 _BYTES_A_MESSAGE = 900_000
@@ -31,24 +27,15 @@ def exchange_topic(job: str) -> str:
     return f"{job}.exchange"
 
 
-def owners(keys: pl.Series, tasks: int) -> Ints:
-    return murmur2(keys) % KEY_GROUPS % tasks
-
-
-def split(sent: Sent, tasks: int) -> Iterator[tuple[int, Batch]]:
-    batch = replace(sent.batch, raw=None)
-    owner = owners(batch.key_texts(), tasks) if sent.by_key else np.zeros(len(batch), np.int64)
-    for task in range(tasks) if sent.news else np.flatnonzero(np.bincount(owner)).tolist():
-        yield task, batch.take(np.flatnonzero(owner == task))
-
-
 def pack_rows(sent: Sent, tasks: int) -> list[Envelope]:
     origin = sent.batch.origin
     told = {"edge": sent.edge, "form": sent.batch.form, "origin": origin and asdict(origin)}
     marks = {name: True for name in ("corrects", "retracts") if getattr(sent.batch, name)}
-    header = json.dumps(told | marks)
     envelopes = []
-    for task, batch in split(sent, tasks):
+    for task, batch in sent.split(tasks):
+        # Under a header of their own, so that they are not joined with plain rows.
+        panes = {"panes": True} if FOLDED in batch.rows else {}
+        header = json.dumps(told | panes | marks)
         table = batch.to_table()
         pieces = 1 + int(table.estimated_size()) // _BYTES_A_MESSAGE
         for rows in table.iter_slices(1 + len(table) // pieces) if len(table) else [table]:

@@ -13,6 +13,7 @@ from streamjoin.operators.corrections.build import build
 from streamjoin.operators.corrections.ledger import FinalRows
 from streamjoin.operators.corrections.rows import only
 from streamjoin.operators.projection import Projection
+from streamjoin.operators.window.folding import folding
 from streamjoin.plan.corrections import LEDGER_OF, Ledger
 from streamjoin.plan.events import Events
 from streamjoin.plan.nodes import Node
@@ -23,6 +24,7 @@ from streamjoin.runtime.horizon import HORIZON, Horizon
 from streamjoin.runtime.input_times import LATEST_OF, InputTimes
 from streamjoin.runtime.netting import Netting
 from streamjoin.runtime.renewal import Renewal
+from streamjoin.runtime.routing import Router, Sent
 from streamjoin.runtime.traffic import Traffic
 from streamjoin.state.budget import Budget
 from streamjoin.state.store import StateStore
@@ -44,17 +46,6 @@ class Result:
 class Rejected:
     operator: str
     rejects: Rejects
-
-
-@dataclass(frozen=True)
-class Sent:
-    """Rows for the tasks that own their keys, or for the first task."""
-
-    edge: str
-    batch: Batch
-    by_key: bool
-    # Whether its columns or its form of time are new, which even a task with no rows must learn.
-    news: bool
 
 
 class Watermarks(NamedTuple):
@@ -79,12 +70,13 @@ class Graph:
         job: Plan,
         budget: Budget | None = None,
         *,
-        shared: bool = False,
-        is_first: bool = True,
+        index: int = 0,
+        tasks: int = 1,
         bounded: bool = False,
         history_bytes: float = 1e9,
     ) -> None:
-        """If `shared` with other tasks, edges into state that is placed elsewhere are cut."""
+        """Among several `tasks`, edges into state that is placed elsewhere are cut."""
+        shared, self.router = tasks > 1, Router(index, tasks)
         self.plan, self.names, self._consumers = job, job.names, job.consumers
         self._outputs = {
             node: [n for n, end in job.outputs.items() if end is node] for node in self.names
@@ -110,8 +102,15 @@ class Graph:
         # How far each node's input may trail the job's watermark.
         self._trail: dict[Node, int] = {}
         self.stores = {name: StateStore(budget) for n, name in self.names.items() if n.stateful}
-        self._is_first = is_first
-        self._build(job, bounded, history_bytes)
+        self._setups: dict[Node, Setup] = {}
+        self._history_bytes = history_bytes
+        self._build(job, bounded=bounded, is_first=not index)
+        self._foldings = {
+            node: folding(node, self._setups[node])
+            for node, port in self.cut
+            # A retraction must find its row.
+            if node.inputs[port] not in job.retracting
+        }
         self.horizon = Horizon(job, self.operators, history_bytes, shared=shared)
         self.renewal = Renewal(job, self.horizon.steps)
         self._input_times = InputTimes(job)
@@ -130,12 +129,11 @@ class Graph:
         self.of_sources: dict[str, int] = {}
         self.traffic = Traffic()
         self.rows_kept = 0
-        self._told: set[tuple[str, str | None, str | None]] = set()
 
-    def _build(self, job: Plan, bounded: bool, history_bytes: float) -> None:
+    def _build(self, job: Plan, *, bounded: bool, is_first: bool) -> None:
         watched, lags = job.upstream_of(lambda node: node.stateful), dict.fromkeys(self.names, 0)
         for node in (node for node in self.names if not node.source):
-            setup = Setup(
+            setup = self._setups[node] = Setup(
                 job.timezone,
                 tuple(job.order_widths[each] for each in node.inputs),
                 tuple(each.schema for each in node.inputs),
@@ -144,15 +142,30 @@ class Graph:
                 watched=node in watched,
                 rolled_up=any(consumer.kind == "rollup" for consumer, _ in self._consumers[node]),
                 late_gaps=node in job.late_gaps,
-                is_first=self._is_first,
+                is_first=is_first,
                 bounded=bounded,
                 since=job.added.get(self.names[node], START),
                 parts_since=job.added_parts.get(self.names[node], {}),
                 state=self.stores.get(self.names[node]) or StateStore(),
             )
-            operator = self.operators[node] = build(node, setup, job, history_bytes, self.operators)
+            operator = build(node, setup, job, self._history_bytes, self.operators)
+            self.operators[node] = operator
             self._trail[node] = max(lags[each] for each in node.inputs)
             lags[node] = self._trail[node] + (0 if setup.late_gaps else operator.lag)
+
+    def another(self, node: Node, store: StateStore) -> Stateful:
+        """A new operator for a stateful step."""
+        setup = replace(self._setups[node], state=store)
+        made = build(node, setup, self.plan, self._history_bytes, self.operators)
+        assert isinstance(made, Stateful)
+        return made
+
+    def install(self, node: Node, operator: Stateful, store: StateStore) -> None:
+        """In place of a step's own, whose state it has taken over."""
+        self.operators[node] = self.stateful[self.names[node]] = operator
+        self.stores[self.names[node]] = store
+        if isinstance(operator, Remembering):
+            self.horizon.steps[node] = operator
 
     def push(self, node: Node, batch: Batch) -> Iterator[Emitted]:
         """Send a node's rows on to all that take them."""
@@ -176,13 +189,23 @@ class Graph:
                 own = yield from self._since_edit(self._outputs[consumer][0], batch)
             if projection := self._projections.get((consumer, port)):
                 own = replace(own, rows=projection.pruned(own.rows))
-            if edge := self.cut.get((consumer, port)):
-                shape = {(edge, batch.form, name) for name in (None, *own.rows.columns)}
-                news = not shape <= self._told
-                self._told |= shape
-                yield Sent(edge, own, consumer.needs == "key", news)
+            if (consumer, port) in self.cut:
+                yield from self._exchange(consumer, port, own)
             else:
                 yield from self.feed(consumer, port, own)
+
+    def _exchange(self, node: Node, port: int, batch: Batch) -> Iterator[Emitted]:
+        own, sent = self.router.route(self.cut[node, port], batch, by_key=node.needs == "key")
+        if sent and (fold := self._foldings.get(node)) and not batch.corrects:
+            # The receiver's watermark will be no later than what this task has told it.
+            is_agreed = (node, port) in self._agreed
+            told = self._passed(node.inputs[port], node) if is_agreed else self.router.promised
+            watermark = max(told, self.operators[node].watermark)
+            sent = replace(sent, fold=lambda rows: fold(rows, watermark))
+        if sent:
+            yield sent
+        if own:
+            yield from self.feed(node, port, own)
 
     def _results(self, output: str, batches: Iterator[Batch]) -> Iterator[Result]:
         counts = self.plan.partitions.get(output, ())

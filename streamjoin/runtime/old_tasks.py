@@ -8,12 +8,12 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 
-from streamjoin.runtime import exchange
 from streamjoin.runtime.agents import pull
 from streamjoin.runtime.committer import Committer
 from streamjoin.runtime.feeds import AnyFeed
-from streamjoin.runtime.graph import Emitted, Rejected, Sent, lowest
+from streamjoin.runtime.graph import Emitted, Rejected, lowest
 from streamjoin.runtime.recovery import arrivals
+from streamjoin.runtime.routing import Sent
 from streamjoin.runtime.segment_log import SegmentLog
 from streamjoin.runtime.task import Step, Task
 
@@ -94,7 +94,7 @@ class OldTasks:
             made, ended = await asyncio.to_thread(pull, work)
             for each in made:
                 if isinstance(each, Sent):
-                    for owner, batch in exchange.split(each, len(self.tasks)):
+                    for owner, batch in each.split(len(self.tasks)):
                         self._inboxes[owner].append(
                             self.tasks[owner].graph.receive(each.edge, batch)
                         )

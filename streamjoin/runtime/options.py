@@ -11,7 +11,7 @@ from streamjoin.errors import JobError
 from streamjoin.formats import declared, times
 from streamjoin.formats.names import listed
 from streamjoin.formats.source import Decode, Format
-from streamjoin.runtime.exchange import KEY_GROUPS
+from streamjoin.runtime.routing import KEY_GROUPS
 from streamjoin.windows.durations import Duration
 
 DECIMALS = ("point", "comma", "either")
@@ -86,6 +86,8 @@ class Options:
     # Where a new job starts on its topics: "earliest", "latest" or a time.
     start: str | datetime = "earliest"
     parallelism: int = 1
+    # How many threads a busy join or window of one task is spread over. Default: half the cores.
+    shards: int | None = None
     guarantee: Literal["exactly-once", "at-least-once"] = "exactly-once"
     accept_changes: bool = False
     # In bytes. The default is half the available memory.
@@ -110,6 +112,8 @@ class Options:
             raise JobError("--follow ends when standard input does: give it no other end")
         if not 1 <= self.parallelism <= KEY_GROUPS:
             raise JobError(f"parallelism is from 1 to {KEY_GROUPS}, not {self.parallelism}")
+        if self.shards is not None and not 1 <= self.shards <= KEY_GROUPS:
+            raise JobError(f"shards is from 1 to {KEY_GROUPS}, not {self.shards}")
         if not self.correct_budget > 0:
             raise JobError("--correct-budget is above 0: --correct-for 0 turns corrections off")
         self._check_forms()

@@ -67,6 +67,7 @@ async def recover(
     changed, old_windows = False, _windows(task).values() if stored_in == 1 else ()
     for window in old_windows:
         window.repeats_format_1 = True
+    task.graph.router.keeps_own_rows = stored_in > 1
     # Format 1 counted the rows that are now filtered out before they are kept or sent. And a filter
     # may now let others through, where the rule for their values has changed.
     specs = (node.spec for node in task.graph.names if isinstance(node, Reduce))
@@ -85,6 +86,7 @@ async def recover(
                 _report_change(task, recorded, repeated)
     for window in old_windows:
         window.repeats_format_1 = False
+    task.graph.router.keeps_own_rows = True
     return task.graph.renew_history() or changed or stored_in < journal.FORMAT
 
 

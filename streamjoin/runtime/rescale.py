@@ -103,8 +103,11 @@ def _latest(read: Sequence[Json]) -> int:
 
 
 async def _record(context: Context, store: Store, stored: Json | None) -> Json:
+    tasks, inputs = context.options.parallelism, context.binding.inputs
     return await describe(context, stored) | {
-        "tasks": context.options.parallelism,
+        "tasks": tasks,
+        # Partition i of these goes to task i, which owns its keys if they are placed as Java does.
+        "aligned": [name for name, each in inputs.items() if not len(each.source.splits) % tasks],
         "transactional": store.atomic,
     }
 

@@ -25,6 +25,7 @@ from streamjoin.runtime.journal import Json
 from streamjoin.runtime.progress import Summary
 from streamjoin.runtime.requests import requests
 from streamjoin.runtime.retractions import RetractionFeed
+from streamjoin.runtime.sharding import Sharding, default_shards
 from streamjoin.runtime.stats import Counts
 from streamjoin.runtime.store import Store
 from streamjoin.runtime.updates import Updates
@@ -78,11 +79,12 @@ class Task:
         self.graph = Graph(
             plan,
             context.budget,
-            shared=count > 1,
-            is_first=not index,
+            index=index,
+            tasks=count,
             bounded=until is Until.END,
             history_bytes=context.options.correct_budget / count,
         )
+        self.sharding = Sharding(self.graph, context.options.shards or default_shards(count))
         self.inputs = list(self._input_feeds())
         self._retractions = list(self._retraction_feeds())
         self.inputs += self._retractions
@@ -167,6 +169,8 @@ class Task:
             return
         if own.ended:
             self.conclude()
+        self.sharding.split_busy_steps()
+        self.graph.router.promise(max(each.low for each in (own, *own.sources.values())))
         while step.watermarks[-1:] != [reached := self.coordinator.agree(own, now)]:
             step.watermarks.append(reached)
             yield from self.graph.advance(*reached)
@@ -213,7 +217,7 @@ class Task:
     def _check_size(self) -> None:
         """Stop if the state that cannot be evicted has passed the budget."""
         stateful, stores = self.graph.stateful, self.graph.stores
-        sizes = {name: store.usage.hot for name, store in stores.items()}
+        sizes = {name: store.hot_bytes() for name, store in stores.items()}
         self.sizes = {name: size + stores[name].nbytes() for name, size in sizes.items()}
         limit = self.context.budget.limit
         most = max(limit, _EMPTY_BYTES * len(sizes))

@@ -41,8 +41,9 @@ def listing(entries: Sequence[Entry], horizons: Mapping[str, int]) -> dict[str, 
 
 def describe(store: StateStore) -> tuple[dict[str, pl.DataFrame], list[Segment]]:
     """The list as it is now, and the segment of each of its rows. Both may outlive changes."""
-    entries, segments = [], []
-    for name, table in store.tables.items():
+    entries, segments, horizons = [], [], dict[str, int]()
+    for name, table in store.named_tables():
+        horizons[name] = max(table.horizon, horizons.get(name, table.horizon))
         for run in table.runs:
             for segment in run:
                 start, deleted = segment.deletions()
@@ -50,7 +51,7 @@ def describe(store: StateStore) -> tuple[dict[str, pl.DataFrame], list[Segment]]
                 outline = list(Outline.of(segment)) if is_lazy else None
                 entries.append(Entry(name, segment is run[0], start, deleted.tobytes(), outline))
                 segments.append(segment)
-    return listing(entries, {name: each.horizon for name, each in store.tables.items()}), segments
+    return listing(entries, horizons), segments
 
 
 def restore_horizons(store: StateStore, horizons: pl.DataFrame) -> None:

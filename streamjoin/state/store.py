@@ -44,14 +44,21 @@ class StateStore:
             self.tables[name] = StateTable(self.budget, self.usage, by_key=by_key)
         return self.tables[name]
 
+    def named_tables(self) -> Iterator[tuple[str, StateTable]]:
+        """A step that is spread over threads has several tables of each name."""
+        return iter(self.tables.items())
+
+    def hot_bytes(self) -> int:
+        """As of the last `fit`."""
+        return self.usage.hot
+
     def nbytes(self) -> int:
         """What its segments hold, in memory or not."""
-        return sum(table.nbytes() for table in self.tables.values())
+        return sum(table.nbytes() for _, table in self.named_tables())
 
     def spilled(self) -> int:
         """The bytes of its segments that are on disk."""
-        segments = (each for table in self.tables.values() for each in table.segments())
-        return sum(each.nbytes for each in segments if each.is_spilled)
+        return sum(each.nbytes for each in self.segments() if each.is_spilled)
 
     def fit(self, hot: HotPart) -> None:
         """Keep to the budget, and do a little merging."""
@@ -69,7 +76,7 @@ class StateStore:
             self._spill()
 
     def segments(self) -> Iterator[Segment]:
-        return (each for table in self.tables.values() for each in table.segments())
+        return (each for _, table in self.named_tables() for each in table.segments())
 
     def rest(self, before: int) -> None:
         """Only a late row will read the rows before this time, so they leave memory."""

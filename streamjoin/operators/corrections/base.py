@@ -149,3 +149,6 @@ class Correcting(Remembering):
     """Wraps an operator that knows nothing of late rows, and corrects its results."""
 
     inner: Stateful
+
+    def is_divisible(self) -> bool:
+        return self.inner.is_divisible() and self.complete_from < END

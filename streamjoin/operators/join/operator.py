@@ -300,6 +300,12 @@ class Join(Stateful):
                 needed = max(needed, seen + self._window.forget + 1)
         return needed
 
+    def is_divisible(self) -> bool:
+        # Each copy would need all of a table; and the handshake has threads of its own.
+        if self._tables.latest or self._sorter.is_on or isinstance(self.algorithm, Handshake):
+            return False
+        return not (self._setup.watched and self._outer) or self._window.kind == "time"
+
     def held(self) -> int:
         tables = sum(table.hot.held() for table in self._tables.latest)
         return tables + self._store.rows

@@ -157,16 +157,20 @@ class Accumulators:
             if dtype in (columns.JSON, pl.String):
                 return values.instants(column)
         dtype, known = result_type(part, values.column(column).dtype), self.types.get(name)
-        if dtype != known and (dtype != NUMBER or values.present(column).any()):
-            if common := _common(known or dtype, dtype):
-                self.types[name] = common
-            else:
-                reason = f"cannot compare: {column} was {known}, and is {dtype}"
-                values.faults[reason] = values.present(column)
+        is_new = dtype != known and (dtype != NUMBER or values.present(column).any())
+        if is_new and not self.learn(name, dtype):
+            reason = f"cannot compare: {column} was {known}, and is {dtype}"
+            values.faults[reason] = values.present(column)
         if is_text(dtype):
             present = values.present(column)
             return Pairs(np.where(present, 0.0, np.nan), np.zeros(len(present)), ~present)
         return values.pairs(column, dtype)
+
+    def learn(self, part: str, dtype: pl.DataType) -> bool:
+        """Returns whether values of this type can be compared with the part's earlier ones."""
+        if common := _common(self.types.get(part) or dtype, dtype):
+            self.types[part] = common
+        return common is not None
 
     def rank(self, slots: Floats, time: Ints, order: Ints) -> None:
         if self.layout.ranked:

@@ -298,6 +298,15 @@ class WindowOperator(Stateful):
     def passed(self) -> int:
         return self._passed
 
+    def is_divisible(self) -> bool:
+        spec = self.spec
+        if not isinstance(spec, Reduction) or spec.rollup or self.setup.rolled_up:
+            return False
+        # A user's function may not be safe on several threads.
+        if any(each.inputs for each in spec.aggregates.values()):
+            return False
+        return not self.setup.watched or (spec.window.kind == "time" and not spec.fills_gaps)
+
     def held(self) -> int:
         return self.labels.keys.count
 

@@ -11,7 +11,9 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from streamjoin.data import columns
 from streamjoin.data.batch import Batch, Rejects
+from streamjoin.data.numbers import NUMBER
 from streamjoin.errors import RunError
 from streamjoin.kernels.arrays import Floats, Ints
 from streamjoin.operators.base import Setup, State
@@ -23,6 +25,9 @@ from streamjoin.state.table import key_spans
 from streamjoin.windows.durations import END, LATEST, START
 from streamjoin.windows.engines import Closed, CountedWindows, GridWindows
 
+# Marks a row that stands for a pane (see `folding.py`), and begins the names of its state's
+# columns. Those that begin with the second are null, and have the type of a part's values.
+FOLDED, TYPE_OF = "§pane ", "§type "
 _OF_PANES = ("queues", "panes", "kept")
 
 
@@ -42,6 +47,34 @@ class TimeWindows(OrderingWindows):
         return [self._panes]
 
     def accept(self, batch: Batch) -> Generator[Rejects, None, Batch]:
+        if FOLDED not in batch.rows:
+            return (yield from self._accept_rows(batch))
+        is_pane = columns.flags(batch.rows[FOLDED])
+        if not is_pane.any():
+            return (yield from self._accept_rows(batch))
+        accepted = [(yield from self._accept_panes(batch.take(np.flatnonzero(is_pane))))]
+        if not is_pane.all():
+            accepted.append((yield from self._accept_rows(batch.take(np.flatnonzero(~is_pane)))))
+        return Batch.concat(accepted)
+
+    def _accept_panes(self, batch: Batch) -> Generator[Rejects, None, Batch]:
+        self.form = self.form or batch.form
+        first = self._grid.windows_of(batch.time)[0]
+        faults = {"late": first < self._grid.first_open(self.watermark)}
+        for name, dtype in batch.rows.schema.items():
+            # In a history, numbers of different types have become JSON.
+            part, dtype = name.removeprefix(TYPE_OF), NUMBER if dtype == columns.JSON else dtype
+            if name.startswith(TYPE_OF) and not self.accumulators.learn(part, dtype):
+                faults[f"cannot compare: {part} is now {dtype}"] = np.ones(len(batch), np.bool_)
+        batch = yield from batch.without(faults)
+        own = (c.alias(c.name[len(FOLDED) :]) for c in batch.rows if c.name.startswith(FOLDED))
+        table = columns.frame(own, len(batch))
+        states = self.accumulators.store(self._states_in(table))
+        kept, windows = self.function.kept_in(self, table), self._grid.windows_of(batch.time)
+        self._fold(batch, self.labels.number(batch), windows, states, kept)
+        return batch
+
+    def _accept_rows(self, batch: Batch) -> Generator[Rejects, None, Batch]:
         if not self.spec.follows_rows:
             return (yield from self._accept_at_once(batch))
         late = batch.time < self.watermark
