@@ -12,7 +12,7 @@ _SHORTEST_PAUSE = 0.005
 
 
 class Pacer:
-    """Plays a rising measure, such as event time or a row's number, at so much a second."""
+    """Maps event times, or row numbers, to the clock times at which their rows are due."""
 
     def __init__(self, speed: float) -> None:
         if not speed > 0:

@@ -40,7 +40,10 @@ class Merging:
             raise JobError("outliers is a number of deviations above 0, and tolerance from 0 up")
 
     def disagrees(self) -> pl.Expr:
-        """Of one row for each sensor. It takes three sensors to say which is wrong."""
+        """Which sensors are outliers, given one row for each.
+
+        It takes three to say which is wrong.
+        """
         value = pl.col("value")
         distance = (value - value.median()).abs()
         limit = (distance.median() * _NORMAL * (self.outliers or 0)).clip(self.tolerance)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Real
 
-# A mistyped address, or one that has been taken for a path, has fewer slashes.
+# Also matches `mqtt:/user:password@host`: a typo, or `Path`, may have dropped a slash.
 _PASSWORD = re.compile(
     r"((?::/+|\b(?:mqtts?|postgres(?:ql)?):)[^\s:/]*:)\S*(?=@)|(password=)[^&\s']+"
 )
@@ -17,7 +17,7 @@ def without_passwords(text: str) -> str:
 
 class _ShownError(Exception):
     def __init__(self, message: str) -> None:
-        """It may repeat an argument of the user's, which may be an address with a password."""
+        """Passwords are removed, since a message may quote an address that the user gave."""
         super().__init__(without_passwords(message))
 
 
@@ -44,7 +44,7 @@ def is_number(given: object) -> bool:
 
 @contextmanager
 def checking() -> Iterator[None]:
-    """Report what the packages below us refuse as a mistake in the job."""
+    """Turn the errors that lower layers raise for a bad argument into `JobError`."""
     try:
         yield
     except ValueError as error:
@@ -52,4 +52,7 @@ def checking() -> Iterator[None]:
 
 
 class RestartError(Exception):
-    """A source took its input for other than it is, and the run must start again unseen."""
+    """A source guessed wrong about its input, such as that a file is in order.
+
+    The run starts again, before any of its output is visible.
+    """

@@ -133,12 +133,15 @@ class Aggregate:
 
 
 def label(column: Column) -> str:
-    """Stored jobs are known by this text, and how Polars prints an expression may change."""
+    """A column or an expression as text.
+
+    Stored state is found by it, so it cannot use Polars' own.
+    """
     return column if isinstance(column, str) else f"f({', '.join(column.meta.root_names())})"
 
 
 def plain_name(column: Column) -> str | None:
-    """Of a column that is given by its name, or as `pl.col` of it."""
+    """The column's name, if it is given as a name or as `pl.col(name)`."""
     if isinstance(column, str):
         return column
     return column.meta.output_name() if column.meta.is_column() else None

@@ -57,7 +57,7 @@ def _ints(table: pl.DataFrame, *columns: str) -> Ints:
 
 
 def array_of(column: pl.Series) -> Floats:
-    """Read-only."""
+    """A saved table's column as an array, which may be read-only."""
     return column.to_numpy()
 
 
@@ -303,7 +303,7 @@ class CountedWindows:
         return seen[self.is_unfinished(self._queued.queues.keys[held, k.ROWS])]
 
     def is_unfinished(self, rows: Ints) -> Flags:
-        """Of keys that have had so many rows."""
+        """For keys that have had so many rows: whether some of those are in no result yet."""
         return rows % self.rule.slide > 0 if self.rule.slide else np.ones(len(rows), np.bool_)
 
     def last_seen(self, keys: Ints) -> Ints:

@@ -38,7 +38,10 @@ class Held(NamedTuple):
 
 
 def lift(values: Floats, slots: Floats) -> None:
-    """`follow` does the rest, once the rows are in order."""
+    """Each row's state, as far as the row alone decides it.
+
+    `follow` completes it, in order of time.
+    """
     slots[:, TAKEN], slots[:, VALUE] = 1, values
 
 

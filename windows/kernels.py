@@ -41,7 +41,7 @@ class Rules(NamedTuple):
 
 @inlined
 def _text_is_less(rules: Rules, a: int, b: int) -> bool:
-    """Of two different texts."""
+    """Whether text `a` sorts before text `b`, which is a different one."""
     at, other = rules.ends[a - 1], rules.ends[b - 1]
     while at < rules.ends[a] and other < rules.ends[b]:
         if rules.texts[at] != rules.texts[other]:
@@ -57,7 +57,10 @@ def _pair_is_less(a: Floats, at: int, b: Floats, other: int) -> bool:
 
 @inlined
 def merge(rules: Rules, into: Floats, i: int, other: Floats, j: int) -> None:
-    """A part's first slots are spelt out: starting a loop costs more than most parts do."""
+    """Merge one state into another.
+
+    A part's first slots are unrolled: a loop costs more than they do.
+    """
     ops, mine, theirs = rules.ops, into[np.uint64(i)], other[np.uint64(j)]
     for part in range(len(ops)):
         op, at, width = ops[part, 0], ops[part, 1], ops[part, 2]
@@ -98,7 +101,7 @@ def merge(rules: Rules, into: Floats, i: int, other: Floats, j: int) -> None:
 
 @inlined
 def _rest_is_less(rules: Rules, a: Floats, b: Floats, at: int, width: int) -> bool:
-    """Of two tuples that begin alike."""
+    """Compare the remaining slots of two tuples whose first ones are equal."""
     if a[at] == TEXT and a[at + 1] != b[at + 1]:
         if not (a[at + 1] and b[at + 1]):
             return not a[at + 1]
@@ -244,7 +247,7 @@ def _add_bucket(body: Floats, bucket: int, level: int, count: float) -> None:
 
 @inlined
 def _copy(into: Floats, i: int, other: Floats, j: int) -> None:
-    """A row's own state is the shorter, by the bodies of sketches."""
+    """Copy a state. A single row's is shorter than a pane's, since it has no sketch bodies."""
     for slot in range(other.shape[1]):
         into[i, slot] = other[j, slot]
 

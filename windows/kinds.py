@@ -97,7 +97,7 @@ class Window:
         return Fixed(size.length, slide.length, at - int(offset.total_seconds()) * 10**9)
 
     def anchored(self, origin: str) -> "Window":
-        """With this origin, unless it has its own."""
+        """The window with the job's origin, unless it has its own."""
         if origin != "epoch":
             time_of_day(origin, "origin is epoch or a time of day")
         return replace(self, origin=self.origin or origin) if self.on_grid else self

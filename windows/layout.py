@@ -45,7 +45,10 @@ LATEST_ROW = Part("last")
 
 
 def identity(column: Column) -> str | int:
-    """Expressions have no equality, so only the same object is the same expression."""
+    """A hashable identity.
+
+    Expressions cannot be compared, so they count as equal only if identical.
+    """
     return column if isinstance(column, str) else id(column)
 
 
@@ -125,11 +128,11 @@ class Layout:
         return names
 
     def value_name(self, part: Part) -> str:
-        """Of the column of the values that it carries."""
+        """The name of the saved column that holds the values that a part carries."""
         return f"{self.name(part)} value"
 
     def text_name(self, part: Part) -> str:
-        """Of the column of the texts that it compares."""
+        """The name of the saved column that holds the texts that a part compares."""
         return f"{self.name(part)} text"
 
     @cached_property

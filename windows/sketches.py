@@ -20,7 +20,7 @@ class Sketches(NamedTuple):
 
 
 def hashes(offsets: Ints, data: Bytes) -> Floats:
-    """Of texts. They are stored, so the function may never change."""
+    """Hash texts for HyperLogLog. Sketches are stored, so this function must never change."""
     out = np.empty(len(offsets) - 1)
     _hash(offsets, data, out)
     return out

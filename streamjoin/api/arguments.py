@@ -46,7 +46,7 @@ def taking(
 ) -> Callable[
     [Callable[[_First, _Made], _Result]], Callable[Concatenate[_First, _Parameters], _Result]
 ]:
-    """For a method that gets a dataclass: its callers give the fields, as keyword arguments."""
+    """Let a method that takes a dataclass be called with that class's fields as keywords."""
 
     def decorate(
         method: Callable[[_First, _Made], _Result],
@@ -97,10 +97,10 @@ def _check_value(name: str, value: object, annotation: Any) -> None:
         return
     if isinstance(value, Aggregate):
         raise JobError(f"an aggregate cannot be named {name}, which is an option: name it anew")
-    # Reading a duration says more of what is wrong with it.
+    # Durations are checked when they are parsed, which gives a better message.
     if timedelta not in kinds:
         wanted = " or ".join(dict.fromkeys(_called(kind) for kind in kinds if kind is not NoneType))
-        # Only a word is repeated, since anything else may hold a password.
+        # The message quotes only a number or a single word, since other text may hold a password.
         plain = isinstance(value, int | float | None) or (
             isinstance(value, str) and value.isidentifier()
         )

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Topics:
-    """What `sj.in_memory` gives, with nothing to await."""
+    """A synchronous version of `sj.MemoryTopics`."""
 
     def __init__(self, topics: "sj.MemoryTopics") -> None:
         import asyncio

@@ -56,7 +56,7 @@ def collect(
 
 
 def _typed(rows: pl.DataFrame, schema: Schema) -> pl.DataFrame:
-    """No rows tell no types, so those of the plan stand in, and text where it knows none."""
+    """Give a result without rows the plan's column types, and text where the plan has none."""
     if len(rows):
         return rows
     planned = {n: f.dtype for n, f in schema.fields.items() if f.dtype not in (None, pl.Null)}

@@ -65,7 +65,7 @@ def _gains(column: str, rollover: float | None = None) -> Any:
 
 
 def _returning(kind: type, *modules: ModuleType) -> dict[str, Callable[..., Any]]:
-    """The modules' public functions that make one of these."""
+    """The modules' public functions whose return type is `kind`, by their names in SQL."""
     return {
         name.upper(): each
         for module in modules

@@ -76,7 +76,7 @@ class Stream:
         return self.then(rowwise.MapRows((self.node,), function))
 
     def key_by(self, *columns: str, **computed: pl.Expr) -> "Stream":
-        """The same rows with another key; given nothing, with none."""
+        """The same rows with another key. `key_by()` removes the key."""
         stream = self.with_columns(**computed) if computed else self
         return self.then(rowwise.KeyBy((stream.node,), names([*columns, *computed])))
 
@@ -107,8 +107,8 @@ class Stream:
     ) -> "Reduced":
         """Aggregates for each key and window, as in `reduce("1h", warmth=sj.mean("value"))`.
 
-        `id="..."` names the step's state, and `origin="06:00"` moves its windows. Given an
-        aggregate, each is a column like any other.
+        `id="..."` names the step's state, and `origin="06:00"` moves its windows. But with an
+        aggregate as their value, as in `id=sj.last("id")`, those two are ordinary result columns.
         """
         given = signals.as_aggregates(results)
         step, origin = (
@@ -279,9 +279,10 @@ class Stream:
     def collect(
         self, given: Any = None, /, *, timezone: str = "UTC", **inputs: Any
     ) -> pl.DataFrame:
-        """Its rows, from DataFrames or files given by their sources' names; of one, without it.
+        """Run on DataFrames or files, and return this stream's rows as a DataFrame.
 
-        Rejected rows go to standard error.
+        Inputs are given by their sources' names; a single one needs no name. Rejected rows go to
+        standard error.
         """
         plan = Plan.of("collect", {"rows": self.node}, timezone=timezone)
         if given is not None:
@@ -291,7 +292,7 @@ class Stream:
         return running.collect(plan, inputs)["rows"]
 
     def then(self, node: Node) -> "Stream":
-        """The stream that a next step makes of it."""
+        """The stream of `node`, a step that reads this one."""
         if node.stateful and self.time is None:
             raise JobError(f"{node.kind} needs event time: give {self.name} a time column")
         return Stream(node, self.name, self.time)
@@ -306,7 +307,7 @@ class Stream:
         return self.then(node).then(signals.DropSignals((step(node, tuple(made)),)))
 
     def _event_time(self, step: str, *own: str) -> str:
-        """The name of an event's time. Events also have their key, and these columns."""
+        """The name of the events' time column. Refuses a key or time named like one of `own`."""
         if self.time is None:
             raise JobError(f"{step} needs event time: give {self.name} a time column")
         if clash := {*self.key, self.time} & {*own} or {*self.key} & {self.time}:

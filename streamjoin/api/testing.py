@@ -170,7 +170,7 @@ class MemoryTopics:
             self._running.result()
 
     async def _settled(self) -> bool:
-        """Whether each task has committed a look at every partition that it wants, as it is now."""
+        """Whether every task has read and committed all that its partitions now hold."""
         context, working = self.worker.context, self.worker.working
         if len(working) < context.options.parallelism:
             return False

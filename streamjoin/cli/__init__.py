@@ -18,7 +18,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.ClickException as error:
-            # It may repeat an argument.
+            # Click's message may quote an argument, such as an address with a password.
             error.message = without_passwords(error.message)
             raise
 
@@ -48,7 +48,10 @@ for each in (
 
 
 def _share_one_heap() -> None:
-    """Batches pass from thread to thread, so a heap for each only strands a third of our memory."""
+    """Use one malloc arena, since batches are allocated on one thread and freed on another.
+
+    With an arena for each thread, a third of our memory would be free but unusable.
+    """
     import ctypes
 
     # Polars' allocator reads this when it is imported. The other is glibc's, where there is one.

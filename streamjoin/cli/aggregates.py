@@ -58,7 +58,7 @@ _OPTIONS: dict[str, tuple[Callable[[str], object], str]] = {
 
 
 def maker(name: str, names: str = _PLAIN) -> Any:
-    """What makes the aggregate of this name from one column. `names` are offered if none does."""
+    """The function for an aggregate's name, such as `sj.mean`. An error lists `names`."""
     if percent := re.fullmatch(r"(approx_)?p(\d+(?:\.\d+)?)", name):
         make = sj.approx_percentile if percent[1] else sj.percentile
         return lambda column: make(column, float(percent[2]))
@@ -84,7 +84,7 @@ def parse(given: Sequence[str]) -> dict[str, "sj.Aggregate"]:
 
 
 def _labels(given: Sequence[str]) -> list[str]:
-    """Of each `time_in`, the name that it has when its column has several."""
+    """Each `time_in`'s long name, such as `state_time_in_idle`, for a column that has several."""
     found = (split(each.strip(), ":") for listed in given for each in split(listed, ","))
     return [
         f"{unquoted(pieces[1])}_time_in_{unquoted(pieces[2].removeprefix('value='))}"

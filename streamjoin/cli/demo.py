@@ -1,4 +1,4 @@
-"""The main job, on topics in memory: sensors, a join, and running aggregates."""
+"""`streamjoin demo`: simulated sensors, a join and running aggregates, on topics in memory."""
 
 import logging
 import time
@@ -139,7 +139,7 @@ async def _watch(topics: "sj.MemoryTopics", stopped: "asyncio.Event", *, live: b
 async def _show(stopped: "asyncio.Event", http: Address | None, *, live: bool) -> None:
     morning = datetime(2026, 1, 1, 6, tzinfo=UTC)
     click.echo("Simulated sensors → two topics → join by room within 500 ms → aggregates", err=True)
-    # Which worker has which task says nothing where there is only one.
+    # The log of which worker runs which task is noise here, where there is only one.
     logs.log.addFilter(lambda record: record.module != "worker" or record.levelno > logging.INFO)
     async with sj.in_memory(demo_job(), now=morning) as topics, AsyncExitStack() as stack:
         if http:

@@ -164,7 +164,7 @@ def _start(
     amounts = [c for c in listed if re.match("number|Float|U?Int|Decimal", c.type)]
     amounts = [c for c in amounts if c.name not in (*keys[:1], *time)]
     amounts = [c for c in amounts if not _METADATA.fullmatch(c.name)]
-    # A row's number is no reading.
+    # A column that counts up by one numbers the rows, so other columns are suggested first.
     amounts.sort(key=lambda c: bool((np.diff(columns.numbers(c.values)[0]) == 1).all()))
     amounts.sort(key=lambda c: "value" not in c.name.lower())
     given |= {"time_format": layouts[0]} if layouts else {}

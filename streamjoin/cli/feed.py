@@ -144,7 +144,7 @@ def simulate(
             outputs = [
                 (sensors, sinks[place]) for sensors, place in zip(kinds, places, strict=True)
             ]
-            # Without an end, being stopped is the end, and what was sent is flushed.
+            # Without --rows, Ctrl-C is the normal end, so what was sent must still be flushed.
             with suppress(*([asyncio.CancelledError] if rows is None else [])):
                 await feeding.simulate(outputs, sent, rows=rows, rate=speed, placement=placement)
         log.info("%s rows sent", f"{sent.total():,}")

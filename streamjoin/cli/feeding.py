@@ -28,7 +28,7 @@ _DUE = "(event time)"
 
 
 class _Publishing(Sink):
-    """Straight to an MQTT broker, as a device would."""
+    """A sink that publishes straight to an MQTT broker, as a device would."""
 
     as_text = True
 
@@ -132,6 +132,6 @@ class Paced(Sink):
 
 
 def in_time_order(recording: Stream, timezone: str) -> Job:
-    """A job whose one output, named as it is, is for a `Paced` sink."""
+    """The job that `replay` runs: it sorts a recording by time, for a `Paced` sink."""
     ordered = recording.then(Sort((recording.node,), _DUE))
     return Job("replay", {"replay": ordered}, timezone=timezone)

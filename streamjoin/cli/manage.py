@@ -63,7 +63,7 @@ _which_job = options.together(
 def _find(
     job: str | None, name: str | None, brokers: str | None, state: Path | None
 ) -> tuple[str | Path, str]:
-    """Where it is stored, and its name. It may be given by its Python file or its output topic."""
+    """A job's store and name. The job may be given by its Python file or its output topic."""
     if place := topic_at(job or ""):
         return place.brokers, name or place.name
     if job and ".py" in job and not name:

@@ -25,7 +25,7 @@ def together(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
 
 
 class ListsValues(click.Command):
-    """Takes `--normalize a=0:1 b=0:9` for the option given twice, and others like it."""
+    """A command whose options take several values, as in `--normalize a=0:1 b=0:9`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         forms = {
@@ -64,7 +64,7 @@ http = click.option(
 
 
 def _use_client_config(_context: click.Context, _option: click.Parameter, path: str | None) -> None:
-    # Every client looks there, whichever command makes it.
+    # Every Kafka client reads this variable, whichever command makes it.
     if path:
         os.environ["STREAMJOIN_CLIENT_CONFIG"] = path
 

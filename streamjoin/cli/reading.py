@@ -152,7 +152,7 @@ def by_input(option: str, values: Sequence[str], names: Collection[str]) -> dict
 def declare(
     inputs: Sequence[str], settings: dict[str, Any], tables: Sequence[str] = ()
 ) -> tuple[list[Any], dict[str, list[str]]]:
-    """The streams and tables, and where each is."""
+    """The streams and tables that the arguments declare, and the places of each."""
     streams, looked_up = dict(named_inputs(inputs)), dict(named_inputs(tables))
     if twice := streams.keys() & looked_up.keys():
         raise JobError(f"two inputs are named {twice.pop()}: give one another name, as NAME=IN")
@@ -160,7 +160,7 @@ def declare(
     keys = by_input("--key", settings.pop("key"), places)
     given, latest = settings.pop("time"), settings.pop("table_latest", None)
     times = by_input("--time", given, places)
-    # A table has a time only if it is named.
+    # A table gets a time column only from `--time NAME=COL`, not from a plain `--time COL`.
     dated = {each.partition("=")[0] for each in given if "=" in each}
     declared = [
         sj.source(name, key=keys[name], time=times[name])

@@ -35,7 +35,7 @@ def _places(given: Sequence[str], names: Sequence[str]) -> dict[str, str]:
 
 
 def _without_lateness(made: dict[str, "sj.Stream"], names: set[str]) -> dict[str, "sj.Stream"]:
-    """So that --lateness counts in place of a WATERMARK: of these inputs, or given "" of all."""
+    """Drop these inputs' WATERMARK delays, so that --lateness holds. The name "" means all."""
     from streamjoin.plan.nodes import Node, Scan
     from streamjoin.plan.optimiser import rebuilt
 

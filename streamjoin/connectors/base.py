@@ -32,7 +32,7 @@ class FencedError(InterruptionError):
 
 
 class TransactionTimeoutError(FencedError):
-    """The cluster fences a writer whose transaction takes too long, as it would for another."""
+    """The cluster aborted a transaction that took too long, and fenced its writer."""
 
 
 class LostInputError(RunError):
@@ -68,7 +68,7 @@ class Group(NamedTuple):
     owners: Mapping[int, str] = {}
     # Whether its members are another application's.
     has_strangers: bool = False
-    # The topics with offsets that carry our signature, and those with offsets that do not.
+    # The topics whose committed offsets have the metadata `streamjoin`, and those whose do not.
     signed: frozenset[str] = frozenset()
     unsigned: frozenset[str] = frozenset()
 
@@ -142,7 +142,7 @@ class Reader(Protocol):
 
 
 class Writer(Protocol):
-    """What it sends appears at `commit`, all or none, unless it was made without a name."""
+    """Its messages appear at `commit`, all or none. One made without a name has no transactions."""
 
     # How long after its first message a transaction is given up.
     transaction_seconds: int
@@ -179,7 +179,7 @@ class Membership(Protocol):
         """Give up a task that another worker seems to have, and ask who should."""
 
     async def failure(self) -> None:
-        """Returns never, and raises if the membership cannot be kept."""
+        """Never returns. Raises when the membership is lost for good."""
 
     async def report(self, offsets: Mapping[tuple[str, int], int]) -> None:
         """Commit offsets for lag tools, where there is no transaction to carry them."""
@@ -208,13 +208,16 @@ class Cluster(Protocol):
     async def grow(self, topic: str, partitions: int) -> None: ...
 
     async def topic_id(self, topic: str) -> str:
-        """What tells it from an earlier topic of its name. Empty if the cluster has no ids."""
+        """The id that changes when a topic is deleted and made again.
+
+        Empty if the cluster has none.
+        """
 
     async def confirm(self, topic: str, bookmarks: Mapping[int, Bookmark]) -> None:
-        """Raise unless the partitions can be read on from there. Later readers check so too."""
+        """Raise if a log was cut back behind its bookmark. Readers made later check the same."""
 
     async def config(self, topic: str) -> dict[str, str]:
-        """Nothing if we may not see it."""
+        """The topic's settings; empty if we may not read them."""
 
     async def configure(self, topic: str, config: Mapping[str, str]) -> None: ...
 
@@ -228,7 +231,8 @@ class Cluster(Protocol):
     async def reader(self, topic: str, *, keys: bool = False, headers: bool = False) -> Reader: ...
 
     async def writer(self, name: str | None, seconds: int | None = None) -> Writer:
-        """With a name: fences the last writer of that name, and ends its transaction.
+        """A writer. With a name (a transactional id), it fences the last one and aborts its
+        transaction.
 
         `seconds` is how long its own transactions may take, if longer than usual.
         """

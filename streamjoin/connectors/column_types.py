@@ -19,7 +19,10 @@ _KINDS: dict[object, type] = {pl.Int64: int, pl.Float64: float, pl.Boolean: bool
 
 
 def natural(column: pl.Series, layout: Layout) -> pl.DataType:
-    """Null while no value tells. `columns.JSON` stands for objects and arrays."""
+    """The type for a new column, from its values; `pl.Null` if it has none yet.
+
+    `columns.JSON` stands for objects and arrays.
+    """
     if column.name in layout.times:
         return INSTANT
     if column.dtype == numbers.NUMBER:

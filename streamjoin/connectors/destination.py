@@ -31,8 +31,8 @@ class Layout:
 
 
 class Destination(ABC):
-    # Whether what it is written shows only at `commit`, together with the position.
-    # If not, the position is kept in the job's store, and a crash may repeat a batch.
+    # Whether its rows become visible only at `commit`, together with the position. If not, the
+    # position is kept in the job's store, and a crash may repeat a batch.
     transactional = True
     # The least time between two commits of a job that goes on.
     commit_seconds = 0.0
@@ -43,10 +43,10 @@ class Destination(ABC):
 
     @abstractmethod
     def __str__(self) -> str:
-        """Never with a password."""
+        """Its address for logs and errors, without any password."""
 
     def describe(self) -> str:
-        """For the job's record: without the server, whose address may change."""
+        """Its name in the job's record. That leaves out the server, whose address may change."""
         return str(self)
 
     def identity(self) -> Hashable:
@@ -65,7 +65,7 @@ class Destination(ABC):
         """Must fail if the position is no longer the one that `open` or the last commit left."""
 
     async def forget(self) -> None:  # noqa: B027
-        """The log was temporary, and is all delivered: its position is of no more use."""
+        """Delete the stored position of a temporary outbox, once all its rows are delivered."""
 
     async def close(self) -> None:  # noqa: B027
         """Give up what is not committed. Never fails."""

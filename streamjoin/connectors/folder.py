@@ -101,7 +101,7 @@ class FolderDestination(Destination):
 
 @contextmanager
 def _opened(path: Path) -> Iterator[int]:
-    """A folder too."""
+    """A descriptor for `fsync`. Unlike `open`, this also works on a folder."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         yield descriptor
@@ -110,6 +110,6 @@ def _opened(path: Path) -> Iterator[int]:
 
 
 def sync(path: Path) -> None:
-    """The store lets go of the rows next, so they must outlast a power cut."""
+    """Flush to the disk, since the job's store deletes its copy of the rows next."""
     with _opened(path) as descriptor:
         os.fsync(descriptor)

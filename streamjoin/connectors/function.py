@@ -34,7 +34,7 @@ class FunctionDestination(Destination):
             try:
                 return self._function(frame)
             except StopIteration as error:
-                # No future can carry it.
+                # asyncio cannot pass a StopIteration through a future, and would hang.
                 raise RuntimeError("StopIteration") from error
 
         try:

@@ -29,7 +29,7 @@ def _varint(number: int) -> bytes:
 
 
 def header_names(headers: Any) -> list[str]:
-    """Those of the last few messages, but for a registry's."""
+    """The header names in the last few messages, except those that a schema registry adds."""
     names: dict[str, None] = {}
     for raw in () if headers is None else headers[-_MESSAGES_NAMED:].to_pylist():
         stream = io.BytesIO(raw or b"\0")

@@ -34,7 +34,7 @@ _LONGEST_CATCH_UP_SECONDS = 10
 class InboxSource(TopicSource):
     # Whether rows that it does not keep would be lost for good, so that its job must have a store.
     needs_store = True
-    # For a look at a server that keeps no messages: how long to listen before reading them.
+    # For `peek` at a server that keeps no messages: how long to listen before reading the inbox.
     listen_seconds = 0.0
 
     def __init__(self, place: str, request: Request, clusters: Clusters) -> None:
@@ -46,7 +46,10 @@ class InboxSource(TopicSource):
         self._stopping = self._connected = self._has_connected = False
 
     def keep_in(self, brokers: str, job: str, *, live: bool) -> None:
-        """By default its inbox is temporary. If it is not `live`, it takes only what waits."""
+        """Keep the inbox in the job's store, rather than in a temporary one.
+
+        If the run is not `live`, it receives only the messages that are already waiting.
+        """
         self.topic = Topic(brokers, box_name(job, self.origin.source, INBOX))
         self._job, self._live = job, live
 
@@ -122,7 +125,7 @@ class InboxSource(TopicSource):
             await self.disconnect()
 
     async def store(self, keys: Any, values: Any) -> None:
-        """Returns once the store has them for good."""
+        """Append messages to the inbox. Returns once they are committed."""
         places = np.zeros(len(values), np.int64)
         packed = self._writer.pack(places, keys, values, min(self.limit, 1 << 20))
         await self._writer.send(self.topic.name, packed)
@@ -133,7 +136,7 @@ class InboxSource(TopicSource):
             self._stopping, self._receiving = False, asyncio.create_task(self._keep_receiving())
 
     async def stop(self) -> None:
-        """Between two batches if it can, so that all that is stored has been acknowledged."""
+        """Stop receiving: between batches if possible, so all that is stored is acknowledged."""
         if receiving := self._receiving:
             self._stopping, self._receiving = True, None
             await asyncio.wait([receiving], timeout=0 if self.outage.trouble else _SECONDS_TO_STOP)

@@ -31,7 +31,7 @@ class Topic:
     def __post_init__(self) -> None:
         hosts = [re.fullmatch(_HOST, host) for host in self.brokers.split(",")]
         if not all(host and int(host["port"] or 0) < 65_536 for host in hosts):
-            # Not repeated, since what is wrong with it may be that it holds a password.
+            # The message does not quote the text, which may hold a password.
             raise JobError("brokers are written HOST:PORT, separated by commas")
         if self.is_pattern and not (re.search(r"[*+?|\[{]", self.name) and self._expression()):
             raise JobError(
@@ -41,12 +41,12 @@ class Topic:
 
     @property
     def plain_name(self) -> str:
-        """For naming other things after it: `alerts.site` for `alerts.{site}`."""
+        """The name without pattern characters: `alerts.site` for `alerts.{site}`."""
         return re.sub(r"[^A-Za-z0-9._-]", "", self.name)
 
     @property
     def is_pattern(self) -> bool:
-        """As an input it is all topics that it `matches`, and as an output it `stands_for` some."""
+        """Whether it stands for several topics, as `plant.*` and `alerts.{site}` do."""
         return not re.fullmatch(TOPIC_NAME, self.name)
 
     def _expression(self) -> re.Pattern[str] | None:
@@ -68,7 +68,7 @@ class Topic:
 
 
 def box_name(job: str, name: str, ending: str) -> str:
-    """Of an input's inbox or an output's outbox."""
+    """The topic name of an input's inbox or an output's outbox."""
     plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:30]
     if plain != name:
         plain += "-" + hashlib.sha256(name.encode()).hexdigest()[:8]
@@ -110,14 +110,14 @@ def expand(path: Path) -> list[Path]:
 
 
 def output_name(given: str) -> str:
-    """Of a command's output. It is shown and stored, so a server's has no password or host."""
+    """The name of a command's output. It is shown and stored, so it has no password or host."""
     if isinstance(place := locate(given), Url):
         return str(place) if place.kind == "delta" else f"{place.kind} {place.target}"
     return given.partition("?")[0] if "*" in given else given
 
 
 def job_name(outputs: Iterable[str]) -> str:
-    """Of a command's job: its first topic, or else the first other place that it can resume to."""
+    """A command's default job name: its first output topic, or else its first table or folder."""
     places = sorted(map(locate, outputs), key=lambda place: not isinstance(place, Topic))
     for place in places:
         if not isinstance(place, Path):

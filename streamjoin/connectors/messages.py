@@ -49,11 +49,14 @@ class MessageSource(Source):
         return columns.repeated(None, len(fetch.positions), pl.String)
 
     def subjects(self, fetch: Fetch) -> Mapping[str, Ints]:
-        """The messages of each topic after which a registry names its subjects."""
+        """For each topic, the indexes of its messages.
+
+        A schema registry's subjects are named by topic.
+        """
         return {}
 
     def resolving(self, reader: Reader) -> Reader:
-        """A reader whose fetches are ready for `chunk`."""
+        """Wrap a reader so that it looks up the schemas of what it fetches, which `chunk` needs."""
         return _ResolvingReader(reader, self) if self._registry else reader
 
     async def resolve(self, fetch: Fetch) -> None:
@@ -138,9 +141,10 @@ def _without_blanks(decoded: Decoded, messages: Any) -> Decoded:
 
 
 def _texts(values: pl.Series) -> pl.Series:
-    r"""A byte that is not UTF-8 is written as in `\xff`. Different values stay different.
+    """Bytes as text, such that different values stay different.
 
-    So where a value already has what looks like one, or like `\x5c`, its backslash becomes that.
+    A byte that is not UTF-8 is written as a backslash, `x` and two hex digits. Where a value
+    already contains such a sequence, its backslash is escaped in the same way.
     """
 
     def escaped(value: bytes) -> str:

@@ -48,7 +48,7 @@ class Outage:
             log.warning("Waiting for %s: %s", self.place, self.trouble)
 
     async def pause(self) -> None:
-        """Before the next attempt: the longer it has lasted, the longer."""
+        """Sleep before the next attempt, for longer the longer the outage has lasted."""
         await asyncio.sleep(min(_SHORTEST_PAUSE + self.trouble_seconds / 2, _LONGEST_PAUSE))
 
     def end(self) -> None:

@@ -67,7 +67,7 @@ class Split(NamedTuple):
 
 
 class _Splits:
-    """The list, which a pattern's source shares with that of its retractions."""
+    """The numbered list of a pattern's partitions, shared with the source of its retractions."""
 
     def __init__(self, pattern: Topic) -> None:
         self.pattern = pattern
@@ -98,7 +98,10 @@ class _Splits:
             self._due = time.monotonic() + _SECONDS_BETWEEN_SEARCHES
 
     def located(self, splits: Iterable[int], suffix: str) -> dict[int, tuple[str, int]]:
-        """Only those that are there. With a `suffix`, in the topics whose names have it too."""
+        """The topic and partition of each split that still exists.
+
+        `suffix` is added to topics' names.
+        """
         listed = ((number, self.listed[number]) for number in splits if number < len(self.listed))
         return {
             number: (each.topic + suffix, each.partition)
@@ -110,7 +113,7 @@ class _Splits:
     async def of_each(
         self, ask: Callable[[str], Awaitable[Mapping[int, _Value]]], suffix: str
     ) -> dict[int, _Value]:
-        """By split, what is asked of a topic by partition."""
+        """Call `ask` for each topic, and give its answers by split rather than by partition."""
         partitions = self.located(range(len(self.listed)), suffix)
         found = {name: await ask(name) for name in dict(partitions.values())}
         return {n: found[name][p] for n, (name, p) in partitions.items() if p in found[name]}
@@ -159,7 +162,7 @@ class _Splits:
 async def stored_extents(
     cluster: Cluster, pattern: Topic, home: Cluster, job: str, suffix: str
 ) -> dict[int, Extent]:
-    """Those of a stored job's splits, for `streamjoin status`."""
+    """The extents of a stored job's splits, for `streamjoin status`."""
     splits = _Splits(pattern)
     splits.log, splits.only_looks = (home, splits_topic(job)), True
     await splits.search(cluster)

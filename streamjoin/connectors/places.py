@@ -60,7 +60,10 @@ def _is_live(given: Any) -> bool:
 
 
 def destination(given: Any) -> Destination | None:
-    """None for a place that a task writes itself."""
+    """The `Destination` for a place that is written through an outbox, such as a table.
+
+    None for a topic or a single file, which tasks write themselves.
+    """
     if isinstance(given, Destination):
         return given
     place = locate(given) if isinstance(given, str | Path) else None
@@ -89,13 +92,13 @@ class Connectors:
     """Makes a run's sources and sinks, and holds the connections that they share."""
 
     def __init__(self, clusters: Clusters, *, follow: bool = False) -> None:
-        """Standard input is a live stream if they `follow` it."""
+        """With `follow`, standard input is a live stream."""
         self.clusters, self._follow = clusters, follow
         self._avro: Callable[[Topic, str], TopicSink] | None = None
         self._piped = False
 
     def write_avro(self, registry: str | None, schema: str | Path | None) -> None:
-        """`schema` is the path of one to keep to."""
+        """Write results to topics as Avro: of the schema in this file, or else of a derived one."""
         from streamjoin.connectors.kafka.avro import AvroSink
         from streamjoin.connectors.registry import Registry
         from streamjoin.formats.avro.avro_rows import load
@@ -104,7 +107,10 @@ class Connectors:
         self._avro = lambda topic, zone: AvroSink(topic, self.clusters, client, given, zone)
 
     def history(self, given: Any) -> tuple[Any, Any]:
-        """Parts files, or a DataFrame, from the topic that follows them. The first may be None."""
+        """Split a backfill's `[files..., topic]` into (files, topic).
+
+        Other inputs give (None, input).
+        """
         if not isinstance(given, list | tuple) or len(given) < 2:
             return None, given
         topics = list(map(_is_live, given))

@@ -54,7 +54,10 @@ class Registry:
         self._warning_due = 0.0
 
     async def find(self, name: Name) -> Registered | None:
-        """None if the registry says that it has no such schema."""
+        """Look a schema up by its id or GUID.
+
+        None if the registry says that it has no such schema.
+        """
         magic, number = name.frame[:1], name.frame[1:]
         if (magic, len(name.frame)) == (b"\1", GUID_BYTES):
             paths = [f"/schemas/guids/{UUID(bytes=number)}?"]
@@ -115,7 +118,10 @@ class Registry:
         return [(int(each["id"]), own) for each in found if each and (own := _record(each))]
 
     async def register(self, subject: str, schema: dict[str, Any]) -> int:
-        """Looks it up first, since a job may be allowed to use a schema but not to add one."""
+        """Register a schema.
+
+        It is looked up first, since a job may be allowed to read but not to write.
+        """
         body = {"schema": json.dumps(schema)}
         found = await self._ask(_versions(subject).removesuffix("/versions"), body)
         found = found or await self._ask(_versions(subject), body)

@@ -27,7 +27,7 @@ def topic_of(output: Topic) -> Topic:
 
 
 def marked(rows: pl.DataFrame) -> pl.DataFrame:
-    """Retractions as they are shown among other rows."""
+    """The rows with `"_retracted": true`, for outputs where retractions travel among results."""
     return rows.with_columns(columns.repeated(True, len(rows)).alias(MARK))
 
 
@@ -39,13 +39,13 @@ async def create(cluster: Cluster, output: Topic, topic: Topic, partitions: int)
 
 
 class RetractionWriter:
-    """What an output's sink writes through it goes to `topic` instead, in the same transaction."""
+    """Redirects a sink's messages to the retractions `topic`, in the same transaction."""
 
     def __init__(self, writer: Writer, cluster: Cluster, topic: Topic) -> None:
         self._writer, self._cluster, self._topic = writer, cluster, topic
 
     def pack(self, partitions: Ints, keys: Any, values: Any, limit: int) -> list[Any]:
-        """Only `send` can know the headers."""
+        """Packing is put off until `send`, which knows the offsets that go in the headers."""
         return [(partitions, keys, values, limit)] if len(partitions) else []
 
     async def send(self, topic: str, packed: list[Any]) -> None:
@@ -67,7 +67,7 @@ class Rows(Protocol):
         """The job's watermark, and the position in each partition that has more to come."""
 
     def cleared(self, partition: int, position: int, watermark: int) -> None:
-        """All that retracts the rows before that watermark lies before this position."""
+        """Note that every retraction of the rows before `watermark` lies before this position."""
 
 
 class RetractionReader:
@@ -100,7 +100,7 @@ class RetractionReader:
 
 
 def _bounds(headers: Any, count: int) -> Ints:
-    """Zero for a message that does not say."""
+    """The OFFSET in each retraction's header `PARTITION:OFFSET`, or 0 if it has none."""
     bounds, start = np.zeros(count, np.int64), 0
     for length, raw in pl.Series(headers).rle().struct.unnest().iter_rows() if count else ():
         bound = (raw or b"").partition(HEADER.encode())[2][1:].partition(b":")[2]

@@ -29,14 +29,14 @@ class Encoded:
 
 
 class Sink(ABC):
-    # Whether nobody sees its rows until the input has ended, so that it can `discard` them all;
-    # and whether it is of no use unless the input does end, within this run.
+    # Whether its rows stay invisible until the input has ended, so that it can `discard` them all;
+    # and whether it needs the input to end within this run, as a Parquet file does.
     discardable = False
     needs_end = False
     # Whether it writes times as text, which needs their offsets.
     as_text = False
     on_terminal = False
-    # Whether it can take no retraction even from a job that goes on.
+    # Whether it can take no retractions even from a live job, so that rows must wait until final.
     final_only = False
     # Its topic, if it has one. What it writes is then part of the task's transaction.
     topic: Topic | None = None
@@ -56,11 +56,11 @@ class Sink(ABC):
         """Fail if it cannot be written. A place that has to be made gets so many partitions."""
 
     def within(self, transaction: Writer | None) -> "Sink":
-        """The sink as one task writes to it."""
+        """The sink for one task, whose messages go through that task's `writer`."""
         return self
 
     def among(self, partitions: int | None) -> "Sink":
-        """The sink as it places rows among just so many of its partitions."""
+        """A copy that uses only the first so many partitions, as when the topic had no more."""
         if partitions is None or partitions >= self.partitions:
             return self
         own = copy(self)
@@ -71,11 +71,14 @@ class Sink(ABC):
     def encode(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded: ...
 
     def encode_placed(self, rows: pl.DataFrame, keys: pl.Series | None, places: Ints) -> Encoded:
-        """With each row's partition given."""
+        """As `encode`, with each row's partition given rather than chosen by its key."""
         return self.encode(rows, keys)
 
     def encode_retractions(self, rows: pl.DataFrame, keys: pl.Series | None) -> Encoded:
-        """A topic's go to a topic of their own, so only others need the mark."""
+        """Encode rows with `_retracted`.
+
+        A topic's retractions need no mark: they have their own topic.
+        """
         return self.encode(rows if self.topic else marked(rows), keys)
 
     @abstractmethod

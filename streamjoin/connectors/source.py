@@ -90,18 +90,21 @@ class Source(ABC):
 
     @abstractmethod
     def identities(self) -> Collection[Hashable]:
-        """What no sink of the same run may write to."""
+        """Identities of the files or topics that it reads, which the run must not write to."""
 
     @abstractmethod
     def describe(self) -> str:
-        """What stored positions are positions in."""
+        """The input's name in the job's record, such as `topic readings`.
+
+        Positions are valid only there.
+        """
 
     def address(self) -> str | None:
-        """Of a bounded source: what is the same in a rerun, and differs for other input."""
+        """An identity of bounded input that is the same when the same files are run again."""
         return None
 
     def belongs_to(self, job: str, home: Cluster | None, written: Sequence[Topic]) -> None:  # noqa: B027
-        """Before `discover`: where its job is stored, if it is, and the topics that that writes."""
+        """Before `discover`, tell it its job's name, store (if any) and output topics."""
 
     @abstractmethod
     async def open(self, stack: AsyncExitStack) -> None:
@@ -130,11 +133,11 @@ class Source(ABC):
         """The job will never again read what is before these."""
 
     async def retractions(self) -> "Source | None":
-        """After `discover`: the source of what retracts its rows, if there is one, discovered."""
+        """After `discover`: the discovered source of its retractions topic, if there is one."""
         return None
 
     async def retraction_reader(self, rows: Rows) -> Reader:
-        """Of a source that `retractions` gave."""
+        """The reader of a source that `retractions` returned."""
         raise NotImplementedError
 
     @abstractmethod
@@ -142,10 +145,13 @@ class Source(ABC):
         """The messages that one of its readers fetched, if there are any. Safe on any thread."""
 
     async def resolve(self, fetch: Fetch) -> None:  # noqa: B027
-        """Look up what `chunk` needs for messages that were stored, as its readers do."""
+        """Look up the schemas of messages that come from a checkpoint rather than from a reader."""
 
     def keys(self, fetch: Fetch) -> pl.Series:
-        """Of a table's messages: what tells which row each one replaces."""
+        """The key of each of a table's messages.
+
+        A message replaces the earlier one with its key.
+        """
         return pl.Series(fetch.keys)
 
     def extras(self, fetch: Fetch) -> list[pl.Series]:
@@ -157,8 +163,8 @@ class Source(ABC):
         return {number: (self.topic.name, number) for number in splits} if self.topic else {}
 
     def floor(self, fetch: Fetch, columns: Collection[str], times: Ints, watermark: int) -> int:
-        """Of a bounded source: a time that no row after this fetch is earlier than.
+        """A watermark for bounded input: no row after this fetch is earlier.
 
-        The fetch had those columns and times, and comes when the job is at that watermark.
+        `columns` and `times` are the fetch's, and `watermark` is the job's.
         """
         return START

@@ -81,7 +81,7 @@ class StdinSource(InboxSource):
         return pl.Series(lines, dtype=pl.Binary), ended
 
     def _header(self, line: bytes) -> tuple[str, list[str]] | tuple[()]:
-        """A first line is one if it names the key and the time."""
+        """The CSV header, if the first line names the key and the time."""
         text = line.decode(errors="replace")
         separator = max(",;\t", key=text.count)
         names = [name.strip() for name in _cells(text, separator)]

@@ -28,7 +28,7 @@ _FRAMING = 128
 
 
 class Clusters(dict[str, Cluster]):
-    """Those that a run has connected to, by their brokers."""
+    """The clusters that a run has connected to, by their brokers."""
 
     def __init__(
         self, connect: Connect, client_config: Any = None, folder: Path | None = None, job: str = ""
@@ -49,7 +49,7 @@ class Clusters(dict[str, Cluster]):
         return self[brokers]
 
     def now(self) -> int:
-        """Zero without a cluster: bounded input needs no clock."""
+        """The clock, in nanoseconds. Zero without a cluster: bounded input needs no clock."""
         return next((cluster.now() for cluster in self.values()), 0)
 
 

@@ -26,7 +26,7 @@ _HOST = r"(\[[0-9A-Fa-f:]+\]|[\w.%-]*)(:\d{1,5})?"
 @dataclass(frozen=True)
 class Url:
     scheme: str
-    # With its port. For a lake it is empty, and the path is all.
+    # HOST:PORT. Empty for a Delta table, which has only a path.
     host: str
     path: str
     options: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -50,7 +50,7 @@ class Url:
             or not all(re.fullmatch(_HOST, each) for each in found["host"].split(","))
             or re.match("[^=]*@", found["query"] or "")
         ):
-            # Not repeated, since what is wrong with it may be its password.
+            # The message does not quote the address, which may hold a password.
             raise JobError(
                 f"an address is written {scheme}://[USER[:PASSWORD]@]HOST[:PORT]/...; "
                 "in a password or a path, write / as %2F, ? as %3F and @ as %40"

@@ -154,7 +154,7 @@ class Batch:
         return replace(self, rows=rows, time=time, order=order, key=key, raw=raw)
 
     def with_order_width(self, width: int) -> "Batch":
-        """Rows that were stored before the job was edited may have another."""
+        """With `order` padded or cut to this width. Rows stored before an edit may have another."""
         if self.order.shape[1] == width:
             return self
         missing = max(width - self.order.shape[1], 0)
@@ -192,7 +192,7 @@ class Batch:
     def without(
         self, faults: Mapping[str, Flags], late_by: int = 0
     ) -> Generator[Rejects, None, "Batch"]:
-        """The same, but return the other rows."""
+        """As `rejected`, but returns the rows that are left."""
         dropped = yield from self.rejected(faults, late_by)
         return self.take(np.flatnonzero(~dropped)) if dropped.any() else self
 
@@ -223,7 +223,10 @@ class Batch:
 
     @staticmethod
     def concat(batches: Sequence["Batch"]) -> "Batch":
-        """Rows of one stream. They no longer know their messages."""
+        """Join batches of one stream.
+
+        The result has no `origin`, so it cannot name its rows' messages.
+        """
         if len(batches) == 1:
             return replace(batches[0], raw=None)
         keys = [batch.key_texts() for batch in batches]

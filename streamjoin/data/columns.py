@@ -28,7 +28,7 @@ Fill = Callable[[Bytes, Ints, Flags], None]
 
 
 def arrow(column: Any) -> Any:
-    """A Polars or Arrow column as the second. Converting text copies it, so do it once."""
+    """A Polars or Arrow column as an Arrow array. Converting text copies it, so do it once."""
     return column.to_arrow() if isinstance(column, pl.Series) else column
 
 

@@ -29,7 +29,10 @@ def key_text(parts: Sequence[pl.Series]) -> pl.Series:
 
 
 def key_text_of_format_1(parts: Sequence[pl.Series]) -> pl.Series:
-    """In which 7.0 is not 7. State that was stored under such keys is found only by them."""
+    """`key_text` as in format 1, where 7.0 was not 7.
+
+    State stored under such keys is found only so.
+    """
     return _joined([_text(part) for part in parts])
 
 

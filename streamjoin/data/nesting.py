@@ -15,7 +15,7 @@ def lists(values: pl.Series, offsets: Ints) -> pl.Series:
 
 
 def members(column: pl.Series) -> tuple[pl.Series, Ints]:
-    """The reverse. A null is as an empty list."""
+    """The members of lists, and the offsets between them. A null counts as an empty list."""
     lengths = column.list.len().fill_null(0).to_numpy()
     offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
     return column.explode(empty_as_null=False, keep_nulls=False), offsets

@@ -13,7 +13,7 @@ EXACT_FLOATS = 2**53
 
 
 def of(floats: pl.Series, wholes: pl.Series) -> pl.Series:
-    """Named as `floats` is, which is null where a value is missing."""
+    """A `number` column from its floats and integers. It has the name and the nulls of `floats`."""
     made = pl.DataFrame({_FLOAT: floats, _WHOLE: wholes}).to_struct(floats.name)
     return made.zip_with(floats.is_not_null(), made.clear(1)) if floats.has_nulls() else made
 

@@ -82,7 +82,10 @@ class MessageFormat:
         return senml.resolved(decoded, stamps) if self._format == "senml" else decoded
 
     def _type_matters(self, name: str, dtype: pl.DataType) -> bool:
-        """Where it does not, messages of different schemas can share a batch."""
+        """Whether the job depends on a column's type.
+
+        If not, messages of different schemas can share a batch.
+        """
         reading = self._reading
         if reading.only is None:
             return True

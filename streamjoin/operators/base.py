@@ -125,7 +125,7 @@ class Stateful(Operator):
         return False
 
     def held(self) -> int:
-        """How many of the things it holds that `tidy` may free."""
+        """How many rows or keys it holds that `tidy` would free once they expire."""
         return 0
 
     def needed(self) -> int:

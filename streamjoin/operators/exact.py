@@ -130,7 +130,7 @@ def _wholes(high: Floats, low: Floats) -> pl.Series:
 
 
 def _product(a: Any, b: Any) -> tuple[Floats, Floats]:
-    """Dekker's: the rounded product and its error, from halves whose products are exact."""
+    """Dekker's product: the rounded result and its error, from halves whose products are exact."""
     a_high, b_high = ((each * (2**27 + 1)) - (each * (2**27 + 1) - each) for each in (a, b))
     a_low, b_low = a - a_high, b - b_high
     return a * b, a_high * b_high - a * b + a_high * b_low + a_low * b_high + a_low * b_low

@@ -153,7 +153,7 @@ class Expression:
         return columns.take(whole, columns.index(back))
 
     def trusted(self) -> None:
-        """Never take it for a mistake in the job, however many rows it fails on."""
+        """Never stop the job for this expression, however many rows it fails on."""
         self._failures = None
 
     def _judge(self, faults: dict[str, Flags], rows: int) -> None:
@@ -169,7 +169,7 @@ _AS_PLANNED, _AS_LOCAL_TIMES, _AS_TEXT = range(_ATTEMPTS := 3)
 
 
 def _first_reading(program: Program, empty: _Group) -> _Reading | str:
-    """Or why Polars accepts none, if that is a fault."""
+    """The first way of reading the inputs that Polars accepts, or else Polars' error."""
     refusals = []
     for attempt in range(_ATTEMPTS):
         try:
@@ -184,7 +184,10 @@ def _first_reading(program: Program, empty: _Group) -> _Reading | str:
 
 
 def _attempted(program: Program, group: _Group, attempt: int) -> pl.DataFrame:
-    """Polars compares no local time with one that has a zone, and no number with text."""
+    """The inputs for one attempt: as planned, with local times, or as text.
+
+    Polars cannot compare a local time with a zoned one, nor a number with text.
+    """
     (given, members, inputs), changed = group, []
     for alias in program.loose:
         column, (name, (use, _)) = inputs[alias], program.inputs[alias]

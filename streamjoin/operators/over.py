@@ -47,7 +47,7 @@ class Over(Stateful):
                 self._store.fit(self)
 
     def _beside(self, batch: Batch, results: Batch) -> Batch:
-        """A row without a result has been rejected."""
+        """The rows, each with its window's aggregates. One that the window rejected is left out."""
         found = np.argsort(results.order[:, 1])
         if len(found) < len(batch):
             batch = batch.take(results.order[found, 1])

@@ -48,7 +48,7 @@ class JoinKey(GroupBy):
         self._nulls = node.nulls
 
     def _part(self, batch: Batch, name: str) -> pl.Series:
-        """As it is, since a table's keys are."""
+        """A key column, unchanged, since that is how a table's keys compare."""
         return json_rows.column(batch.rows, name)
 
     def process(self, port: int, batch: Batch) -> Output:

@@ -20,7 +20,7 @@ from streamjoin.windows.spans import canonical
 
 
 class BatchValues:
-    """Each is worked out once. `faults` gathers the rows that must be rejected, by the reason."""
+    """Reads each column or expression once. `faults` gathers the rows to reject, by the reason."""
 
     def __init__(
         self,

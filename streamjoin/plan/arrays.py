@@ -72,7 +72,8 @@ class Normalize(Node):
 class Merge(Keyed):
     merging: Merging
     tick: int
-    # If so, it emits a row for each sensor, so that the window can count them.
+    # Whether a window follows. Then it emits a row for each sensor, so that the window can count
+    # them.
     reduced_later: bool
     kind = "merge"
 

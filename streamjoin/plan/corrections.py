@@ -30,7 +30,7 @@ LEDGER_OF = "ledger of "
 class Ledger(Keyed):
     """Remembers rows as they were passed on, so that a retraction is just the same row."""
 
-    # If so, rows wait until nothing can retract them, and no retraction is passed on.
+    # Whether rows wait until nothing can retract them, so that no retraction is passed on.
     holds: bool
     kind = "ledger"
 
@@ -46,7 +46,8 @@ class Run:
     retracting: Collection[str] = ()
     # The outputs that take only final rows.
     final: Collection[str] = ()
-    # If so, it has neither corrections nor tables that follow time, unless it asks for them.
+    # A job that began in format 1 has no corrections, or tables that follow time, unless it asks
+    # for them.
     began_in_format_1: bool = False
     # Where each output goes.
     places: Mapping[str, str] = field(default_factory=dict)
@@ -141,7 +142,7 @@ def held_outputs(plan: Plan) -> list[str]:
 
 
 def _updating(node: Updating, ends: bool, retracting: Collection[Node]) -> tuple[Node, bool]:
-    """The step as it is run, and whether it retracts."""
+    """An updating step, set up for this run; and whether it retracts."""
     takes = any(each in retracting for each in node.inputs)
     if ends and isinstance(node, RegularJoin):
         held = tuple(Ledger((each,), True) if each in retracting else each for each in node.inputs)
@@ -166,7 +167,10 @@ def _follows(table: Node, unbounded: bool, run: Run) -> bool:
 
 
 def _is_retracted_exactly(node: Node, corrected: Collection[Node]) -> bool:
-    """Not if a row's columns depend on its batch, as a source's and a function's do."""
+    """Whether a retraction will equal its row.
+
+    It may not if columns depend on the batch, as a source's do.
+    """
     if node in corrected or isinstance(node, Events):
         return True
     if node.source or isinstance(node, rowwise.Map):

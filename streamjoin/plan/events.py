@@ -28,7 +28,7 @@ class Events(Keyed):
 
     @property
     def form(self) -> str:
-        """Its rule may be edited: each key goes on from the state and the timers that it has."""
+        """The rule is left out: after an edit of it, each key keeps its state and timers."""
         return f"by {self.key}"
 
     def order_width(self, inputs: Sequence[int], ranked: bool) -> int:

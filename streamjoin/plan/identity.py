@@ -60,7 +60,10 @@ class Identity:
         return self.text + (f" [id {self.id}]" if self.id else "")
 
     def likeness(self, stored: "Identity") -> tuple[int, ...] | None:
-        """None if it may not take that one's state."""
+        """A score of how like a stored step this one is.
+
+        None if it may not take over that one's state.
+        """
         same_id = bool(self.id) and self.id == stored.id
         fed_alike = self.lineage == stored.lineage
         read_alike = not set(self.outputs).isdisjoint(stored.outputs)
@@ -146,7 +149,10 @@ def _held(rows: Node) -> Held:
 
 
 def _digests(nodes: Iterable[Node], told: Callable[[Node], Iterable[str]]) -> dict[Node, str]:
-    """Of what is `told` of each node and of all behind it. Each comes after its inputs."""
+    """For each node, a digest of what `told` says of it and of all nodes upstream.
+
+    Inputs come first.
+    """
     found: dict[Node, str] = {}
     for node in nodes:
         found[node] = digest(*told(node), *(found[each] for each in node.inputs))

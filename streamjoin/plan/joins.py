@@ -217,7 +217,10 @@ class Join(Node):
 
     @property
     def form(self) -> str:
-        """A time window may be made shorter or longer. Inputs are known by their place."""
+        """The form leaves out a time window's length, which may be edited.
+
+        Inputs count by position.
+        """
         plan, window = self.plan, self.plan.window
         timed = f"in time, by steps of {window.step}" if window.kind == "time" else window.text
         return f"{plan.names} by {plan.keys}, {replace(plan, window=replace(window, text=timed))}"
@@ -272,7 +275,7 @@ class Join(Node):
         return super().demand(port, wanted | Demand.of(where)) | bands
 
     def filtered_through(self, port: int) -> bool:
-        """Not where a row also pushes others out of a window, or keeps its key remembered."""
+        """Not where a row also pushes others out of a tuple window, or keeps its key alive."""
         plan, window = self.plan, self.plan.window
         if plan.how == "full" or window.kind == "tuple" or window.forget < END:
             return False

@@ -71,7 +71,7 @@ class Windowed(Keyed):
 
 
 def part_of(aggregate: Aggregate) -> str:
-    """What it is known by in a stored job, whatever its name."""
+    """An aggregate's identity in a stored job: what it computes, whatever its name."""
     used = (column for part in aggregate.parts for column in part.columns)
     texts = dict.fromkeys(c if isinstance(c, str) else str(terms.parse(c)) for c in used)
     return f"{aggregate.name}({', '.join(texts)})"

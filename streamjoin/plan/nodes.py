@@ -39,12 +39,15 @@ class Node:
 
     @property
     def form(self) -> str:
-        """As much of that as gives its state its meaning. The rest may be edited."""
+        """The part of `text` that must stay the same for stored state to fit.
+
+        The rest may be edited.
+        """
         return self.text
 
     @property
     def parts(self) -> Sequence[str]:
-        """The pieces of its state that may come and go on their own."""
+        """The parts of its state that an edit may add or remove one by one, such as aggregates."""
         return ()
 
     @property
@@ -72,12 +75,12 @@ class Node:
 
     @property
     def needs(self) -> Placement:
-        """Where its input rows must be."""
+        """Which task must have its input rows."""
         return ("key" if self.key else "first") if self.stateful else "any"
 
     @cached_property
     def placement(self) -> Placement:
-        """Where its own rows are."""
+        """Which task has the rows that it emits."""
         before = self.inputs[0].placement if self.inputs else "any"
         if self.needs != "any":
             return self.needs
@@ -93,7 +96,7 @@ class Node:
         return False
 
     def order_width(self, inputs: Sequence[int], ranked: bool) -> int:
-        """Of `Batch.order`, given its inputs', and whether a later step uses it."""
+        """The width of its `Batch.order`, given its inputs', and whether a later step uses it."""
         return max(inputs, default=SOURCE_ORDER_WIDTH)
 
     def reads(self, port: int) -> Reads:

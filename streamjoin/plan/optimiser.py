@@ -71,7 +71,10 @@ def _shared(plan: Plan, resumes: bool) -> Plan:
 
 
 def _alike(a: Any, b: Any) -> bool:
-    """A signature leaves out what may differ between processes, such as a function's code."""
+    """Whether two values are really equal.
+
+    Equal signatures are not enough: they omit a function's code.
+    """
     if a is b or type(a) is not type(b):
         return a is b
     if isinstance(a, pl.Expr):
@@ -114,7 +117,7 @@ def _moved_up(plan: Plan, name: str) -> Plan:
 
 
 def _conditions(node: Node) -> Iterator[Term]:
-    """Those that every result of the step must meet."""
+    """The conditions that every result of the step must meet."""
     waiting = [] if isinstance(node, Join) and node.plan.how != "inner" else list(node.terms)
     while waiting:
         term = waiting.pop(0)

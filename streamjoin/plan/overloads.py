@@ -46,7 +46,7 @@ def overload(rule: Rule) -> Callable[..., pl.Expr]:
 
 
 def resolved(term: Term, schema: Schema, timezone: str) -> Term:
-    """`schema` has the types of a batch."""
+    """The expression with each overload's rule applied, for a batch of these types."""
     if not any(each.is_overload for each in term.walk()):
         return term
     made = terms.rewritten(term, partial(_applied, Typing(schema), timezone))

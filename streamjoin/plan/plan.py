@@ -18,7 +18,7 @@ Port = tuple[Node, int]
 
 
 class _Untold(str):
-    """A default, which can be told from the same value given."""
+    """A default value that can be told from the same value given explicitly."""
 
 
 CORRECT_FOR: Duration = _Untold("7d")

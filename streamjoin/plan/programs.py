@@ -81,7 +81,7 @@ class Guards(NamedTuple):
     reached: dict[str, pl.Expr]
 
     def of(self, inputs: pl.DataFrame) -> dict[str, pl.Expr]:
-        """Those that apply to inputs of these types."""
+        """The guards that apply to inputs of these types."""
         found = dict(self.conversions)
         for term, result, in_floats, reached in self.overflows:
             dtype = inputs.clear().select(result).dtypes[0]

@@ -1,6 +1,6 @@
-"""Which earlier aggregates a column's values come of, whatever those are named.
+"""Which earlier aggregates a column's values are computed from, whatever those are named.
 
-With it, an edit tells a column that was only renamed from one that now means something else.
+With this, an edit tells a column that was only renamed from one that now means something else.
 """
 
 from collections.abc import Sequence

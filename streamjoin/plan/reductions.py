@@ -114,7 +114,7 @@ class Reduction:
         return types
 
     def spelling(self, column: Column) -> TimeSpelling | None:
-        """Of one of the input's columns, if it holds times."""
+        """How one of the input's columns spells its times, if it holds times."""
         return self.times.get(plain_name(column) or "")
 
     @property
@@ -295,7 +295,10 @@ def is_text(dtype: Type) -> bool:
 
 
 def result_type(part: Part, dtype: Type) -> pl.DataType:
-    """Of a sum or an extreme. It is Polars' type, except that no whole sum has under 64 bits."""
+    """The type of a sum, minimum or maximum.
+
+    It is Polars', but a whole sum has at least 64 bits.
+    """
     if dtype in (None, JSON, pl.Null):
         return NUMBER
     assert dtype is not None
@@ -311,5 +314,5 @@ def result_type(part: Part, dtype: Type) -> pl.DataType:
 
 
 def interpolated_type(dtype: Type) -> Type:
-    """Between two whole numbers there may be a fraction."""
+    """The type after linear filling, which may put a fraction between two whole numbers."""
     return NUMBER if dtype is not None and dtype.is_integer() else dtype

@@ -58,7 +58,7 @@ class Adding(Node):
 
 @dataclass(frozen=True, eq=False)
 class Either(Adding):
-    """As `name`, the one of these columns that the rows have. Only they can tell."""
+    """Copies to `name` whichever of these columns the rows have, which the plan cannot know."""
 
     name: str
     candidates: tuple[str, ...]

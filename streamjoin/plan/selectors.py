@@ -45,7 +45,7 @@ def picked(selector: Term, types: Mapping[str, pl.DataType]) -> list[str]:
 
 
 def with_stand_ins(term: Term, types: Mapping[str, pl.DataType]) -> Term:
-    """Where it makes one column of many, as `sum_horizontal` does, none is as one that is null."""
+    """Give a selector that picks no column one null column, for such as `sum_horizontal`."""
     found = (each for each in term.walk() if each.operation == "Selector")
     empty = [each for each in found if not picked(each, types)]
     if not empty or _spreads(term):
@@ -63,7 +63,7 @@ def _spreads(term: Term) -> bool:
 
 
 def check(term: Term) -> None:
-    """Refuse one whose result for a message would depend on the others."""
+    """Refuse an expression whose result for a message would depend on the rest of its batch."""
     if any(_SEES_NULLS.search(each.operation) and _spreads(each) for each in term.walk()):
         raise JobError(
             f"{term} would treat a field that a message lacks as null, or leave it out, "

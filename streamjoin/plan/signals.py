@@ -43,7 +43,10 @@ class Signal:
         return f"{self.kind}({spelt(self.column).removeprefix('=')}{amount})"
 
     def expression(self) -> pl.Expr:
-        """Named as its column is. Outside a stream it fails, for want of the mark's column."""
+        """The marked expression for this signal, named as its column.
+
+        Polars alone cannot evaluate it.
+        """
         given = pl.col(self.column) if isinstance(self.column, str) else self.column
         return pl.coalesce(given, pl.col(SIGNAL_MARK + json.dumps([self.kind, self.amount])))
 
@@ -54,7 +57,7 @@ class Signal:
         return "float" if self.kind == "ewma" else "number"
 
     def result_type(self, dtype: pl.DataType | None) -> pl.DataType:
-        """Of one that computes, given its column's."""
+        """The result type of a signal that does arithmetic, given its column's."""
         if self.kind in ("rate", "ewma"):
             return pl.Float64()
         if self.kind == "diff" and dtype in (pl.Datetime, pl.Date):

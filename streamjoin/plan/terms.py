@@ -74,7 +74,10 @@ class Term:
 
     @property
     def name(self) -> str | None:
-        """Of the column that it makes. None where there may be several, as of `struct.unnest()`."""
+        """The name of the column that it makes.
+
+        None if there may be several, as with `struct.unnest()`.
+        """
         meta = self.expression.meta
         if self.operation == "KeepName":
             return next(iter(meta.root_names()), None)
@@ -129,7 +132,7 @@ def exact(term: Term) -> str:
 
 
 def code_of(term: Term) -> str:
-    """What its text lacks to tell one function of the user's from another."""
+    """The code of the user's function in this term, which its text does not show."""
     if all(each.serialised is not None for each in term.walk()):
         return ""
     return f" (code {zlib.crc32(exact(term).encode()):08x})"

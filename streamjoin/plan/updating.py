@@ -40,7 +40,7 @@ class Updating(Node):
 
     @property
     def retracts(self) -> bool:
-        """Whether it may, even if its inputs only gain rows."""
+        """Whether it may retract results even if its inputs only gain rows."""
         return True
 
     @property
@@ -53,7 +53,7 @@ class Updating(Node):
 
 
 def updates(node: Node) -> bool:
-    """Whether its rows come of such a node, and so have no event time."""
+    """Whether a node is downstream of an updating one, so that its rows have no event time."""
     return isinstance(node, Updating) or any(map(updates, node.inputs))
 
 

@@ -21,7 +21,7 @@ _NOTING = threading.Lock()
 
 
 def spelled(part: object) -> str:
-    """Alike in every process."""
+    """A function's code as text that is the same in every process."""
     if isinstance(part, CodeType):
         return _source(part) or repr((part.co_code, part.co_names, [*map(spelled, part.co_consts)]))
     if isinstance(part, frozenset):
@@ -41,7 +41,7 @@ def spelled(part: object) -> str:
 
 @cache
 def _source(code: CodeType) -> str | None:
-    """Unlike bytecode, it outlasts an upgrade of Python. Layout and comments are no part of it."""
+    """A function's syntax tree as text. Unlike bytecode, that outlasts an upgrade of Python."""
     linecache.checkcache(code.co_filename)
     found = None
     with suppress(SyntaxError, ValueError):
@@ -58,7 +58,7 @@ def _source(code: CodeType) -> str | None:
 
 
 def _is_lambda_of(node: ast.Lambda, code: CodeType) -> bool:
-    """A line may have several."""
+    """Whether this is the function's own lambda, since a line may have several."""
     start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
     places = [(line or 0, at or 0) for line, _, at, until in code.co_positions() if until]
     begins_alike = (code.co_name, code.co_firstlineno) == ("<lambda>", node.lineno)

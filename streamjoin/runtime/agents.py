@@ -56,7 +56,7 @@ class Agents:
     def __init__(
         self, task: Task, committer: Committer, size: StepSize, reopen: Callable[[], None]
     ) -> None:
-        """It asks its worker to `reopen` the job once an input has retractions that it lacks."""
+        """`reopen` has the worker open the job again, once an input gains retractions."""
         self.task, self.committer, self._size, self._reopen = task, committer, size, reopen
         # They are decoded at once, so their number is how many cores decoding can fill.
         in_hand = max(_FETCHES_IN_HAND, task.sharding.shards)
@@ -150,7 +150,7 @@ class Agents:
                 except TimeoutError:
                     await self._step(Step())
             elif not self._behind and (segment := unloaded_segment(task.graph.stores.values())):
-                # Now there is time, and a late row will not have to wait for it.
+                # Load history while idle, so that a late row will not have to wait for it.
                 await asyncio.to_thread(segment.load)
             else:
                 await self._fetched.wait()
@@ -166,7 +166,8 @@ class Agents:
             name = own.source.origin.source
             counts.rows_in[name], counts.overlap[name] = arrival.rows, arrival.overlap
             counts.skipped[name] = arrival.skipped + arrival.overlap
-        # A step that cannot be repeated is not recorded: its rows go in a snapshot.
+        # A table from a file may have changed by the time of a recovery, so its steps are not
+        # recorded: its rows go in a snapshot.
         recorded = not (own and own.reloaded)
         taken = task.take(step, feed, arrival)
         # From the end of a bounded input on, recovery need not read it.

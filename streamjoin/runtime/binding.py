@@ -49,7 +49,7 @@ class Until(Enum):
 class Input:
     source: Source
     request: Request
-    # Of its key and time, over all tasks.
+    # Checks that its key and time columns exist, over all tasks.
     check: ColumnCheck
     # The bounded input that comes before it, in a backfill. It is discovered only if needed.
     history: "Input | None" = None
@@ -103,7 +103,7 @@ class Binding:
         return [*self.outputs.values(), self.rejects]
 
     def retractions_of(self, topic: str) -> str:
-        """The name of the topic that has, or would have, those of an output's topic."""
+        """The name of the retractions topic of an output's topic, whether or not it exists."""
         for name, place in self.retractions.items():
             if isinstance(place, Topic) and self.outputs[name].topic == Topic(place.brokers, topic):
                 return place.name
@@ -127,7 +127,10 @@ class Binding:
                 sink.forbidden = [*own, *(source.topic.name for source in sources if source.topic)]
 
     async def open(self, stack: AsyncExitStack, *, repeatable: bool) -> None:
-        """Topics last, so that a wrong call makes none. A `repeatable` run may be restarted."""
+        """Open the sources and sinks. Topics come last, so that a mistaken call creates none.
+
+        A run that is `repeatable` may be restarted, so its sources may guess.
+        """
         sources = [each.source for each in self.inputs.values()]
         if self.home:
             await self.connectors.clusters.open(self.home, stack)

@@ -48,7 +48,7 @@ class Bridges:
             )
         self._running: list[asyncio.Task[None]] = []
         self._rejecting = asyncio.Lock()
-        # Is given the error that ends a delivery.
+        # Gets the error that ends a delivery.
         self.failure: asyncio.Future[None] = asyncio.Future()
         stack.push_async_callback(self._stop_delivering)
         self._tell_of_held_rows(record)
@@ -90,7 +90,7 @@ class Bridges:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
         if self.failure.done():
-            # A run that ends for another reason has no use for it.
+            # Retrieve the error, or asyncio logs it when the run has ended for another reason.
             self.failure.exception()
 
     async def _reject(self, output: str, rejects: Rejects) -> None:
@@ -154,7 +154,7 @@ class Bridges:
             log.warning("%s rows for %s %s", f"{status.waiting:,}", status.place, fate)
 
     async def _await_leader(self) -> None:
-        """Until no delivery has moved for a while: its worker has delivered all, or has gone."""
+        """Wait for the worker that delivers, until it has finished or makes no more progress."""
         notes, since = None, time.monotonic()
         while time.monotonic() - since < _SECONDS_TO_TAKE_OVER:
             await asyncio.sleep(0.5)

@@ -16,8 +16,8 @@ from streamjoin.runtime.snapshots import Stored
 from streamjoin.runtime.store import Store
 from streamjoin.runtime.task import Step, Task
 
-# A stop must store the segments that are new. So a snapshot begins once they take this much, and
-# for each time as much again that they take, every step waits a little longer for it.
+# A clean stop must upload all new segments, so they must not pile up. A snapshot begins at this
+# many new bytes, and each further multiple of it delays every step by this long.
 _MUCH_BYTES, _WAIT_SECONDS = 96 << 20, 0.05
 
 

@@ -1,8 +1,8 @@
-"""A job's name also names two topics and a consumer group. Before it uses them, they must be its.
+"""Checking that the topics and the consumer group that go with a job's name are really its own.
 
-- A group is the job's if it has no other members, and no offsets that another has committed.
-- A job is new only if nothing of an earlier run is there. Otherwise it would write results twice.
-- Its topics must keep what it stores, whoever made them.
+A group is the job's if it has no other application's members or offsets. A job is new only if
+nothing of an earlier run is there, or it would write results twice. Its topics must keep what it
+stores, whoever made them.
 """
 
 import asyncio

@@ -34,7 +34,7 @@ class ColumnCheck:
             self.conclude(readable=False)
 
     def doubt(self, *, readable: bool = True) -> str | None:
-        """What looks wrong so far. Unless any row was `readable`, the rows may be at fault."""
+        """The error message for a column that has not shown up so far, if there is one."""
         if not self.missing or (readable and not self._seen):
             return None
         found = [repr(name) for name in self._seen][:_NAMES_SHOWN]
@@ -52,7 +52,7 @@ class ColumnCheck:
 
 
 class DeclaredCheck:
-    """A column whose type the run declares must be in its input, or if that is not said, in one."""
+    """Checks that each name in `--columns` occurs in its input, or else in any input."""
 
     def __init__(self, declared: Mapping[str, Iterable[str]]) -> None:
         """`declared` is by an input's name, with "" for all."""

@@ -88,7 +88,8 @@ class Committer:
         self._rejects = binding.rejects.within(writer)
         self._queue: asyncio.Queue[Boundary | _Pending] = asyncio.Queue(_BATCHES_IN_HAND)
         self._held: list[_Pending] = []
-        # The ends of steps that count as the beginning of the one that will make their corrections.
+        # Steps whose corrections were postponed. They commit together with the step that makes
+        # those.
         self._postponed: list[Boundary] = []
         self._holds = bool(writer) and task.context.options.exactly_once
         self._most_held, self._held_bytes = held_bytes, 0
@@ -109,7 +110,7 @@ class Committer:
             await self._queue.put(_Pending(self.prepare(item), size))
 
     def prepare(self, item: Emitted) -> Callable[[], Awaitable[None]]:
-        """Begin to encode it. Returns what writes it."""
+        """Start encoding a batch on a thread. Returns the function that writes the result."""
         encode: Callable[[], Any]
         if isinstance(item, Rejected) and item.rejects.retracts:
             return partial(retractions.withdraw_rejects, self._context, self._writer, item)
@@ -205,7 +206,10 @@ class Committer:
                     return
 
     async def _take(self, pending: _Pending) -> Boundary | None:
-        """Returns the end of the step, if it had to write all up to that."""
+        """Hold a batch back.
+
+        If too many are held, write the step to its end and return that end.
+        """
         self._held.append(pending)
         self._held_bytes += pending.size
         if not (self._holds and self._writer):

@@ -38,7 +38,7 @@ class Context:
     budget: Budget
     worker: str = field(default_factory=lambda: f"{socket.gethostname()}-{os.getpid()}")
     started_at: float = field(default_factory=time.time)
-    # The last that was worked out, and the stored steps that it starts from.
+    # A cache: the stored steps, and the `Edit` from those to this job.
     _edit: tuple[object, Edit] | None = None
 
     @staticmethod
@@ -59,7 +59,7 @@ class Context:
         return Context(job, options, clusters, binding, stats, budget)
 
     def edit(self, record: Json | None) -> Edit:
-        """What this job would make of the stored one."""
+        """How this job differs from the stored one: the state that it keeps, adds and drops."""
 
         def place_of(node: Node) -> str:
             return self.binding.inputs[self.job.names[node]].source.describe()
@@ -73,11 +73,17 @@ class Context:
         return self._edit[1]
 
     def _declared(self, record: Json | None) -> Plan:
-        """The panes of a job from format 1 were cut from the epoch."""
+        """The job as declared.
+
+        One from format 1 keeps windows from the epoch, as its panes were cut so.
+        """
         return with_origin(self.job, "epoch") if record and began_in_format_1(record) else self.job
 
     def adopt(self, record: Json | None, *, opened: bool = True) -> Edit:
-        """Go on from the stored job, or raise if that would drop state without leave."""
+        """Take over the stored job's state.
+
+        Raises if some would be dropped without `--accept-changes`.
+        """
         edit = self.edit(record)
         edit.check(accepted=self.options.accept_changes)
         renamed = any(n.source and edit.plan.names[n] != name for n, name in self.job.names.items())
@@ -119,7 +125,7 @@ class Context:
 
 
 def _place(sink: Sink) -> str:
-    """Where the rows that it has written stay, if they do."""
+    """The topic or destination that keeps a sink's rows; empty for a file or standard output."""
     if isinstance(sink, Outbox):
         return sink.destination.describe()
     return sink.topic.name if sink.topic else ""

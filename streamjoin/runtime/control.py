@@ -24,7 +24,7 @@ from streamjoin.runtime.stats import log, printable
 
 
 def _store(home: str | Path, name: str) -> AbstractAsyncContextManager[Cluster]:
-    """To look at: in Kafka at these brokers, or in this folder."""
+    """Open a job's store for reading: in Kafka at these brokers, or in this folder."""
     if not isinstance(home, Path):
         return KafkaCluster(home)
     return LocalCluster(home, name, read_only=True) if name in jobs_in(home) else LocalCluster(None)
@@ -71,7 +71,7 @@ async def status(home: str | Path, name: str) -> list[Json]:
 
 
 async def rehearse(context: Context) -> list[str]:
-    """What a run would do with the job's stored state, a line for each step. Nothing is written."""
+    """For `--dry-run`: what a run would do with each step's stored state. Nothing is written."""
     if not (context.binding.resumable and (home := context.binding.home)):
         raise JobError("--dry-run is for jobs that store their state, in Kafka or in --state")
     async with AsyncExitStack() as stack:

@@ -43,7 +43,10 @@ class Coordinator:
         self._depth = len(graph.stateful) if tasks > 1 else 0
 
     def hear(self, summaries: Mapping[int, Summary]) -> None:
-        """Tasks that began at different moments catch up to the latest of their stops."""
+        """Take in other tasks' summaries.
+
+        Under `--catch-up`, all adopt the latest of their stop offsets.
+        """
         self.peers |= summaries
         feeds = {feed.name: feed for feed in self._streams}
         for summary in self.peers.values() if self._goal else ():
@@ -58,11 +61,11 @@ class Coordinator:
         # A partition that has caught up holds the watermark, but must not hold the reading.
         lowest_unread = min(each.pace for each in self._summaries()) if self._goal else START
         reached = max(self._graph.watermark, lowest_unread, self._due)
-        # Nor is a source ahead only because it waits less than another.
+        # A source with a shorter lateness has a later watermark, which must not make it wait.
         return self._ahead_of(reached, feed.lateness or 0)
 
     def _ahead_of(self, watermark: int, lateness: int) -> int:
-        """What the job's watermark comes to for a source of this lateness."""
+        """The watermark for a source of this lateness. The job's uses the longest lateness."""
         if self._longest is None or watermark in (START, END):
             return watermark
         return min(watermark + self._longest - lateness, END - 1)
@@ -77,7 +80,10 @@ class Coordinator:
         return max(each.heard.get(feed, START) for each in (self.summary, *self.peers.values()))
 
     def look(self) -> Summary:
-        """What our partitions now are. Unlike `agree`, it runs where they are moved on."""
+        """Summarise this task's partitions.
+
+        Unlike `agree`, it must run on the event loop, which moves them.
+        """
         ending, logs = self._ending or self.summary.ended, [f for f in self._streams if f.unbounded]
         ending = ending or any(feed.is_closed for feed in logs)
         stops_at = min(feed.source.discovered_at for feed in logs) if self._goal else None
@@ -153,7 +159,10 @@ class Coordinator:
         return [_doubted(each) if each.goal and each.goal != self._goal else each for each in peers]
 
     def _round(self) -> int:
-        """After round 1 every input row has been sent, and each further one drains a step."""
+        """The round of catching up that all tasks have reached.
+
+        After round 1 all input is sent, and each further one drains a step.
+        """
         return min(each.round if each.goal == self._goal else 0 for each in self._summaries())
 
 

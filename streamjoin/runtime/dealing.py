@@ -1,4 +1,4 @@
-"""Dealing old tasks' state out to new ones, by key group and a segment at a time."""
+"""Redistributing old tasks' state among new ones, by key group and a segment at a time."""
 
 import asyncio
 from collections.abc import Sequence
@@ -66,7 +66,10 @@ def _highest(watermarks: Sequence[Watermarks]) -> Watermarks:
 
 
 class _Dealer:
-    """Of one step. Its `broadcast` tables are the first task's, and go to every task whole."""
+    """Redistributes one step's state.
+
+    Its `broadcast` tables are copied whole from the first task.
+    """
 
     def __init__(
         self, logs: Sequence[SegmentLog], broadcast: Sequence[str], *, by_key: bool

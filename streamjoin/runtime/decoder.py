@@ -90,7 +90,10 @@ class Decoder:
         seen: list[Sightings] = []
 
         def batch(names: Sequence[str], start: int, stop: int, *, first: bool = True) -> Batch:
-            """Only the `first` time that rows are made do they count for the arrival."""
+            """Make a batch of decoded rows.
+
+            Rejects and counts go in the arrival only the `first` time.
+            """
             message, rows = decoded.message[start:stop], decoded.take(names, start, stop)
             own = Unwritten.of(rows) if text is None else _raw_of(rows, message, text)
             rows, time = _with_extras(rows, extras, message), np.zeros(len(rows), np.int64)
@@ -172,7 +175,10 @@ class Decoder:
         return replace(batch, rows=self._projection.typed(batch.rows))
 
     def _sightings(self, batch: Batch, fetch: Fetch, message: Ints) -> Sightings:
-        """`message` is of the rows as they were before any was rejected."""
+        """Which devices were heard, and when.
+
+        `message` is for all rows, including the rejected ones.
+        """
         if not self._source.unbounded:
             return Sightings(times=batch.time)
         message = message if len(message) == len(batch) else _messages(batch, fetch)

@@ -50,7 +50,10 @@ class Delivery:
         whole: bool,
         endless: bool,
     ) -> None:
-        """If `whole`, it commits only at the end. Only if `endless` does it wait for ever."""
+        """With `whole`, it commits once, at the end.
+
+        Only if `endless` does it wait out any outage.
+        """
         self._outbox, self._destination, self._reject = outbox, outbox.destination, reject
         self._topic, self._whole, self._endless = outbox.log.name, whole, endless
         self.status = DeliveryStatus(str(outbox))
@@ -245,7 +248,7 @@ class Delivery:
             self._trimmed_at, self._trimmed_to = now, self._position
 
     async def _watched(self, call: Awaitable[_Result]) -> _Result:
-        """A server that hangs raises nothing, and yet the job should say what it waits for."""
+        """Await a call to the destination, and report an outage if it hangs."""
         cause = f"it has taken over {_SLOW_SECONDS} s to answer"
         alarm = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self.status.begin, cause)
         try:
@@ -267,7 +270,7 @@ class Delivery:
         self.status.waiting, self.status.oldest = 0, None
 
     async def _read(self) -> None:
-        """It reads on while the destination is down, and so knows how much waits."""
+        """Read ahead in the outbox, even while the destination is down, to know what waits."""
         reader = JoiningReader(await self._outbox.cluster.reader(self._topic, keys=True))
         try:
             while True:

@@ -21,7 +21,7 @@ from streamjoin.windows.durations import LATEST, START
 
 @dataclass(frozen=True)
 class Edit:
-    """From the steps that are stored, by their names, to those of a plan. Most change nothing."""
+    """The mapping from a stored job's steps to a plan's. At most starts, nothing has changed."""
 
     declared: Plan
     now: Mapping[Node, Identity]
@@ -42,7 +42,7 @@ class Edit:
 
     @cached_property
     def plan(self) -> Plan:
-        """Steps that are kept go by their stored names, and new ones by names that none has had."""
+        """The plan, with kept steps under their stored names and new ones under unused names."""
         names, taken = self.declared.names | self.kept, set(self.stored)
         for node in (each for each in self.now if each not in self.kept):
             options = (f"{node.kind}-{n}" if n > 1 else node.kind for n in count(1))
@@ -106,7 +106,7 @@ class Edit:
         return taken
 
     def added_parts(self, node: Node) -> list[str]:
-        """Of a step that is kept: those that are new, or read an aggregate that has changed."""
+        """A kept step's aggregates that are new, or that read an aggregate which has changed."""
         return _added(self.now[node], self.stored[self.kept[node]]) if node in self.kept else []
 
     def moved_columns(self, node: Node) -> list[dict[str, str | None]]:
@@ -148,7 +148,10 @@ class Edit:
 
     @property
     def version(self) -> str:
-        """Equal for jobs that have the same state and outputs, and so may share out its tasks."""
+        """A digest of the job's state and outputs.
+
+        Only workers with equal ones may share its tasks.
+        """
         return digest(
             *sorted(
                 f"{e.text} {e.outputs} {e.columns} {e.reads} {e.holds}" for e in self.now.values()

@@ -60,7 +60,7 @@ class Feed(Partitions, Generic[_Decoded]):
 
     @abstractmethod
     def decode(self, fetch: Fetch) -> _Decoded:
-        """Safe on any thread."""
+        """Turn a fetch into rows. Safe on any thread."""
 
     @abstractmethod
     def admit(self, arrival: _Decoded, watermark: int) -> None:
@@ -136,7 +136,10 @@ class InputFeed(Feed[Arrival]):
 
     @property
     def reloaded(self) -> bool:
-        """A bounded table may be edited between runs, so its steps cannot be repeated."""
+        """Whether it is a table that is read again at each start.
+
+        A file may change, so it cannot be replayed.
+        """
         return self.input.is_table and not self.unbounded
 
     async def extents(self) -> Mapping[int, Extent]:

@@ -1,4 +1,7 @@
-"""Format 1 knew a job only as a whole, by these lines. It is migrated if they are unchanged."""
+"""The fingerprint by which format 1 identified a whole job.
+
+It is migrated only if that is unchanged.
+"""
 
 import re
 from collections.abc import Callable

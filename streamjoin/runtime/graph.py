@@ -30,7 +30,7 @@ from streamjoin.state.budget import Budget
 from streamjoin.state.store import StateStore
 from streamjoin.windows.durations import END, START
 
-# Among the watermarks of edges, the names of sources' own begin so.
+# The prefix of sources' own watermarks, which travel in one dict with those of edges.
 OF_SOURCE = "(source) "
 
 
@@ -91,8 +91,9 @@ class Graph:
             or (node, port) in self.cut
             or (node in job.corrected and node.kind != "rollup")
         }
-        # Cut or not, these take the lowest watermark of all tasks. So every task's copy of an
-        # operator reaches the same one, and their states can be dealt out anew.
+        # These edges take the lowest watermark of all tasks, even if no rows cross tasks on them.
+        # So all tasks' copies of an operator stand at one watermark, and their states can be
+        # redistributed.
         self._agreed = {
             (node, port): edge
             for edge, (node, port) in self.edges.items()
@@ -217,7 +218,7 @@ class Graph:
             yield Result(output, batch, counts[-1][1] if counts else None)
 
     def _since_edit(self, output: str, batch: Batch) -> Generator[Rejected, None, Batch]:
-        """Without the corrections of rows that the output had in another form, or never had."""
+        """Reject corrections of results from before an edit, which had another form."""
         if not batch.corrects or not (old := batch.time < self.renewal.since[output]).any():
             return batch
         reason = "late: a retraction" if batch.retracts else "late"
@@ -264,7 +265,10 @@ class Graph:
                 yield Rejected(self.names[node], each)
 
     def advance(self, watermark: int, edges: Mapping[str, int] = {}) -> Iterator[Emitted]:
-        """`edges` has the lowest `sent_watermarks` of all tasks."""
+        """Move every operator to the watermark.
+
+        `edges` has the lowest `sent_watermarks` of all tasks.
+        """
         self.watermark = watermark
         self.of_sources = {name: at for name, at in edges.items() if name.startswith(OF_SOURCE)}
         self.horizon.agree(edges)
@@ -310,7 +314,10 @@ class Graph:
         return max(self.watermark, self.of_sources.get(OF_SOURCE + self.names[source], START))
 
     def sent_watermarks(self) -> dict[str, int]:
-        """What this task will send no row before. Rows from a source need only the job's."""
+        """For each edge between tasks, the time before which this task will send no more rows.
+
+        Edges straight from a source are left out, since the job's watermark covers them.
+        """
         return (
             self.horizon.proposal(self.watermark)
             | self._input_times.times
@@ -378,7 +385,7 @@ class Graph:
 
 
 def lowest(sent: Sequence[Mapping[str, int]]) -> dict[str, int]:
-    """Of every task's `sent_watermarks`."""
+    """Combine all tasks' `sent_watermarks` into the `edges` that `advance` takes."""
     return {
         edge: (max if edge.startswith((HORIZON, LATEST_OF)) else min)(
             each.get(edge, START) for each in sent

@@ -12,7 +12,7 @@ from streamjoin.runtime.outbox import Outbox
 
 
 def store_of(options: Options, live: Collection[Source], outputs: Collection[Sink]) -> str | None:
-    """Its brokers, or LOCAL. `live` are the sources of its streams that go on."""
+    """The job's store: brokers, LOCAL for `--state`, or None. `live` are its unbounded sources."""
     written = [sink.topic.brokers for sink in outputs if sink.topic]
     if options.state is not None and written:
         raise JobError(

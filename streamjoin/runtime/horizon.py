@@ -75,7 +75,10 @@ class Horizon:
         return floors
 
     def _kept(self, node: Node, given: Node) -> int:
-        """A silent key leaves its empty windows unsettled, and a rollup has no use for those."""
+        """How far `given`'s results are settled for `node`.
+
+        A rollup ignores a silent key's empty windows.
+        """
         if node.kind == "rollup" and given in self._gaps:
             return self.steps[given].horizon
         return self._settled(given)

@@ -13,7 +13,7 @@ from streamjoin.plan.plan import Plan, is_table
 from streamjoin.plan.unmatched import Unmatched
 from streamjoin.windows.durations import START
 
-# Among the watermarks of edges, their names begin so.
+# The prefix of these times, which travel in one dict with the watermarks of edges.
 LATEST_OF = "(latest) "
 
 

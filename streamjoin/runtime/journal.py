@@ -71,7 +71,7 @@ def unpack(snapshot: bytes) -> tuple[Json, dict[str, State]]:
 
 
 async def read(cluster: Cluster, topic: str, partition: int, *, wait: bool) -> list[Message]:
-    """If we `wait`, until the transactions that are ending have ended."""
+    """Read a partition of the state topic. With `wait`, first let closing transactions end."""
     extent = (await cluster.extents(topic)).get(partition)
     if extent is None:
         return []
@@ -84,7 +84,7 @@ async def read(cluster: Cluster, topic: str, partition: int, *, wait: bool) -> l
 
 
 async def was_recorded(cluster: Cluster, job: str) -> bool:
-    """Also if the job was a mistake, and its record says to forget it."""
+    """Whether a record was ever written, even one that says to forget the job."""
     return bool(await read(cluster, state_topic(job), 0, wait=True))
 
 
@@ -103,7 +103,7 @@ async def read_record(cluster: Cluster, job: str, *, wait: bool = False) -> Json
 
 
 async def write_record(cluster: Cluster, writer: Writer, job: str, record: Json | None) -> None:
-    """One that has a format keeps it."""
+    """Write the job's record, with the present format unless it names one."""
     value = json.dumps(record and {"format": FORMAT} | record).encode()
     await parts.send(cluster, writer, state_topic(job), [(0, "job", value)])
 

@@ -13,7 +13,10 @@ _MOST_ROWS_HELD = 200_000
 
 
 class Netting:
-    """Of one output. From a retraction on, its rows wait for the next `flush`."""
+    """Cancels one output's retractions against equal results.
+
+    After a retraction, rows wait for `flush`.
+    """
 
     def __init__(self) -> None:
         self._held: list[Batch] = []
@@ -50,5 +53,5 @@ class Netting:
 
 
 def _texts(batch: Batch) -> pl.Series:
-    """Byte for byte: the row that stays must be the one that a later retraction names."""
+    """Each row's exact text: the row that stays must be the one that a later retraction names."""
     return json_objects.encode(batch.rows.hstack([batch.key_texts().alias(KEY)]))

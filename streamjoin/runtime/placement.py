@@ -14,7 +14,7 @@ from streamjoin.windows.durations import START
 
 
 def counts(binding: Binding, plan: Plan) -> dict[str, int]:
-    """Of the topics that take results which may be retracted, by output."""
+    """The number of partitions of each output topic whose results may be retracted."""
     return {
         name: sink.partitions
         for name, sink in binding.outputs.items()
@@ -28,7 +28,10 @@ def has_changed(now: Mapping[str, int], record: Json) -> bool:
 
 
 def recorded(now: Mapping[str, int], record: Json | None, since: int | None = None) -> Json:
-    """A number that has changed is noted only `since` a time."""
+    """The record's history of partition counts.
+
+    A changed count is added only if `since` dates it.
+    """
     stored = record.get("partitions", {}) if record else {}
     made = {name: stored.get(name, [[START, count]]) for name, count in now.items()}
     for name, own in made.items() if since is not None else ():

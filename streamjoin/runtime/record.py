@@ -24,7 +24,7 @@ from streamjoin.runtime.store import Store
 from streamjoin.runtime.task import Task
 
 _TOPIC = "topic "
-# How the places begin whose readers count on having all of an output.
+# The prefixes of outputs whose readers expect all results, so that moving one must be accepted.
 _LASTING = (_TOPIC, "table ", "delta:")
 _LONGEST_TEXT = 300
 
@@ -72,7 +72,7 @@ def _updated(context: Context, stored: Json | None) -> dict[str, list[str]]:
 
 
 def _check_updated(context: Context, was: Json, now: Json) -> None:
-    """Retractions are made from state by today's steps, so those must be the ones that wrote."""
+    """Refuse an edit after which a retraction would no longer equal the row that was written."""
     name = context.job.name
     for sink in context.binding.outputs.values():
         place = _place(sink)

@@ -33,7 +33,7 @@ from streamjoin.windows.durations import START
 async def arrivals(
     feed: AnyFeed, reader: Reader, ranges: dict[int, tuple[int, int]], at: int = 0
 ) -> AsyncIterator[Arrival | Received]:
-    """Exactly these positions, as they would have been read when the clock was `at`."""
+    """Read exactly these positions again, and decode them as when the clock was `at`."""
     while wanted := {number: span for number, span in ranges.items() if span[0] < span[1]}:
         fetch = await reader.fetch(wanted, 0.05)
         ranges = wanted | {
@@ -54,7 +54,7 @@ async def load(job: str, own: Journal) -> History:
 async def recover(
     task: Task, history: History, segments: SegmentLog, edit: Edit | None = None
 ) -> bool:
-    """Returns whether the task now differs from what its journal would give."""
+    """Recover a task. Returns whether it then differs from its journal, and so needs a snapshot."""
     stored_in = await _restore(task, history.snapshot, segments, edit)
     for name, bound in () if task.index else task.context.binding.inputs.items():
         await backfill.reopen(name, bound, history.checkpoints[0])

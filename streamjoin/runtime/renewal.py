@@ -13,7 +13,7 @@ from streamjoin.plan.nodes import Node, in_order
 from streamjoin.plan.plan import Plan
 from streamjoin.windows.durations import END, START
 
-# Among a snapshot's watermarks, an output's time is named so, and then by its lineage.
+# The prefix, before its lineage, of an output's horizon among a snapshot's watermarks.
 _OUTPUT = "(output) "
 
 
@@ -40,7 +40,10 @@ class Renewal:
         self._compare(self._lineage, stored)
 
     def will_repeat(self, lineage: Collection[str]) -> None:
-        """Steps that were first taken by a job of this lineage, which is empty if it kept none."""
+        """Prepare to replay steps that a job of this lineage recorded.
+
+        It is empty if that kept no history.
+        """
         self._compare(self.repeatable, lineage)
         for step in () if lineage else self._steps.values():
             step.complete_from = END
@@ -52,7 +55,10 @@ class Renewal:
             step.is_stale |= node not in kept
 
     def renew(self) -> bool:
-        """Once the task has recovered. Returns whether anything has started anew."""
+        """After recovery, restart the history of what the edit changed.
+
+        Returns whether there was any.
+        """
         changed, self._changed = self._changed, set()
         for name in changed:
             shared = self._last_shared(self._plan.outputs[name])

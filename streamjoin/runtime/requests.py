@@ -17,7 +17,7 @@ from streamjoin.windows.durations import nanoseconds
 
 
 def configured(plan: Plan, options: Options) -> Plan:
-    """With what the run's options say of the sources that do not say it themselves."""
+    """The plan, with the run's options filled in for the sources that do not set them."""
 
     def completed(_: Node, node: Node) -> Node:
         if not (source := node.source):
@@ -48,7 +48,7 @@ def configured(plan: Plan, options: Options) -> Plan:
 
 
 def requests(plan: Plan, options: Options) -> dict[str, Request]:
-    """By the names of the plan's source nodes."""
+    """What the plan asks of each input, by the name of its source node."""
     reads = {
         each for node in plan.names for port in range(len(node.inputs)) for each in node.reads(port)
     }

@@ -31,7 +31,10 @@ _TRANSACTION_SECONDS = 300
 
 
 async def lay_out(context: Context, store: Store) -> bool:
-    """Returns whether the job was new."""
+    """Write each task's first snapshot for this plan and parallelism.
+
+    Returns whether the job was new.
+    """
     count = context.options.parallelism
     async with AsyncExitStack() as stack:
         writer = await store.transaction(0, _TRANSACTION_SECONDS)

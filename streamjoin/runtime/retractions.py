@@ -134,7 +134,7 @@ def sinks(context: Context, writer: Writer | None) -> dict[str, Sink]:
 
 
 async def withdraw_rejects(context: Context, writer: Writer | None, rejected: Rejected) -> None:
-    """On a topic as any retraction is. Elsewhere a second reject says that the first is void."""
+    """Retract rejects: on a topic as results are, and elsewhere by a second reject."""
     sink, rejects = context.binding.rejects, rejected.rejects
     if sink.topic:
         assert writer
@@ -219,7 +219,7 @@ class RetractionFeed(InputFeed):
         self._grow(arrival.fetch)
 
     def deliver(self, arrival: Arrival, graph: Graph) -> Iterator[Emitted]:
-        """A row that could not be read was rejected when it came."""
+        """Pass retractions on. An unreadable one is dropped: its row was rejected already."""
         for batch in arrival.batches:
             if self.input.is_table or self.node in graph.plan.retracting:
                 yield from graph.push(self.node, replace(batch, retracts=True))

@@ -33,7 +33,7 @@ class Sample:
 
 
 async def sample(plan: Plan, options: Options, count: int) -> Sample:
-    """Of a plan that only passes its one input on."""
+    """Read the latest rows of a plan's one input, for `peek`."""
     context = Context.of(plan, replace(options, until_end=True))
     [bound] = context.binding.inputs.values()
     source, found, count = bound.source, Sample(), max(count, _ROWS_SAMPLED)

@@ -88,7 +88,7 @@ class SegmentLog:
         self._locations[segment] = location
 
     async def store(self, segments: Collection[Segment]) -> list[Location]:
-        """Where these are, once those that are new have been written."""
+        """Write those of the segments that are new, and return the locations of all."""
         stored = [(self._locations[each], each) for each in segments if each in self._locations]
         end = max((each.end for each in self.known), default=0)
         live = sum(location.messages for location, _ in stored)
@@ -124,7 +124,10 @@ class SegmentLog:
                         self.remember(run[at], location)
 
     async def release(self, obsolete: Collection[Location], kept: Iterable[Location]) -> None:
-        """Only once a snapshot that lists just those `kept` is committed."""
+        """Delete the segments other than `kept`.
+
+        Call it only once a snapshot that lists those is committed.
+        """
         if not obsolete:
             return
         async with self._writing:

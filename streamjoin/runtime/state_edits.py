@@ -25,7 +25,7 @@ _INPUT_ROWS = re.compile(r"(?:rows|unmatched|sorted|waiting)(?: (\d+))?$")
 
 
 def renamings(graph: Graph, edit: Edit) -> dict[str, Renaming]:
-    """Stored columns are found by name, so none may stay under a name that means something else."""
+    """The stored columns to rename or drop, so that no name now means something else."""
     steps = {name: node for node, name in graph.names.items()}
     found: dict[str, Renaming] = {}
     for node, name in edit.kept.items():
@@ -46,7 +46,7 @@ def _moved(moves: Sequence[Mapping[str, str | None]], table: str, column: str) -
 
 
 def _without_parts(graph: Graph, node: Reduce, added: Collection[str]) -> Renaming:
-    """A total that is added starts from nothing, even if cold keys still have an earlier one."""
+    """Drop stored columns of added aggregates: one that is added again starts from nothing."""
     layout = node.spec.layout(graph.plan.order_widths[node.inputs[0]], node in graph.plan.ranked)
     names: dict[bool, set[str]] = {True: set(), False: set()}
     for each in node.spec.aggregates.values():
@@ -58,7 +58,7 @@ def _without_parts(graph: Graph, node: Reduce, added: Collection[str]) -> Renami
 def _without_signals(
     added: Collection[str], moves: Sequence[Mapping[str, str | None]], table: str, column: str
 ) -> str | None:
-    """Nor does a new signal find an earlier value."""
+    """Drop the stored columns of added signals, so that they find no earlier value."""
     dropped = tuple(f"{signals.PREFIX}{part} " for part in added)
     if f"{column} ".startswith(dropped) and not table.startswith(PREFIX):
         return None

@@ -28,7 +28,7 @@ COMMIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, inf)
 
 
 def printable(text: str) -> str:
-    """The user's text must not break a log's lines, or steer a terminal."""
+    """Escape control characters, with which a user's text could forge lines in a log."""
     return text if text.isprintable() else repr(text)
 
 
@@ -39,7 +39,7 @@ def moment(instant: int) -> str:
 
 
 def lasting(length: int) -> str:
-    """A length to about two digits, since it was measured and not chosen."""
+    """A measured duration as text, rounded to about two digits."""
     units = [unit for unit in ("d", "h", "m", "s") if length >= 0.99 * UNITS[unit]] or ["ms"]
     return f"{round(length / UNITS[units[0]], 1):g}{units[0]}"
 
@@ -121,7 +121,7 @@ class Stats:
             log.info("Late rows are correcting %s: %s", printable(output), advice())
 
     def holds(self, asked: int, held: int, *, by_budget: bool) -> None:
-        """Of the horizon's length."""
+        """Note the horizon that was `asked` for, and warn if the budget holds less."""
         self._horizon = asked
         if by_budget and held < asked:
             self.warn(

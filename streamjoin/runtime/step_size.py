@@ -29,7 +29,7 @@ class _Pace:
 
 
 class StepSize:
-    """One task's, over all its attempts."""
+    """One task's limits on a step, which outlast its recoveries."""
 
     def __init__(self, *, cautious: bool) -> None:
         """If `cautious`, the first steps are small, since nothing says how slow they are."""

@@ -39,7 +39,7 @@ from streamjoin.runtime.task import Task
 _RETRY_SECONDS = 0.2
 # How long a task that is told to stop may take over its snapshot. Without one, it recovers.
 _GRACE_SECONDS = 20
-# The same for a task that stores nothing, and has only the results in hand to write.
+# The same for a task that stores nothing, and only has to write the results that it holds.
 _SHORT_GRACE_SECONDS = 3
 # Steps that call a function of the user's, which may have effects that must not be repeated.
 _CALLING = ("map_batches", "map_rows", "apply")
@@ -68,7 +68,10 @@ async def _checkpointer(task: Task, store: Store) -> AsyncIterator[Checkpointer]
 
 
 def _owner(context: Context) -> str:
-    """Of a run that stores nothing. A rerun on the same files fences it, and no other run does."""
+    """The transactional id's owner for a run that stores nothing: a digest of its files and topics.
+
+    So a rerun on the same files fences a killed run, and no other run does.
+    """
     places = [each.source.address() for each in context.binding.inputs.values()]
     if not all(places):
         return context.worker
@@ -106,7 +109,7 @@ class Worker:
 
     @property
     def store(self) -> Store | None:
-        """Of a job that resumes, once it is open."""
+        """The job's store, once it is open. None for a job that stores nothing."""
         return self._store
 
     def stop(self) -> None:
@@ -227,7 +230,7 @@ class Worker:
         member.changed.set()
 
     async def _reopen(self, stack: AsyncExitStack) -> None:
-        """With an input's retractions, which may make other outputs retract."""
+        """Open the job again with an input's new retractions, which may make outputs retract."""
         assert self._store
         await self._end_tasks(set(self._running))
         self._is_outdated = False
@@ -262,7 +265,7 @@ class Worker:
         await asyncio.gather(*running, return_exceptions=True)
 
     async def _forget_mistake(self) -> None:
-        """A wrong call that made no result must not stand in the way of the right one."""
+        """Forget a job that failed on a mistake before any result, so the mended one starts."""
         if self._store and self._made_the_job and not self.context.stats.counts.rows_out.total():
             writer = await self._store.transaction(0)
             with suppress(InterruptionError):

@@ -32,7 +32,7 @@ class Health:
         return max(waits, default=None)
 
     def problem(self) -> str | None:
-        """Why the job is stuck, if it is. Quiet input, a backlog and standing by are not that."""
+        """Why the job is stuck, or None. Quiet input, a backlog and standing by are healthy."""
         outage, stuck = self.outage(), self._stuck_task()
         # A task that waits for Kafka, or for a destination, is stuck because of that.
         if outage and (stuck or outage.seconds > self._stuck_seconds):
@@ -45,7 +45,7 @@ class Health:
     def _stuck_task(self) -> str | None:
         context = self.worker.context
         for index, (first, last, cause) in context.stats.setbacks.items():
-            # Setbacks that have ceased are over, though there may be nothing to commit.
+            # Failed commits count only while they recur: a quiet job may have nothing to commit.
             if time.monotonic() - last < self._stuck_seconds < last - first:
                 return f"task {index} has failed to commit for {last - first:.0f} s: {cause}"
         # On topics, a task ends a step about twice a second, with or without rows.

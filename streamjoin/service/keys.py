@@ -24,7 +24,7 @@ Json = dict[str, Any]
 
 
 class KeyIndex:
-    """It outlasts the results that it was made from, and is added to only when a page asks."""
+    """The keys of an output, updated when a page asks. It keeps keys whose results are gone."""
 
     def __init__(self, idle: int) -> None:
         self._idle_ms = milliseconds(idle)
@@ -45,7 +45,7 @@ class KeyIndex:
             self._seen, self._is_full = self._seen.top_k(_KEPT, by="last"), True
 
     def tell(self, search: str) -> Json:
-        """For `choices`."""
+        """This worker's keys that best match a search. `choices` merges all workers' answers."""
         period = (_LAST - pl.col("first")) // (pl.col("times") - 1).clip(1)
         life = (
             pl.when(period > 0)
@@ -63,7 +63,7 @@ class KeyIndex:
 
 
 def _folded(text: pl.Expr) -> pl.Expr:
-    """As the page shows a key of several columns."""
+    """A key's text for searching: in lower case, with its columns joined as the page shows them."""
     return text.str.replace_all("\x1f", ", ", literal=True).str.to_lowercase()
 
 
@@ -72,7 +72,7 @@ def _matches(search: str) -> pl.Expr:
 
 
 def _ranked(keys: pl.DataFrame, search: str, newest: Any, most: int) -> pl.DataFrame:
-    """The exact match, other matches, the rest; the living first; and 9 before 10."""
+    """Sort keys: the exact match, then other matches; those that are alive first; 9 before 10."""
     order = [
         _KEY.ne(search),
         _folded(_KEY) != search.lower(),
@@ -91,7 +91,7 @@ def choices(told: Sequence[Json], search: str) -> Json:
     newest = max((each["newest"] for each in told if each["count"]), default=0)
     matching = keys.filter(_matches(search))
     listed = _ranked(matching, search, newest, _LISTED)
-    # Only rows that have met no state may have one key on two workers.
+    # The counts are nearly exact: only a job without state has one key on several workers.
     count, matches = len(keys), len(matching)
     if any(each["count"] > _TOLD for each in told):
         count, matches = (sum(each[name] for each in told) for name in ("count", "matching"))

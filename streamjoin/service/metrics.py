@@ -49,7 +49,7 @@ class Metrics(Collector):
         counts, binding = self._context.stats.counts, self._context.binding
         inputs = [each.source.origin.source for each in binding.inputs.values()]
         steps = [name for node, name in self._context.job.names.items() if node.stateful]
-        # The particulars of a reason may be a sensor's name, of which there is no end.
+        # Only the kind of a reason is a label: its details, such as a sensor's name, are unbounded.
         rejects = Counter({"late": 0, "future": 0})
         for reason, count in counts.rejects.items():
             rejects[reason.partition(":")[0]] += count

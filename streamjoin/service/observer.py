@@ -28,7 +28,7 @@ Json = dict[str, Any]
 
 
 def known(instant: int) -> int | None:
-    """In milliseconds, unless it stands for none."""
+    """An instant in epoch milliseconds, or None for START and END."""
     return instant // 1_000_000 if START < instant < END else None
 
 
@@ -84,7 +84,7 @@ class Observer:
             rate.see(now, flows[name])
 
     def _tasks(self) -> list[Task]:
-        """Those that have committed a step since they last recovered."""
+        """The tasks that have committed a step since they last recovered."""
         working, committed = self._worker.working, self._context.stats.tasks
         return [agents.task for index, agents in working.items() if index in committed]
 

@@ -29,7 +29,7 @@ class Overview:
         self._reports: dict[int, Json] = {}
 
     def of(self, workers: Sequence[Json]) -> Json:
-        """The first of the workers is this one."""
+        """The overview, from the workers' answers. This worker's answer comes first."""
         context = self._context
         fresh = {report["task"]: report for each in workers for report in each["reports"]}
         still: dict[int, Json] = {
@@ -121,7 +121,7 @@ def _reasons(reports: Sequence[Json]) -> list[Json]:
     silences: dict[str, Json] = {}
     for report in reports:
         for output, why in report["why"].items():
-            # It is the whole job's, though each task dates it by its own start.
+            # A silence concerns the whole job, so show one task's text: their start times differ.
             why = silences.setdefault(output, why) if why["cause"] == "silence" else why
             reason = merged.setdefault(why["text"], why | {"outputs": set(), "tasks": set()})
             reason["outputs"].add(output)
@@ -130,7 +130,7 @@ def _reasons(reports: Sequence[Json]) -> list[Json]:
 
 
 def _partitions(reports: Sequence[Json]) -> Json:
-    """Those furthest behind, if there are many."""
+    """The partitions to list: if there are many, those that are furthest behind."""
     # What a task has heard of the others is a moment old, so each would think another slower.
     slowest = min(reports, key=lambda report: report["low"], default=None)
     rows = [

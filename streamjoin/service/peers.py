@@ -43,7 +43,7 @@ class Peers:
         self.refusal: str | None = None
 
     async def ask(self, question: Json, tasks: Collection[int]) -> list[Json]:
-        """Until the workers of these tasks have answered, or have had their time."""
+        """Ask the other workers, and wait until those with these tasks answer or time runs out."""
         self._is_wanted |= bool(tasks)
         if not (tasks and self._is_listening) or self._cluster.outage():
             return []
@@ -70,7 +70,7 @@ class Peers:
         return self._worker.store.cluster
 
     async def run(self) -> None:
-        """For ever."""
+        """Answer other workers' questions and collect their answers, until cancelled."""
         while True:
             await asyncio.sleep(_RETRY_SECONDS)
             try:
@@ -79,7 +79,8 @@ class Peers:
             except* InterruptionError:
                 pass
             except* RunError as errors:
-                # Once more at once, since a reader that was left behind fails in this way too.
+                # Retry once without a pause: a reader whose offsets were deleted fails like this
+                # too.
                 before, self.refusal = self.refusal, str(errors.exceptions[0])
                 await asyncio.sleep(_REFUSED_SECONDS if before else 0)
 
@@ -112,7 +113,7 @@ class Peers:
                     helpers.create_task(self._trim(position))
 
     def _hear(self, value: bytes | None) -> Json | None:
-        """Returns it if it is a question for us."""
+        """Take a message from the topic. Returns it if it is a question that we must answer."""
         with suppress(ValueError, TypeError, KeyError):
             message: Json = json.loads(value or b"")
             self.refusal = None
@@ -142,7 +143,7 @@ class Peers:
             await writer.close()
 
     async def _trim(self, position: int) -> None:
-        """Retention frees nothing of a segment that is still being written."""
+        """Delete old messages ourselves: Kafka's retention skips the segment being written."""
         before, self._trim_before = self._trim_before, position
         self._trim_due = time.monotonic() + _SECONDS_BETWEEN_TRIMS
         if before:

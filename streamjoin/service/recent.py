@@ -18,7 +18,7 @@ class Recent:
     def __init__(self) -> None:
         self._batches: deque[tuple[int, Batch]] = deque()
         self._rows = 0
-        # Of the latest batch.
+        # The number of the latest batch.
         self.serial = 0
 
     def add(self, batch: Batch) -> None:

@@ -42,7 +42,8 @@ class Running:
         self.worker.context.stats.listeners.append(self._deliver)
         self._readers: dict[str, list[list[pl.DataFrame]]] = {name: [] for name in names}
         self._changed = asyncio.Event()
-        # Results that go nowhere else wait for the first reader, and all wait until we are entered.
+        # Results wait until `async with` is entered, and those without a place for their first
+        # reader.
         self._awaits_reader = bool(unplaced)
         self._entered = self._leaving = False
 
@@ -63,7 +64,7 @@ class Running:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # Leaving early is a choice here, even if the input is a file with more in it.
+        # Leaving the block before a file's end is no error, unlike stopping `Job.run`.
         matters = self._task.done() or self.worker.context.binding.resumable
         await self._stop()
         if matters and kind is None:

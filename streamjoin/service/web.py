@@ -25,7 +25,7 @@ from streamjoin.service.overview import Overview
 from streamjoin.service.peers import Peers
 
 log = logging.getLogger("streamjoin")
-# A client that does not speak HTTP is no event in the life of the job.
+# aiohttp would log a traceback for each client that does not speak HTTP.
 logging.getLogger("aiohttp.server").addHandler(logging.NullHandler())
 
 Json = dict[str, Any]
@@ -82,7 +82,7 @@ class _Site:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        # Or a site that points its own name at 127.0.0.1 could read the job's rows.
+        # Check the Host header, or a web site could read the job's rows by DNS rebinding.
         private = _is_loopback(self._address.host) and request.path not in ("/metrics", "/healthz")
         if private and not _is_loopback(request.url.host):
             raise web.HTTPForbidden(text="Open this page as localhost or 127.0.0.1.\n")
@@ -126,7 +126,7 @@ class _Site:
         return web.json_response(await asyncio.to_thread(keys.choices, told, search))
 
     async def _results(self, request: web.Request) -> web.Response:
-        """Those of some keys that came `after` an earlier answer's."""
+        """The chosen keys' results that are newer than the page's last answer (`after`)."""
         output, wanted = self._output(request), request.query.getall("key", [])[:_MOST_KEYS]
         try:
             after = {run: int(n) for run, n in json.loads(request.query.get("after", "{}")).items()}
@@ -152,7 +152,7 @@ class _Site:
 async def serving(
     health: Health, address: Address, observer: Observer | None = None
 ) -> AsyncIterator[str]:
-    """Gives the page's URL."""
+    """Serve for the length of an `async with`, which gets the page's URL."""
     observer = observer or Observer(health)
     site = _Site(health, observer, address)
     runner = web.AppRunner(site.app, access_log=None, shutdown_timeout=1, max_line_size=1 << 20)

@@ -14,7 +14,7 @@ _UNLIMITED = 1 << 62
 
 @dataclass(eq=False)
 class Usage:
-    """One step's, in bytes."""
+    """The bytes of one step's state."""
 
     hot: int = 0
     segments: int = 0
@@ -34,7 +34,7 @@ class Budget:
         self._passed = False
 
     def add(self) -> Usage:
-        """It counts for as long as its step lives."""
+        """Count a step's usage in the budget, for as long as that step lives."""
         usage = Usage()
         with self._lock:
             self._steps.add(usage)

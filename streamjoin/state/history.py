@@ -206,7 +206,7 @@ class History:
         return weights
 
     def latest(self) -> int:
-        """No row is later."""
+        """An upper bound on its rows' times."""
         return max(latest for latest, _ in self.chunks())
 
     def chunks(self) -> list[tuple[int, float]]:

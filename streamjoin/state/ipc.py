@@ -24,7 +24,7 @@ def from_arrow(table: Any, schema: pl.Schema) -> pl.DataFrame:
 
 
 def _plain(dtype: Any) -> Any:
-    """Arrow has no integers of 128 bits."""
+    """The type with text in place of 128-bit integers, which Arrow lacks."""
     if isinstance(dtype, pl.Struct):
         return pl.Struct({field.name: _plain(field.dtype) for field in dtype.fields})
     if isinstance(dtype, pl.List):
@@ -35,7 +35,10 @@ def _plain(dtype: Any) -> Any:
 
 
 def encode(rows: pl.DataFrame, *, compact: bool = False) -> Any:
-    """A buffer. The columns' own names and types are in its metadata, as a file without rows."""
+    """The rows as a compressed Arrow file.
+
+    Its metadata has their Polars schema, as a file without rows.
+    """
     header = pl.DataFrame(schema=rows.schema).write_ipc(None).getvalue()
     table = to_arrow(rows, compact=compact)
     content = pa.BufferOutputStream()

@@ -21,7 +21,7 @@ _SAMPLES = 64
 
 
 def choose(runs: Sequence[Run], segment_bytes: int) -> slice | None:
-    """Neighbours, so that rows which expire together stay together."""
+    """The runs to merge next: neighbours, so that rows which expire together stay together."""
     if len(runs) < _FEW_RUNS:
         return None
     sizes = [sum(each.live * each.row_bytes for each in run) for run in runs]

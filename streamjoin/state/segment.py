@@ -108,7 +108,7 @@ class Segment:
             self.spill(folder)
 
     def encoded(self) -> Any:
-        """As a checkpoint stores it. Safe on any thread."""
+        """The segment's bytes for a checkpoint. Safe on any thread."""
         return ipc.encode(self.rows)
 
     def stored_bytes(self) -> int:
@@ -183,7 +183,7 @@ class Segment:
 
 
 def _shares_text(column: pl.Series) -> bool:
-    """A value of up to 12 bytes lies in its view. Longer ones keep all their neighbours alive."""
+    """Whether any text is beyond the 12 bytes of a view, and so keeps a shared buffer alive."""
     if column.dtype not in (pl.String, pl.Binary):
         return column.dtype.is_nested()
     array = column.to_arrow(compat_level=pl.CompatLevel.newest())

@@ -39,7 +39,7 @@ class StateStore:
         self._worked = False
 
     def table(self, name: str, *, by_key: bool = True) -> StateTable:
-        """The name is part of the stored format."""
+        """The state table of this name. Names are part of the stored format."""
         if name not in self.tables:
             self.tables[name] = StateTable(self.budget, self.usage, by_key=by_key)
         return self.tables[name]
@@ -119,6 +119,6 @@ class StateStore:
 
 
 def unloaded_segment(stores: Iterable[StateStore]) -> LazySegment | None:
-    """The latest, which is the likeliest to be read."""
+    """The latest segment that is not loaded yet, which is the likeliest to be read."""
     lazy = (s for store in stores for s in store.segments() if isinstance(s, LazySegment))
     return max((s for s in lazy if not s.is_loaded), key=lambda s: s.latest, default=None)

@@ -173,7 +173,7 @@ class StateTable:
         self.runs = [run for run in self.runs if run]
 
     def catch_up(self) -> None:
-        """Hold appends up for merging, the more the further that has fallen behind."""
+        """Merge now, and the more the further merging has fallen behind the appends."""
         for _ in range((len(self.runs) - self._left_alone() - _RUNS_BEHIND + 1) // 2):
             self.compact()
 
@@ -196,7 +196,7 @@ class StateTable:
         return True
 
     def _left_alone(self) -> int:
-        """How many of the first runs."""
+        """How many of the oldest runs are only resting history, and so are left out of merges."""
         resting = takewhile(lambda run: max(s.latest for s in run) < self.resting, self.runs)
         return count if (count := len(list(resting))) <= _MOST_RESTING_RUNS else 0
 

@@ -76,7 +76,7 @@ def _of_tally(
 
 
 def _named(name: str, part: Part) -> str:
-    """A job resumes only while its aggregates' names are the same, as its counters must be."""
+    """Put the categories in the aggregate's name, so that stored counters never change meaning."""
     return name + "".join(f"[{', '.join(each)}]" for each in part.categories)
 
 

@@ -33,7 +33,7 @@ def critical(level: float, df: Floats | None) -> Any:
     """How many standard errors an interval reaches either way."""
     if df is None:
         return _special().ndtri((1 + level) / 2)
-    # Each takes a search, and many windows have as many rows.
+    # Each quantile takes a numerical search, and many windows have the same degrees of freedom.
     different, which = np.unique(df, return_inverse=True)
     return _special().stdtrit(different, (1 + level) / 2)[which]
 

@@ -132,7 +132,10 @@ def _spans(table: DeltaTable, time: str) -> pl.DataFrame:
 
 
 def _test(bound: Bound, schema: Any) -> Any:
-    """What a file must be able to meet, if Arrow compares as the job does."""
+    """A filter by which Arrow can skip files.
+
+    None if Arrow might compare otherwise than the job.
+    """
     if bound.column not in schema.names:
         return None
     field, kind = dataset.field(bound.column), schema.field(bound.column).type

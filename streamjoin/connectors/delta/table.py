@@ -34,7 +34,7 @@ class Location:
         self.uri = str(self.folder or url.path.rstrip("/"))
         self.options: dict[str, str] = {}
         if is_remote:
-            # We wait for a server ourselves, and say so.
+            # Few retries in the library: the delivery waits out an outage itself, and logs it.
             self.options = {"max_retries": "1", "retry_timeout": "10s"}
             endpoints = (os.environ.get(name, "") for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT"))
             if any(each.startswith("http://") for each in endpoints):
@@ -51,7 +51,8 @@ class Location:
         except TableNotFoundError:
             return None
         except DeltaError as error:
-            # Listing a folder that is missing gives nothing, so it is the bucket that is.
+            # On S3 a missing folder just lists as empty, so this error means that the bucket is
+            # missing.
             if not self.folder and re.search(r"not found: \S*_delta_log/?$", str(error).strip()):
                 raise RefusedError("there is no such bucket") from None
             raise
@@ -74,7 +75,7 @@ def schema_of(table: DeltaTable) -> pl.Schema:
 
 
 def day_column(table: DeltaTable) -> str | None:
-    """If it is partitioned as we would."""
+    """The name of the table's partition column, if it is partitioned by day as ours are."""
     names = table.metadata().partition_columns
     is_ours = len(names) == 1 and names[0] in DAYS and schema_of(table)[names[0]] == pl.Date
     return names[0] if is_ours else None

@@ -14,7 +14,7 @@ _PLAIN = (pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.Float32, pl.Float64, pl.Bool
 
 
 def natural(column: pl.Series, layout: Layout) -> pl.DataType:
-    """Text for what Delta has no type for. Null while no value tells."""
+    """The Delta type for a new column: text if none fits, and `pl.Null` without values."""
     dtype = column_types.natural(column, layout)
     if dtype == EXACT:
         return pl.Float64()
@@ -36,7 +36,10 @@ def _is_plain(dtype: Any) -> bool:
 
 
 def widened(dtype: pl.DataType, column: pl.Series, layout: Layout) -> pl.DataType:
-    """No type of Delta's holds both fractions and long whole numbers, so rows with those go."""
+    """The wider type for a column, if there is one.
+
+    No Delta type holds both fractions and integers beyond 2⁵³, so such rows are rejected.
+    """
     wider = column_types.widened(dtype, column, layout)
     return dtype if wider == EXACT else wider
 

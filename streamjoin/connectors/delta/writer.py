@@ -31,7 +31,7 @@ _SETTINGS = {
     "delta.logRetentionDuration": "interval 1 days",
     "delta.dataSkippingNumIndexedCols": "-1",
 }
-# Those that a writer of plain Parquet files cannot break.
+# The table features that a writer of plain Parquet files cannot violate.
 _HARMLESS_FEATURES = {"timestampntz", "timestampwithouttimezone", "appendonly", "invariants"}
 _MOST_BYTES_HELD = 256 << 20
 _FILES_TO_MERGE, _MOST_CELLS_MERGED = 8, 100_000_000
@@ -129,7 +129,7 @@ class Writer:
         return True
 
     def _conformed(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """In the table's present columns."""
+        """The rows, cast to the table's present schema."""
         absent = columns.repeated(None, len(rows))
         made = (
             rows.get_column(n, default=absent).cast(t).alias(n) for n, t in self._schema.items()
@@ -183,7 +183,10 @@ class Writer:
         self._tidy(files, days)
 
     def _rewrite(self, files: Files, earlier: list[DataFile], *, widens: bool) -> list[DataFile]:
-        """Write anew the files that lose rows or change types. Returns those of the table."""
+        """Rewrite the files that lose rows or change types.
+
+        Returns the committed ones among them.
+        """
         retractions = {day: self._gathered(frames) for day, frames in self._retractions.items()}
         days, replaced = [day for day, rows in retractions.items() if len(rows)], []
         stored = self._listed(files, None if widens else days) if widens or days else []
@@ -252,7 +255,7 @@ class Writer:
             sync(folder / "_delta_log")
 
     def _tidy(self, files: Files, days: set[Day]) -> None:
-        """Merge small files; and once a later day has begun, all of a day's into one order."""
+        """Merge small files. Once a later day has begun, merge and sort all of a day's files."""
         table, before = self._table, self._today
         assert table
         self._today = today = max(filter(None, [before, *days]), default=None)
@@ -289,7 +292,7 @@ def _apart(rows: pl.DataFrame, day: str | None) -> Iterator[pl.Series]:
 
 
 def _to_merge(files: list[DataFile], width: int, *, whole: bool) -> list[DataFile]:
-    """Files of like size, so that a row is written anew only a few times."""
+    """The files to merge next: of similar size, so that a row is rewritten only a few times."""
     files = sorted(files, key=lambda file: file.rows)
     sizes = np.array([file.rows for file in files])
     if whole and sizes.sum() * width <= _MOST_CELLS_MERGED:
@@ -301,7 +304,7 @@ def _to_merge(files: list[DataFile], width: int, *, whole: bool) -> list[DataFil
 
 
 def _less(rows: pl.DataFrame, gone: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Each without as many of its rows as the other has equal ones."""
+    """Cancel equal rows in pairs. Returns what is left of `rows`, and of `gone`."""
     # Polars takes some names, such as `*`, for patterns.
     names = [str(at) for at in range(rows.width)]
     near, wanted = (

@@ -25,5 +25,8 @@ async def abandonable(call: Callable[..., _Result], *arguments: Any) -> _Result:
 
 
 def unbuffered(stream: Any) -> Any:
-    """A thread that is stuck on a buffered stream holds its lock, which exiting needs."""
+    """The stream without its buffer.
+
+    A thread stuck on a buffered one holds a lock that exiting needs.
+    """
     return getattr(stream, "raw", stream)

@@ -95,7 +95,7 @@ def _explained(path: Path, reading: Reading) -> Iterator[None]:
 
 
 def _on_disk(path: Path, cleanup: ExitStack) -> Path:
-    """A file is read twice, and a pipe can be read only once."""
+    """Copy a pipe to a temporary file, since input may be read twice."""
     if path != STANDARD:
         if path.is_dir():
             raise JobError(f"{path} is a folder: name its files, as in '{path / '*.csv'}'")

@@ -111,7 +111,10 @@ class KafkaCluster:
                 await asyncio.sleep(0.02)
 
     async def _change(self, topic: str, request: Any, done_already: type[Exception]) -> None:
-        """Another worker may have been quicker."""
+        """Send a request that changes a topic.
+
+        It is no error if another worker has made the change first.
+        """
 
         async def attempt() -> None:
             _, error, message = (await self._connection.send(None, request)).topic_errors[0]
@@ -165,7 +168,10 @@ class KafkaCluster:
         return self._batch_limits[topic]
 
     async def delete_before(self, topic: str, partition: int, offset: int) -> None:
-        """One attempt, since the next snapshot brings another."""
+        """Delete a partition's records before an offset.
+
+        It tries once: the next snapshot tries again.
+        """
         request = admin.DeleteRecordsRequest([(topic, [(partition, offset)])], 1_000)
         try:
             layout = await self._connection.layout(topic, fresh=False)

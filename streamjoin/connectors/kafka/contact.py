@@ -110,7 +110,7 @@ class Client(AIOKafkaClient):  # type: ignore[misc]
             )
 
     async def _get_conn(self, node: Any, *, group: Any = ConnectionGroup.DEFAULT, **_: Any) -> Any:
-        """With a lock for each broker, so that a silent one does not keep us from the others."""
+        """Connect with a lock for each broker, so that a silent one does not hold up the others."""
         async with self._connecting[node, group]:
             broker, old = self.cluster.broker_metadata(node), self._conns.get((node, group))
             if old and old.connected() and broker and (old.host, old.port) == broker[1:3]:

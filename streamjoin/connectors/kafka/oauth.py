@@ -24,7 +24,10 @@ class TokenError(PassingError):
 
 
 class Tokens(AbstractTokenProvider):  # type: ignore[misc]
-    """Every new connection asks it, so one that a broker closes comes back with a fresh token."""
+    """aiokafka's token provider.
+
+    Each new connection asks it, so a reconnection gets a fresh token.
+    """
 
     def __init__(self, given: Mapping[str, str], jaas: Mapping[str, str]) -> None:
         def setting(name: str, in_jaas: str = "") -> str:

@@ -40,7 +40,10 @@ class Outage:
             del self._waits[key]
 
     def note(self, who: object, since: float | None, cause: str = "") -> None:
-        """For one who polls. A note lapses, since they may stop for reasons of their own."""
+        """Note a wait on behalf of a poller.
+
+        The note expires, since the poller may stop without saying so.
+        """
         if since is None:
             self._waits.pop(who, None)
         else:

@@ -97,7 +97,7 @@ class _RecordBatches(CompactBytes):  # type: ignore[misc]
 
     @classmethod
     def decode(cls, data: BytesIO) -> memoryview:
-        """Without a copy."""
+        """Decode bytes as a view of the response, without a copy."""
         length, start = max(UnsignedVarInt32.decode(data) - 1, 0), data.tell()
         return memoryview(data.getvalue())[start : data.seek(start + length)]
 

@@ -130,7 +130,7 @@ class KafkaReader:
         )
 
     def _in_turn(self, wanted: _Wanted) -> list[int]:
-        """Those first that have gone longest without giving messages."""
+        """The partitions, first those that have gone longest without giving messages."""
         return sorted(wanted, key=lambda partition: self._served.get(partition, 0))
 
     def _epoch_before(self, partition: int, offset: int) -> int:

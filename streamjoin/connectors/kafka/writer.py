@@ -43,7 +43,7 @@ _NO_ANSWER = "no answer to a write"
 
 
 def _is_not_of_a_dead_producer(record: logging.LogRecord) -> bool:
-    """One that fails leaves errors in futures and tasks of its own, which nobody can await."""
+    """A log filter. A failed producer leaves errors in its own futures, which nobody can await."""
     error = record.exc_info[1] if record.exc_info else None
     return not (
         isinstance(error, errors.KafkaError) or re.search(r"[< ]Sender\._", record.getMessage())

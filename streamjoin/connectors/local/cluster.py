@@ -108,7 +108,7 @@ class LocalCluster(OneWorkerCluster):
             Path(f"{self._path}{ending}").unlink(missing_ok=True)
 
     async def call(self, work: Callable[..., _Result], *given: Any, **named: Any) -> _Result:
-        """On the database's thread, in the order of the calls."""
+        """Call a function on the database's thread. Calls run in order."""
         try:
             return await asyncio.wrap_future(self._thread.submit(partial(work, *given, **named)))
         except sqlite3.Error as error:
@@ -147,7 +147,7 @@ class LocalCluster(OneWorkerCluster):
         return await self.call(self.database.topic_id, topic)
 
     async def confirm(self, topic: str, bookmarks: Mapping[int, Bookmark]) -> None:
-        """Its topics are in the file that holds the positions, so they cannot disagree."""
+        """Nothing to check: topics and positions are in one file, so they cannot disagree."""
 
     async def config(self, topic: str) -> dict[str, str]:
         """Messages stay until they are deleted, so there is nothing to set."""

@@ -25,7 +25,7 @@ _FRAMING = 10
 # A broker hangs up on a topic with a wildcard, a control character or a noncharacter.
 _FORBIDDEN = r"[+#\p{Cc}\p{Noncharacter_Code_Point}]|^$"
 _NOT_AUTHORISED = 135
-# What a broker may hold against one message. Any other failure is tried again.
+# The reason codes that reject one message. Any other failure is retried.
 _FAULTS = {
     _NOT_AUTHORISED: "not authorised",
     144: "invalid topic",
@@ -119,7 +119,10 @@ class MqttDestination(Destination):
 
 
 def _send(session: Session, packets: memoryview, ends: Ints) -> Ints:
-    """With no more unanswered than the broker allows. Returns each one's reason code."""
+    """Publish, with no more messages in flight than the broker allows.
+
+    Returns their reason codes.
+    """
     codes = np.zeros(len(ends), np.int64)
     sent = answered = 0
     while answered < len(ends) - 1:

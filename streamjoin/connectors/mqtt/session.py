@@ -147,7 +147,7 @@ class Session:
             self._socket.close()
             raise (RefusedError if reason.value in _REFUSALS else UnavailableError)(str(reason))
         self.was_kept = bool(flags.session_present)
-        # The last is MQTT 3.1.1's usual, since it has no way to tell.
+        # The default is the usual limit under MQTT 3.1.1, whose brokers cannot announce theirs.
         self.window = getattr(granted, "ReceiveMaximum", MOST_IN_FLIGHT if is_5 else 20)
         self.longest = getattr(granted, "MaximumPacketSize", (1 << 28) - 1)
         self._keepalive = getattr(granted, "ServerKeepAlive", 0) or _KEEPALIVE_SECONDS
@@ -176,7 +176,7 @@ class Session:
             raise UnavailableError("the connection was lost")
 
     def read(self, wait: float) -> Packets:
-        """All that has come, once anything has."""
+        """Wait for bytes, and return all the whole packets that have arrived."""
         with _explained():
             now = time.monotonic()
             if now - min(self._sent_at, self._heard_at) > self._keepalive / 2 and (

@@ -65,7 +65,7 @@ class MqttSource(InboxSource):
         return pl.Series(fetch.keys).cast(pl.String)
 
     async def _client_id(self) -> str:
-        """Of this inbox and this filter, so that no other job's session is ever taken over."""
+        """A client id made from the inbox and the filter, so it takes no other job's session."""
         inbox = self.topic.name, await self._cluster.topic_id(self.topic.name), self._url.path
         # Every broker takes 23 letters and digits.
         own = "streamjoin" + hashlib.sha256(repr(inbox).encode()).hexdigest()[:13]
@@ -73,7 +73,10 @@ class MqttSource(InboxSource):
 
     @property
     def _filter(self) -> str:
-        """A look must not take messages from those who share a subscription."""
+        """The filter to subscribe to.
+
+        `peek` leaves `$share/GROUP` out, or it would take the group's messages.
+        """
         return self._url.unshared if self.listen_seconds else self._url.path
 
     async def connect(self) -> None:

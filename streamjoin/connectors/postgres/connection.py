@@ -78,5 +78,5 @@ class Server:
 
 
 def is_limit(error: psycopg.Error) -> bool:
-    """Such as a value that is too long for an index."""
+    """Whether a row is past one of the server's limits, such as a value too long for an index."""
     return (error.sqlstate or "").startswith("54")

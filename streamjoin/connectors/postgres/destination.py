@@ -70,7 +70,7 @@ class PostgresDestination(Destination):
                 "SELECT to_regclass(%s)", [self._positions.as_string()]
             )
             if await found.fetchone() == (None,):
-                # A job's outputs all get here at once.
+                # A job's outputs all open at once, and would race to create the table of positions.
                 await connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [_POSITIONS])
                 await self._run(
                     "CREATE TABLE IF NOT EXISTS {} "
@@ -92,7 +92,8 @@ class PostgresDestination(Destination):
 
     async def _begin(self) -> None:
         if not self._has_begun:
-            # The store lets go of the rows at our commit, so that must be on the server's disk.
+            # The job's store deletes the rows after our commit, so that must reach the server's
+            # disk.
             await self._connection.execute(
                 "SELECT set_config('synchronous_commit', 'local', true) "
                 "WHERE current_setting('synchronous_commit') = 'off'"
@@ -196,7 +197,7 @@ class PostgresDestination(Destination):
         await self._connection.execute(query)
 
     async def _index(self, names: list[str]) -> None:
-        """Made at the first retraction, so that a table which gets none is written faster."""
+        """Create an index for deletes. It waits for the first retraction, since it slows writes."""
         if self._is_indexed or not names:
             return
         found = await self._connection.execute(

@@ -47,7 +47,7 @@ def source(url: Url, request: Request, clusters: Clusters) -> Source:
 
 
 async def _dump(server: Server, write: Callable[[bytes], object]) -> None:
-    """As JSON Lines."""
+    """Read the whole table, as JSON Lines."""
     connection = await server.connect()
     try:
         with server.explained("read"):
@@ -89,7 +89,10 @@ class TableDump(FileSource):
 
 
 class RefreshedTable(InboxSource):
-    """Its inbox has the differences between reads, as a compacted topic would have them."""
+    """A table that is read again and again.
+
+    Its inbox gets the changes, as a compacted topic would.
+    """
 
     needs_store = False
 

@@ -52,7 +52,7 @@ class Column(NamedTuple):
 
 
 def _allowed(name: str, length: int = _LONGEST_NAME) -> str:
-    """Shortened as PostgreSQL would. It takes no NUL, no empty name, and none of its own."""
+    """A valid column name: at most 63 bytes, without NUL, not empty, and no system column's."""
     short = name.replace("\0", "_").encode()[:length].decode(errors="ignore")
     return short + "_" * (not short or short in _SYSTEM_COLUMNS)
 
@@ -93,7 +93,7 @@ class Table:
             self.columns = {row[2]: Column.of(*row[2:]) for row in rows if row[2] != "tableoid"}
 
     def stored(self, name: str) -> str:
-        """The column for the results' column of this name. No two of those share one of ours."""
+        """The table's column for a column of results. If two names would clash, one gets a hash."""
         own = (self.columns or {}).get(allowed := _allowed(name))
         if not own or own.origin is None or (own.origin == repr(name)):
             return allowed
@@ -137,7 +137,7 @@ class Table:
         return True
 
     async def widen(self, column: pl.Series) -> bool:
-        """For values of which some do not fit. Returns whether it did."""
+        """Widen a column's type for values that do not fit it. Returns whether it did."""
         assert self.columns is not None
         own = self.columns.get(name := self.stored(column.name))
         if not own or own.comment != _OURS or not (dtype := _DTYPES.get(own.type)):
@@ -157,7 +157,7 @@ class Table:
         return True
 
     async def _retype(self, name: str, kind: str) -> bool:
-        """Not if a view depends on the column, or the table has become another's."""
+        """Change a column's type. Returns False if it cannot, as when a view depends on it."""
         try:
             async with self._connection.transaction():
                 await self._run(

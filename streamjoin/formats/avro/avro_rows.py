@@ -176,7 +176,7 @@ def fitted(rows: pl.DataFrame, schema: Mapping[str, Any], timezone: str) -> list
 
 
 def misfits(records: Sequence[Mapping[str, Any]], schema: Any) -> list[bool]:
-    """fastavro's writer would cut 21.5 to fit a long, so the rows are checked first."""
+    """Which rows do not fit the schema. fastavro's writer would silently cut 21.5 to fit a long."""
     return [not fastavro.validate(record, schema, raise_errors=False) for record in records]
 
 

@@ -95,7 +95,10 @@ def _defined(schema: Any, namespace: str, named: dict[str, Field]) -> Field:
 
 
 def _logical(field: Field, schema: Any) -> Field:
-    """As the specification says, one that is unknown or does not suit its type is ignored."""
+    """Apply a logical type.
+
+    One that is unknown or unsuitable is ignored, as the specification says.
+    """
     logical, scale = str(schema.get("logicalType")), schema.get("scale", 0)
     meaning, _, unit = logical.rpartition("-")
     if field.meaning == "int64":

@@ -41,7 +41,7 @@ class Census:
         )
 
     def _seems_grouped(self, name: str) -> bool:
-        """Between semicolons, as 998 and 1.023 do where no number has another count of decimals."""
+        """Whether points seem to group thousands, as in a column of 998 and 1.023."""
         counts = self.counts[name]
         return name in self.doubts and bool(counts[WHOLE]) and not counts[NUMBER]
 

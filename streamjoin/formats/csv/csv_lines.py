@@ -83,7 +83,7 @@ def units_rows(rows: Sequence[Row], times: Collection[int]) -> int:
 
 
 def _is_wordy(row: Row) -> bool:
-    """1 is the unit of a ratio."""
+    """Whether cells look like units rather than readings. A `1` may be the unit of a ratio."""
     return not has_numbers([cell for cell in row if cell != "1"])
 
 

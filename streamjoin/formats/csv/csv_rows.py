@@ -174,7 +174,7 @@ class Table:
             faults[strays] = _NOT_UTF8
 
     def _empty_missing(self, data: Bytes, spans: csv_scan.Spans) -> None:
-        """Before the cells are counted, so that `n/a` does not make a column text."""
+        """Blank the `--missing` words first, so that `n/a` does not make a column text."""
         reading = self._census.reading
         for column, name in enumerate(self._names if reading.missing else ()):
             if name not in reading.texts:
@@ -209,7 +209,10 @@ class Table:
                     self._census.unread.setdefault(name, where)
 
     def _kept(self) -> list[str]:
-        """Without a name, a first column only numbers the rows, and an empty one is nothing."""
+        """The columns to keep.
+
+        Of those without a name, the first (row numbers) and empty ones are dropped.
+        """
         counts, cells = self._census.counts, self._header.cells
         return [
             name

@@ -175,7 +175,7 @@ def _types(scope: str, messages: Iterable[Any], enums: Iterable[Any]) -> Iterato
 
 
 def _has_presence(field: Any, file: Any) -> bool:
-    """Otherwise a message leaves out its zero."""
+    """Whether a field tells absent from zero. If it does not, a message leaves a zero out."""
     if field.HasField("oneof_index") or field.proto3_optional:
         return True
     presence = field.options.features.field_presence or file.options.features.field_presence

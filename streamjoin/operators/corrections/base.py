@@ -26,7 +26,7 @@ class Keeping:
 
 
 class Floor(NamedTuple):
-    """Of one input: no row or retraction before `taken` counts, and `kept` is no later."""
+    """How far back an input is corrected: rows count from `taken`; history is from `kept`."""
 
     taken: int
     kept: int
@@ -60,11 +60,11 @@ class Remembering(Stateful):
         return [chunk for history in self.histories() for chunk in history.chunks()]
 
     def latest(self) -> int:
-        """No row in its history is later."""
+        """An upper bound on the times of the rows in its history."""
         return max(history.latest() for history in self.histories())
 
     def emitted_until(self) -> int:
-        """Every result so far is earlier, and so is any that a late row would have made."""
+        """An upper bound on the times of its results, and of any that a late row could add."""
         return max(self.watermark, self.latest() + 1)
 
     @abstractmethod
@@ -72,7 +72,7 @@ class Remembering(Stateful):
         """Let go of what is before the horizon, and move `settled` on."""
 
     def settle(self, floors: Sequence[Floor]) -> Output:
-        """After each `advance`."""
+        """Move the horizon on and free the history behind it. Called after each `advance`."""
         pairs = zip(self._floors, floors, strict=True)
         self._floors = [max(before, floor.taken) for before, floor in pairs]
         horizon = min(self.watermark, *(floor.kept for floor in floors))

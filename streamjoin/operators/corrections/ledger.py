@@ -93,7 +93,7 @@ class FinalRows(Ledger):
         return self.settled
 
     def renew(self) -> None:
-        """Its rows are results to come."""
+        """Keep the rows through an edit: they are results not yet written, rather than history."""
         self.is_stale, self.complete_from = False, self.horizon
 
     def save(self) -> State:

@@ -77,7 +77,7 @@ class Instance:
         self._append(cold)
 
     def replace(self, keys: pl.Series | None, hot: State, cold: State) -> None:
-        """Hold this for these keys, or for all. It was copied at the operator's own watermark."""
+        """Replace the state of these keys, or of all, with a copy taken at the same watermark."""
         state = self._saved()
         for name, new in hot.items():
             old = state[name]
@@ -98,7 +98,7 @@ class Instance:
             self.tables[name].append(rows)
 
     def latest(self) -> int:
-        """No row that has a part in its state is later."""
+        """An upper bound on the times of the rows that have gone into its state."""
         own = (rows for n, rows in self.operator.save().items() if n not in self.operator.broadcast)
         hot = (int(rows[TIME].to_numpy().max(initial=START)) for rows in own if TIME in rows)
         cold = (selection.table.latest() for selection in self._selections(None).values())
@@ -112,7 +112,10 @@ def _among(rows: pl.DataFrame, keys: pl.Series | None) -> Flags:
 
 
 class Replica:
-    """Does what a step does. For a rollup, it also does the finer windows that feed it."""
+    """A second copy of a step's operator.
+
+    For a rollup it includes the finer windows that feed it.
+    """
 
     def __init__(self, chain: Sequence[Instance]) -> None:
         self.chain = chain

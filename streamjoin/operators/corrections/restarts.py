@@ -62,7 +62,10 @@ def restart_rule(node: Node, setup: Setup) -> Rule | None:
 
 
 def _join_rule(node: Join) -> Rule | None:
-    """Not where a row waits to be emitted alone, or may have been rejected."""
+    """A join's rule.
+
+    It has none if a row may wait to be emitted alone, or may have been rejected.
+    """
     plan, window = node.plan, node.plan.window
     at_once = plan.how == "inner" or (plan.how, window.kind) == ("left", "asof")
     plain = window.last and window.per_key and window.forget == END and not plan.bands
@@ -166,7 +169,7 @@ def _last_rows(
 
 
 def _usable(probe: Operator, rows: Batch) -> pl.Series:
-    """A history also has the rows that its step rejected."""
+    """Which rows the step accepts. Its history also has those that it rejected."""
     usable = np.ones(len(rows), np.bool_)
     # A reject's position is the first number of its row's order.
     order = np.column_stack([np.arange(len(rows)), rows.order[:, 1:]])

@@ -16,7 +16,7 @@ def table(rejects: Rejects) -> pl.DataFrame:
 
 
 def differences(stored: History, changed: Ranges, made: Sequence[Rejects]) -> Iterator[Rejects]:
-    """Of these keys and times, just the rejects that a replica has `made` are to stand."""
+    """Retract and add rejects, until these keys and times have just those a replica `made`."""
     new = pl.concat(map(table, made)) if made else None
     if new is not None:
         new = new.filter(changed.hold(new[KEY], new[TIME].to_numpy()))

@@ -36,7 +36,7 @@ class ForwardJoin(Join):
         return self._within * (2 if port else 1)
 
     def _meet(self, batches: Batches) -> Output:
-        """Only another input's row can decide an earlier one of the first."""
+        """Take new rows. Only a row of another input can decide an earlier row of the first."""
         others = [batch.key_texts() for port, batch in batches.items() if port]
         moved = pl.concat(others).unique() if others else pl.Series(dtype=pl.String)
         earlier = self._take(0, moved)
@@ -79,7 +79,10 @@ class ForwardJoin(Join):
     def _decide(
         self, undecided: pl.DataFrame | None, keys: pl.Series, new: Batches, moved: pl.Series
     ) -> Output:
-        """Of the `moved` keys, it has every undecided row, and so knows which others to keep."""
+        """Emit the rows whose partners are now known.
+
+        The store has all undecided rows of the `moved` keys.
+        """
         for port in self._ports:
             self._fill(port, self._take(port, keys) if port else undecided, new.get(port))
         store, first = self._store, self._store.sides[0]

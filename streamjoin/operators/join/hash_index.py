@@ -58,7 +58,7 @@ class HashIndex:
 
 @inlined
 def _fetch_head(heads: Ints, port: int, key: int) -> None:
-    """Lanes lie all over memory, so ask for a coming row's while working on this one."""
+    """Prefetch a coming row's lane while working on this one, since lanes lie all over memory."""
     bytewise.prefetch(heads, (key * heads.shape[1] + port) * heads.shape[2])
 
 

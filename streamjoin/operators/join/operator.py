@@ -91,7 +91,10 @@ class Join(Stateful):
         return self._tables.update(port - self._plan.streams, batch)
 
     def keep_versions(self, since: int) -> None:
-        """Of its tables. Unless it is told, it keeps them from its watermark on."""
+        """Keep its tables' versions back to this time.
+
+        By default they are kept from its watermark on.
+        """
         self._versions_kept = True
         self._tables.expire(since, but=self._whole_tables)
 
@@ -355,7 +358,7 @@ class Join(Stateful):
         self._tables.restore(state | {n: self._current(port, state[n]) for port, n in ports})
 
     def _current(self, port: int, stored: pl.DataFrame) -> pl.DataFrame:
-        """Without the columns that an edit has removed from the input."""
+        """Stored rows, less the columns that an edit has removed from the input."""
         schema = self._setup.inputs[port]
         if schema.rest:
             return stored

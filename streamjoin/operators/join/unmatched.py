@@ -70,7 +70,10 @@ class Unmatched(Join):
             yield self._rest(rows)
 
     def _rest(self, rows: pl.DataFrame) -> Batch:
-        """For later steps they have the input's last time, though their own column has none."""
+        """Emit the unmatched rows.
+
+        Their time column is null, but their event time is the input's last.
+        """
         name, (key, own_key) = self._plan.names[1], self._plan.keys
         front = [json_rows.column(rows, a).alias(b) for a, b in zip(own_key, key, strict=True)]
         kept = (

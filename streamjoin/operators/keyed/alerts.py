@@ -25,7 +25,7 @@ _RAISED, _ROW = OURS + "raised", "row "
 
 
 def _room(rows: int) -> Ints:
-    """A row may follow a timer's event with one of its own."""
+    """An array for the events. Each row may give two: a timer's, and then its own."""
     return np.empty((len(kernels.EVENT_FIELDS), 2 * rows), np.int64)
 
 

@@ -53,7 +53,7 @@ class KeyedOperator(InOrder):
 
     @abstractmethod
     def _read(self, batch: Batch) -> Generator[Rejects, None, Batch]:
-        """The rows that count, as they are to wait."""
+        """Reject faulty rows, and cut the others down to what must wait for the watermark."""
 
     @abstractmethod
     def _columns(self, keys: Ints) -> list[pl.Series]:
@@ -61,7 +61,7 @@ class KeyedOperator(InOrder):
 
     @abstractmethod
     def _load_columns(self, keys: Ints, table: pl.DataFrame) -> None:
-        """The reverse. After an edit the table may lack columns, or have others."""
+        """The reverse of `_columns`. After an edit the table may lack columns, or have others."""
 
     def process(self, port: int, batch: Batch) -> Output:
         batch = yield from self._read(batch)

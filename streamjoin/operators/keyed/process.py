@@ -85,7 +85,7 @@ class Process(EventOperator):
             raise RunError(f"{self._name} raised {error!r} at {at}{of}") from error
 
     def _made(self, calls: Calls, keys: Ints) -> Made:
-        """After the calls for these keys."""
+        """The events that the calls for these keys have emitted."""
         timers = map(self._timers.__getitem__, keys.tolist())
         self._due[keys] = [min(each.values()) if each else NO_TIMER for each in timers]
         # Storing a few also shows a state that cannot be stored, long before a snapshot would.

@@ -82,7 +82,7 @@ class Accumulators:
         return Rules(self.layout.ops, *self._texts.buffers())
 
     def emptied(self) -> "Accumulators":
-        """With the types that it has learnt, and no values."""
+        """A copy with the same column types and no values."""
         made = Accumulators(self.layout)
         made.types = self.types
         return made

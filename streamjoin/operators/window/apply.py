@@ -28,7 +28,7 @@ class _Previous(NamedTuple):
 
 
 class Applying(WindowFunction):
-    """It has no header: later steps must not find columns missing that only a result can tell."""
+    """Calls the user's function. It has no `header`, since only its results tell its columns."""
 
     def __init__(self, application: Application) -> None:
         self._application = application

@@ -147,7 +147,7 @@ class WindowOperator(Stateful):
         """Add a saved table's rows to the hot part."""
 
     def earliest_row_to_come(self) -> int:
-        """Of the next window of a key that has no rows here."""
+        """The earliest time of a row in the next window of a key that has no rows here."""
         return self._reached
 
     def _earliest_result_to_come(self) -> int:
@@ -272,7 +272,7 @@ class WindowOperator(Stateful):
         self.load({name: selection.take() for name, selection in found.items()})
 
     def cold_state_of(self, keys: pl.Series) -> State:
-        """A copy."""
+        """A copy of these keys' cold state."""
         lookup, wanted = Lookup(keys), keys.implode()
         found = {
             name: (table.between() if name == "waiting" else table.of_keys(lookup)).read()
@@ -283,7 +283,7 @@ class WindowOperator(Stateful):
         }
 
     def _types(self) -> State:
-        """One row of nulls, since a change of parallelism drops a table without rows."""
+        """The column types, as one row of nulls, since a rescale drops a table without rows."""
         return {"types": pl.DataFrame(schema=self.accumulators.types).clear(1)}
 
     def _learn_types(self, state: Mapping[str, pl.DataFrame]) -> None:

@@ -95,12 +95,15 @@ class FilledWindows(TimeWindows):
             yield replace(self.batch_of(nothing), states=states)
 
     def _note(self, windows: Closed) -> None:
-        """With no column to fill, only where a gap may begin matters."""
+        """Remember each key's latest result.
+
+        With no column to fill, only where a gap may begin matters.
+        """
         latest = pl.DataFrame({KEY: windows.key, WINDOW: windows.number, TIME: windows.end - 1})
         self._remember(_with_flags(latest.filter(latest[KEY].is_last_distinct())))
 
     def _after_closing(self) -> Output:
-        """Emit the results that have waited in vain."""
+        """Emit the results that have waited longer than `max_gap` for a column's next value."""
         cold = self._cold["unfilled"]
         if not cold and self._due == END:
             return
@@ -165,7 +168,7 @@ class FilledWindows(TimeWindows):
             yield Results(windows, order[row], values)
 
     def _remember(self, results: pl.DataFrame) -> None:
-        """In place of what is known of their keys. They come key by key."""
+        """Replace what is remembered of these results' keys. The results come key by key."""
         keys = results[KEY].to_numpy()
         starts = np.flatnonzero(np.diff(keys, prepend=-1))
         self._places = grown(self._places, int(keys.max(initial=-1)) + 1)
@@ -201,7 +204,7 @@ class FilledWindows(TimeWindows):
                 table.between(high=horizon, keys=span).take()
 
     def _times(self) -> Ints:
-        """Of the hot keys."""
+        """The TIME of each hot key's remembered results."""
         times: Ints = self._known[TIME].to_numpy()[self._places[self._places[:, 1] > 0, 0]]
         return times
 

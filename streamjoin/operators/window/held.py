@@ -54,7 +54,7 @@ class HeldWindows(FilledWindows):
             yield windows.take(np.flatnonzero(start < end))
 
     def _for_rollup(self, closed: Closed) -> State | None:
-        """A rollup finds its own empty windows."""
+        """The states for a rollup, without the empty windows: it finds those itself."""
         if not self.setup.rolled_up:
             return None
         empty = np.any([holding.is_lead_up(closed.states[:, s]) for s in self._held_slots], axis=0)

@@ -23,7 +23,7 @@ def order_columns(width: int) -> list[str]:
 
 
 def order_of(table: pl.DataFrame, width: int) -> Ints:
-    """Padded or cut, since an edit of the job may have changed its width."""
+    """The rows' order, padded or cut to this width, which an edit of the job may have changed."""
     order = np.zeros((len(table), width), np.int64)
     for i, name in enumerate(order_columns(width)):
         if name in table:

@@ -59,5 +59,5 @@ class Labels:
         return table.drop(KEY).hstack([self.keys.texts(numbers).alias(KEY), *labels])
 
     def numbers_of(self, table: pl.DataFrame) -> Ints:
-        """Of a table that was `spelt`."""
+        """The key numbers of a table that `spelt` made."""
         return self._number(table[KEY], table, self.saved_as)

@@ -156,6 +156,9 @@ def _by_part(operator: WindowOperator, table: pl.DataFrame, parts: list[Part]) -
 
 
 def _is_float(values: Floats) -> Flags:
-    """Format 1 cannot say. A whole number stays one, so that a sum of them goes on exactly."""
+    """Format 1 did not store which values were floats.
+
+    Whole ones count as integers, so sums stay exact.
+    """
     is_float: Flags = (np.floor(values) != values) | (np.abs(values) > EXACT_FLOATS)
     return is_float

@@ -111,7 +111,7 @@ class OrderingWindows(WindowOperator):
         return super().size() + self._waiting.size() + self._readings.size()
 
     def _table_of(self, batch: Batch) -> pl.DataFrame:
-        """Of rows that wait."""
+        """Waiting rows as a saved table."""
         order = zip(order_columns(batch.order.shape[1]), batch.order.T, strict=True)
         ours = {KEY: batch.rows[_KEY_NUMBER], TIME: batch.time} | {n: np.array(o) for n, o in order}
         parts = saved.to_columns(self.layout, self._states(batch), self.accumulators.parts)
