@@ -305,7 +305,7 @@ class Join(Stateful):
 
     def is_divisible(self) -> bool:
         # Each copy would need all of a table; and the handshake has threads of its own.
-        if self._tables.latest or self._sorter.is_on or isinstance(self.algorithm, Handshake):
+        if self._tables.latest or self._sorter.is_on or self._plan.choice()[0] == "handshake":
             return False
         return not (self._setup.watched and self._outer) or self._window.kind == "time"
 
