@@ -39,7 +39,7 @@ ROWS = 3_000_000
 )
 @click.option("--rows", type=click.IntRange(10_000), help="Of each input. [default: by engine]")
 @click.option("--repeats", type=click.IntRange(1), default=3, help="Runs for each median.")
-@click.option("--rate", type=float, help="For latency, rows/s. [default: half the slower JVM's]")
+@click.option("--rate", default=50_000.0, help="For latency, input rows a second.")
 @click.option("--seconds", default=60, help="The length of a latency run.")
 @click.option("--out", type=click.Path(path_type=Path), default=CACHE / "results")
 def main(
@@ -51,7 +51,7 @@ def main(
     commit_seconds: Sequence[float],
     rows: int | None,
     repeats: int,
-    rate: float | None,
+    rate: float,
     seconds: int,
     out: Path,
 ) -> None:
@@ -92,7 +92,7 @@ def main(
             elif part == "memory":
                 text = _memory(engines, workloads[0], rows or ROWS, repeats)
             else:
-                text = _latency(engines, rate, rows or ROWS, seconds, repeats)
+                text = _latency(engines, rate, seconds, repeats)
         except (RunError, UnavailableError) as error:
             print(f"{part} failed: {error}", file=sys.stderr)
             failures += 1
@@ -141,10 +141,7 @@ def _memory(engines: list[Engine], workload: Workload, rows: int, repeats: int) 
     return note + report.costs(workload, rows, usages)
 
 
-def _latency(
-    engines: list[Engine], rate: float | None, rows: int, seconds: int, repeats: int
-) -> str:
-    rate = rate or latency.half_of_slower_jvm_peer(rows)
+def _latency(engines: list[Engine], rate: float, seconds: int, repeats: int) -> str:
     latencies = {}
     for engine in engines:
         if engine.name in ("streamjoin", "flink", "kafka-streams"):

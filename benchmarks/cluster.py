@@ -13,6 +13,7 @@ from confluent_kafka import (
     IsolationLevel,
     KafkaError,
     KafkaException,
+    Message,
     Producer,
     TopicPartition,
 )
@@ -87,16 +88,19 @@ class Cluster:
 
     def committed(self, topic: str) -> int:
         """How many offsets are committed. Transactions' markers take offsets too."""
+        return sum(self.committed_offsets(topic))
+
+    def committed_offsets(self, topic: str) -> list[int]:
         return self._offsets(topic, IsolationLevel.READ_COMMITTED)
 
     def written(self, topic: str) -> int:
-        return self._offsets(topic, IsolationLevel.READ_UNCOMMITTED)
+        return sum(self._offsets(topic, IsolationLevel.READ_UNCOMMITTED))
 
-    def _offsets(self, topic: str, isolation: IsolationLevel, retries: int = 50) -> int:
+    def _offsets(self, topic: str, isolation: IsolationLevel, retries: int = 50) -> list[int]:
         latest = {TopicPartition(topic, number): OffsetSpec.latest() for number in self._partitions}
         offsets = self._admin.list_offsets(latest, isolation_level=isolation)
         try:
-            return sum(offset.result().offset for offset in offsets.values())
+            return [offsets[partition].result().offset for partition in latest]
         except KafkaException:
             # For a moment, the client may know no leader for a new topic's partitions.
             if not retries:
@@ -126,13 +130,16 @@ class Cluster:
             consumer.close()
 
     def values(self, topic: str) -> Iterator[bytes]:
+        return (message.value() for message in self.messages(topic))
+
+    def messages(self, topic: str) -> Iterator[Message]:
         """All that is committed."""
         unfinished = set(self._partitions)
         with self.consumer(topic, report_end=True) as consumer:
             while unfinished:
                 for message in consumer.consume(10_000, 0.2):
                     if not message.error():
-                        yield message.value()
+                        yield message
                     elif message.error().code() == KafkaError._PARTITION_EOF:
                         unfinished.discard(message.partition())
                     else:

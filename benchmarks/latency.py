@@ -1,28 +1,33 @@
 """The time from a join's last row to its committed result, with input arriving at a set rate."""
 
+import asyncio
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
-from confluent_kafka import Consumer, Producer
+from aiokafka import AIOKafkaProducer
 
 from benchmarks import topics
 from benchmarks.checking import Case
-from benchmarks.cluster import Cluster, new_broker, with_backlog
-from benchmarks.engines import ENGINES, TOPICS, Engine, Task
+from benchmarks.cluster import PARTITIONS, Cluster, new_broker
+from benchmarks.engines import TOPICS, Engine, Task
 from benchmarks.inputs import INPUTS, ROWS_PER_SECOND, START_MS
-from benchmarks.timing import Processes, RunError
+from benchmarks.timing import Processes
 from benchmarks.traffic import TIDY
 from benchmarks.workloads import WORKLOADS
+from streamjoin.data.keys import murmur2
 
 JOIN = WORKLOADS["join"]
 # The rows of the first event-second are sent at once. A result shows that the engine is up.
 OPENING_ROWS = len(JOIN.inputs) * ROWS_PER_SECOND
 # The share of the run that is left out, for the JIT.
 WARM_UP = 0.5
+# A batch holds the rows of this long, as with `linger.ms`; and commits are looked for as often.
+TICK_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -33,28 +38,19 @@ class Latency:
     sending_p99_ms: float
 
 
-def half_of_slower_jvm_peer(rows: int) -> float:
-    """Measures the steady rates of Flink and Kafka Streams on a backlog."""
-    rates = []
-    for engine in (ENGINES["flink"], ENGINES["kafka-streams"]):
-        with with_backlog(TIDY, JOIN.inputs, rows, engine.shares_partitions) as cluster:
-            rates.append(topics.run(cluster, engine, JOIN, rows).steady_rate)
-    if np.isnan(rates).any():
-        raise RunError("too few rows for a steady rate: give more --rows, or a --rate")
-    return min(rates) / 2
+class _Send(NamedTuple):
+    due: float
+    topic: str
+    partition: int
+    batch: Any
 
 
 def run(engine: Engine, rate: float, seconds: float) -> Latency:
-    """Plays the two-way join's input at `rate` rows a second, both inputs together."""
+    """Plays the two-way join's input at `rate` rows a second, both inputs together.
+
+    Batches are built beforehand and results read afterwards, so that the engine has the cores.
+    """
     rows = ROWS_PER_SECOND + round(rate * seconds / len(JOIN.inputs))
-    schedule = (
-        pl.concat(
-            TIDY.messages(rows, INPUTS.index(name)).with_columns(topic=pl.lit(name))
-            for name in JOIN.inputs
-        )
-        .sort("ts", maintain_order=True)
-        .with_columns(due=_due(rate))
-    )
     case = Case(JOIN, TIDY, rows)
     wanted = case.expected().rows
     with new_broker(engine.shares_partitions) as broker:
@@ -63,19 +59,18 @@ def run(engine: Engine, rate: float, seconds: float) -> Latency:
             cluster.create(name)
         output = cluster.new_output()
         task = Task(JOIN, TOPICS, cluster.address, output, live=True)
-        with topics.started(engine, task) as processes, cluster.consumer(output) as consumer:
-            producer = cluster.producer(linger_ms=5)
-            _send(producer, schedule.head(OPENING_ROWS))
-            while not cluster.committed(output):
-                processes.running()
-            received, delays = _play(schedule[OPENING_ROWS:], producer, consumer, processes, wanted)
+        with topics.started(engine, task) as processes:
+            seen, delays = asyncio.run(_play(cluster, output, processes, rows, rate, wanted))
+        results = [(m.partition(), m.offset(), m.value()) for m in cluster.messages(output)]
+    partitions, offsets, values = zip(*results, strict=True)
     with tempfile.TemporaryDirectory(prefix="streamjoin-benchmark-") as scratch:
         path = Path(scratch, "out.jsonl")
-        path.write_bytes(b"".join(value + b"\n" for _, values in received for value in values))
+        path.write_bytes(b"\n".join(values))
         case.check(path)
         due = pl.read_ndjson(path).select(_due(rate)).to_series().to_numpy()
-    arrived = np.repeat([at for at, _ in received], [len(values) for _, values in received])
-    p50, p99 = np.percentile((arrived - due)[due >= WARM_UP * seconds] * 1000, [50, 99])
+    looks = [np.searchsorted(seen[:, 1 + each], offsets, "right") for each in range(PARTITIONS)]
+    committed = seen[np.choose(partitions, looks), 0]
+    p50, p99 = np.percentile((committed - due)[due >= WARM_UP * seconds] * 1000, [50, 99])
     return Latency(p50, p99, np.percentile(delays[int(WARM_UP * len(delays)) :], 99) * 1000)
 
 
@@ -88,31 +83,56 @@ def _due(rate: float) -> pl.Expr:
     return (rows_before - OPENING_ROWS) / rate
 
 
-def _send(producer: Producer, rows: pl.DataFrame) -> None:
-    for key, event_time, line, topic, _ in rows.iter_rows():
-        producer.produce(topic, line, key, timestamp=event_time)
-    producer.poll(0)
+def _schedule(producer: AIOKafkaProducer, rows: int, rate: float) -> list[_Send]:
+    sends = []
+    for topic in JOIN.inputs:
+        messages = TIDY.messages(rows, INPUTS.index(topic)).with_columns(
+            pl.col("sensor", "line").cast(pl.Binary),
+            due=(_due(rate).clip(0) / TICK_SECONDS).ceil() * TICK_SECONDS,
+        )
+        messages = messages.with_columns(place=murmur2(messages["sensor"]) % PARTITIONS)
+        for (due, partition), own in messages.group_by("due", "place"):
+            batch = producer.create_batch()
+            for key, event_time, line in own["sensor", "ts", "line"].iter_rows():
+                batch.append(key=key, value=line, timestamp=event_time)
+            sends.append(_Send(due, topic, partition, batch))
+    return sorted(sends, key=lambda each: each.due)
 
 
-def _play(
-    schedule: pl.DataFrame, producer: Producer, consumer: Consumer, engine: Processes, wanted: int
-) -> tuple[list[tuple[float, list[bytes]]], list[float]]:
-    """The results in batches, each with the time it was read; and the delay of each send."""
-    due = schedule["due"].to_numpy()
-    received, delays, sent, checked = [], [], 0, 0.0
-    start = time.perf_counter()
-    while wanted > 0:
-        now = time.perf_counter() - start
-        if (ready := int(np.searchsorted(due, now))) > sent:
-            _send(producer, schedule[sent:ready])
-            delays.append(now - due[sent])
-            sent = ready
-        if batch := consumer.consume(10_000, 0.005):
-            received.append((time.perf_counter() - start, [message.value() for message in batch]))
-            wanted -= len(batch)
-        if now > checked + 1:
-            engine.running(wait=0)
-            checked = now
-        if now > due[-1] + topics.STALLED_SECONDS:
-            raise engine.failure(f"{wanted:,} results never came")
-    return received, delays
+async def _play(
+    cluster: Cluster, output: str, engine: Processes, rows: int, rate: float, wanted: int
+) -> tuple[np.ndarray, list[float]]:
+    """Rows of a time and each partition's committed offset then; and the delay of each send."""
+    async with AIOKafkaProducer(
+        bootstrap_servers=cluster.address, max_batch_size=1 << 20
+    ) as producer:
+        sends, delays = _schedule(producer, rows, rate), []
+        for each in (each for each in sends if not each.due):
+            await (await producer.send_batch(each.batch, each.topic, partition=each.partition))
+        while not cluster.committed(output):
+            engine.running()
+        start = time.perf_counter()
+        watching = asyncio.to_thread(_watch, cluster, output, engine, start, sends[-1].due, wanted)
+        seen = asyncio.create_task(watching)
+        for each in (each for each in sends if each.due):
+            if (early := start + each.due - time.perf_counter()) > 0:
+                await asyncio.sleep(early)
+            await producer.send_batch(each.batch, each.topic, partition=each.partition)
+            delays.append(time.perf_counter() - start - each.due)
+        return await seen, delays
+
+
+def _watch(
+    cluster: Cluster, output: str, engine: Processes, start: float, last: float, wanted: int
+) -> np.ndarray:
+    seen, changed = [(0.0, *[0] * PARTITIONS)], 0.0
+    while True:
+        offsets, now = cluster.committed_offsets(output), time.perf_counter() - start
+        changed = now if sum(offsets) > sum(seen[-1][1:]) else changed
+        seen.append((now, *offsets))
+        quiet = now - max(changed, last)
+        if sum(offsets) >= wanted and quiet > topics.QUIET_SECONDS:
+            return np.array(seen)
+        if quiet > topics.STALLED_SECONDS:
+            raise engine.failure("some results never came")
+        time.sleep(TICK_SECONDS)

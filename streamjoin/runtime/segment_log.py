@@ -100,6 +100,7 @@ class SegmentLog:
             if segment not in self._locations:
                 content = await asyncio.to_thread(segment.encoded)
                 self._locations[segment] = await self.write(content)
+                segment.release_pages()
         return [self._locations[segment] for segment in segments]
 
     async def unload(self, stores: Collection[StateStore]) -> None:

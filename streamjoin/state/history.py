@@ -154,6 +154,10 @@ class History:
     def _cold_rows(self, ranges: Ranges) -> Selection:
         if (found := self.cold.of_keys(ranges.lookup)).parts:
             self._chunks_to_sort = _CHUNKS_SORTED_AT_ONCE
+            # Late rows tend to move on in time, and so will not read these again.
+            for segment in self._cold.segments():
+                if segment.latest < ranges.lookup.low:
+                    segment.release_pages()
         return found
 
     def read(self, ranges: Ranges) -> pl.DataFrame | None:

@@ -81,6 +81,7 @@ class LazySegment(Segment):
         else:
             content = spill.mapped(lambda file: file.write(self._read()), folder)
             self._read, self.is_spilled = lambda: content, True
+            self._mapped = content
 
     def encoded(self) -> Any:
         # Another thread may be loading it.
