@@ -42,6 +42,14 @@ class Engine:
         used = (each.cpu_times() for each in (leader, *leader.children(recursive=True)))
         return Seconds(time.perf_counter(), sum(each.user + each.system for each in used))
 
+    def _load(self, inputs: Path) -> None:
+        """Each engine has files of its own, which the other's run may have pushed out of memory."""
+        pattern, buffer = "*.parts/*" if self._name == "flink" else "*.jsonl", bytearray(1 << 20)
+        for path in inputs.glob(pattern):
+            with path.open("rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+
     def run(self, query: str, events: int, *, timed: bool) -> Seconds:
         """Flink writes an updating query's changes only when it is not timed."""
         inputs, changes = folder_of(events), self._name == "flink" and query in UPDATING
@@ -49,6 +57,7 @@ class Engine:
         with tempfile.TemporaryDirectory(dir=self._scratch) as output:
             request = {"declarations": DECLARATIONS, "query": QUERIES[query], "inputs": str(inputs)}
             request |= {"output": output, "form": form, "updates": query in UPDATING}
+            self._load(inputs)
             start = self._now()
             print(json.dumps(request), file=self._process.stdin, flush=True)
             if "done\n" not in iter(self._process.stdout.readline, ""):
@@ -102,24 +111,38 @@ def main(queries: tuple[str, ...], events: int, engines: tuple[str, ...]) -> Non
     _line("query", *titles)
     _line("---", *["--:"] * len(titles))
     table: list[list[float]] = []
+    running: dict[str, Engine] = {}
+    failed: list[str] = []
 
     def cells(row: list[float]) -> list[str]:
         rates, ratios = row[: 2 * len(engines)], row[2 * len(engines) :]
         return [*(f"{each / 1e3:,.0f}" for each in rates), *(f"{each:.1f}×" for each in ratios)]
 
+    def rates(name: str, query: str) -> Seconds:
+        """An engine that fails is started anew, so that the other queries still count."""
+        if name not in running:
+            running[name] = stacks[name].enter_context(started(name))
+        try:
+            return running[name].rates(query, events)
+        except RunError as error:
+            print(error, file=sys.stderr, flush=True)
+            failed.append(f"{name} on {query}")
+            del running[name]
+            stacks[name].close()
+            return Seconds(math.nan, math.nan)
+
     with ExitStack() as stack:
-        running = [stack.enter_context(started(name)) for name in engines]
+        stacks = {name: stack.enter_context(ExitStack()) for name in engines}
         for query in queries or QUERIES:
-            walls, cpus = zip(*(each.rates(query, events) for each in running), strict=True)
+            walls, cpus = zip(*(rates(name, query) for name in engines), strict=True)
             ratios = [each[0] / each[1] for each in (walls, cpus) if len(each) == 2]
             table.append([*walls, *cpus, *ratios])
             _line(query, *cells(table[-1]))
     table = [row for row in table if not any(map(math.isnan, row))] or table
     _line("geometric mean", *cells([geometric_mean(each) for each in zip(*table, strict=True)]))
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except RunError as error:
-        sys.exit(str(error))
+    main()

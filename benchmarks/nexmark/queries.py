@@ -1,7 +1,10 @@
 """The queries, and DuckDB's check of an engine's final results."""
 
+import json
 import re
+from hashlib import sha256
 from pathlib import Path
+from typing import NamedTuple
 
 import duckdb
 
@@ -49,29 +52,60 @@ def _for_duckdb(name: str) -> str:
     return _SESSIONS if "SESSION" in text else text
 
 
+class Answer(NamedTuple):
+    """Each column's type, how many rows there are, and the sum of their hashes."""
+
+    types: dict[str, str]
+    rows: int
+    hashes: int
+
+
+def _connected() -> duckdb.DuckDBPyConnection:
+    settings = "SET TimeZone = 'UTC'; SET preserve_insertion_order = false"
+    return duckdb.connect().execute(f"{settings}; SET enable_progress_bar = false; {_MACROS}")
+
+
+def _summed(
+    name: str, rows: duckdb.DuckDBPyRelation, types: dict[str, str], sign: str = "1", of: str = ""
+) -> Answer:
+    settled = (column for column in types if column not in _UNSETTLED.get(name, ()))
+    hashed = ", ".join(f'{of}"{column}"::{types[column]}' for column in settled)
+    totals = rows.aggregate(f"sum({sign}), sum({sign} * hash({hashed})::HUGEINT)").fetchall()[0]
+    return Answer(types, *(each or 0 for each in totals))
+
+
+def answer(name: str, inputs: Path) -> Answer:
+    """DuckDB's. It is worked out once, and kept beside the inputs."""
+    query = _for_duckdb(name)
+    asked = repr([query, _MACROS, _UNSETTLED.get(name), duckdb.__version__])
+    path = inputs / "answers" / f"{name}-{sha256(asked.encode()).hexdigest()[:12]}.json"
+    if not path.exists():
+        with _connected() as database:
+            for table in TABLES:
+                database.read_parquet(f"{inputs}/{table}.parquet/*").create_view(table)
+            rows = database.sql(query)
+            types = zip(rows.columns, map(str, rows.types), strict=True)
+            found = _summed(
+                name, rows, {c: "TIMESTAMP" if "TIMESTAMP" in t else t for c, t in types}
+            )
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(found))
+    return Answer(*json.loads(path.read_text()))
+
+
 def check(name: str, inputs: Path, output: Path, *, changes: bool = False) -> int:
     """`output` is a folder of JSON Lines: rows, or Debezium's `changes`. Returns how many rows."""
-    with duckdb.connect() as database:
-        database.execute(f"SET TimeZone = 'UTC'; {_MACROS}")
-        for table in TABLES:
-            database.read_parquet(f"{inputs}/{table}.parquet/*").create_view(table)
-        expected = database.sql(_for_duckdb(name))
-        types = dict(zip(expected.columns, map(str, expected.types), strict=True))
-        types = {column: "TIMESTAMP" if "TIMESTAMP" in t else t for column, t in types.items()}
-        settled = [column for column in types if column not in _UNSETTLED.get(name, ())]
-
-        def digest(rows: duckdb.DuckDBPyRelation, sign: str = "1", of: str = "") -> tuple:
-            hashed = ", ".join(f'{of}"{column}"::{types[column]}' for column in settled)
-            totals = f"sum({sign}), sum({sign} * hash({hashed})::HUGEINT)"
-            return tuple(each or 0 for each in rows.aggregate(totals).fetchall()[0])
-
-        wanted, found = digest(expected), (0, 0)
-        if files := [str(each) for each in output.iterdir() if each.stat().st_size]:
-            row = f"""STRUCT({", ".join(f'"{column}" {t}' for column, t in types.items())})"""
-            shape = {"before": row, "after": row} if changes else types
+    wanted = answer(name, inputs)
+    types, found = wanted.types, Answer(wanted.types, 0, 0)
+    if files := [str(each) for each in output.iterdir() if each.stat().st_size]:
+        row = f"""STRUCT({", ".join(f'"{column}" {t}' for column, t in types.items())})"""
+        shape = {"before": row, "after": row} if changes else types
+        how = ("if(after IS NULL, -1, 1)", "coalesce(after, before).") if changes else ()
+        with _connected() as database:
             rows = database.read_json(files, columns=shape, format="newline_delimited")
-            how = ("if(after IS NULL, -1, 1)", "coalesce(after, before).") if changes else ()
-            found = digest(rows, *how)
+            found = _summed(name, rows, types, *how)
     if found != wanted:
-        raise RunError(f"{name} gave {found[0]:,} rows, which differ from DuckDB's {wanted[0]:,}")
-    return wanted[0]
+        raise RunError(
+            f"{name} gave {found.rows:,} rows, which differ from DuckDB's {wanted.rows:,}"
+        )
+    return wanted.rows
