@@ -38,11 +38,15 @@ class Spans:
 
 
 def canonical(texts: pl.Series) -> pl.Series:
-    """The texts by which values are told apart: 21, 21.0 and "21" are one, but "007" is not 7."""
-    number = texts.cast(pl.Float64, strict=False) + 0.0
+    """The texts by which values are told apart: 21, 21.0 and "21" are one, as are 0 and -0.0.
+
+    But "007" is not 7.
+    """
+    number = texts.cast(pl.Float64, strict=False)
     fractional = texts.str.contains("[.eE]") & number.is_finite()
     shortest = number.cast(pl.String).str.strip_suffix(".0")
-    return shortest.zip_with(fractional.fill_null(False), texts)
+    spelt = shortest.zip_with(fractional.fill_null(False), texts)
+    return spelt.replace("-0", "0") if (spelt == "-0").any() else spelt
 
 
 def quantile(spans: Spans, fraction: float) -> Floats:

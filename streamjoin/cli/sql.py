@@ -91,12 +91,14 @@ def sql(
           -o kafka://localhost:9092/hourly
     """
     from streamjoin.query.dialect import located
+    from streamjoin.query.script import table_names
 
     text, places = _text(query), dict(reading.named_inputs(inputs))
-    times, types = reading.by_input("--time", time, places), settings["columns"]
+    names = dict.fromkeys([*places, *(table_names(text) if brokers else ())])
+    times, types = reading.by_input("--time", time, names), settings["columns"]
     streams = {
         name: sj.source(name, time=times[name], columns=types.get("", {}) | types.get(name, {}))
-        for name in places
+        for name in names
     }
     made = sj.sql_outputs(text, functions={}, **streams)
     written = _places(outputs, list(made))

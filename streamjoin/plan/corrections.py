@@ -99,10 +99,12 @@ def live(plan: Plan, run: Run) -> Plan:
         return node
 
     plan = rebuilt(plan, fitted)
+    plan = replace(plan, corrected=frozenset(corrected), retracting=frozenset(retracting))
     outputs, names = dict(plan.outputs), dict(plan.names)
     for name, end in sorted(plan.outputs.items()):
         exact = _is_retracted_exactly(end, corrected) or not _is_timed(end)
         holds = name in run.final and (end in retracting or name in run.held)
+        by = tuple(_upsert_columns(end, plan) or ())
         if holds and updates(end):
             raise JobError(
                 f"the results of {name} update for as long as the job runs, and so never become "
@@ -112,8 +114,9 @@ def live(plan: Plan, run: Run) -> Plan:
             ledger = outputs[name] = Ledger((end,), holds)
             names[ledger] = LEDGER_OF + quote(name, safe="")
             retracting.update([] if ledger.holds else [ledger])
-        elif end in retracting and updates(end) and end.schema.rest:
-            kept = outputs[name] = Remember((end,), takes_retractions=True)
+        elif end in retracting and updates(end) and (by or end.schema.rest):
+            place = run.places.get(name, "")
+            kept = outputs[name] = Remember((end,), by, place, takes_retractions=True)
             names[kept] = LEDGER_OF + quote(name, safe="")
             retracting.add(kept)
     return replace(
@@ -121,7 +124,6 @@ def live(plan: Plan, run: Run) -> Plan:
         outputs=outputs,
         names={node: names[node] for node in in_order(outputs.values())},
         horizon=length if retracting else 0,
-        corrected=frozenset(corrected),
         retracting=frozenset(retracting),
         late_gaps=frozenset(n for n in endless if _has_late_gaps(n, n in corrected, untold)),
         places=run.places,

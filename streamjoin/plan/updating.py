@@ -184,8 +184,13 @@ def regular_join(inputs: tuple[Node, ...], plan: JoinPlan, id: str | None) -> Re
     return RegularJoin(inputs, replace(plan, time=None), id=id)
 
 
+@dataclass(frozen=True, eq=False)
 class Remember(Updating, Keyed):
     """Keeps the rows that it passes on, so that a retraction has just the columns of its row."""
 
+    # Columns that no two of its rows share. By those it finds a row even after an edit of the job.
+    by: tuple[str, ...] = ()
+    # Where its rows go. One that went elsewhere is not retracted here.
+    place: str = ""
     kind = "remember"
     keeps = "every row that stands"

@@ -46,11 +46,12 @@ def selected(select: exp.Select, relation: Relation, tree: Tree) -> Tree:
     """What a name stands for if only SELECT gives it, or else the tree itself."""
     if not isinstance(tree, exp.Column) or tree.table or relation.candidates(None, tree.name)[0]:
         return tree
-    for item in select.expressions:
-        if isinstance(item, exp.Alias) and item.alias == tree.name:
-            own = (each.name for each in item.this.find_all(exp.Column))
-            return tree if tree.name in own else item.this
-    return tree
+    # What SELECT itself reads is a column of the input, declared or not.
+    read = (each for item in select.expressions for each in item.find_all(exp.Column))
+    if _is_unit(tree) or tree.name in (each.name for each in read if not _is_unit(each)):
+        return tree
+    named = (item for item in select.expressions if isinstance(item, exp.Alias))
+    return next((item.this for item in named if item.alias == tree.name), tree)
 
 
 def grouped(binder: Binder, select: exp.Select, users: Sequence[Tree]) -> None:
@@ -95,7 +96,7 @@ def grouped(binder: Binder, select: exp.Select, users: Sequence[Tree]) -> None:
         elif isinstance(tree, exp.Column | exp.Star):
             if tree.is_star or not isinstance(tree, exp.Column):
                 refuse(tree, "with GROUP BY or an aggregate, name each column in place of *")
-            if tree.arg_key == "expressions" and tree.index == 0 and _takes_unit(tree.parent):
+            if _is_unit(tree):
                 return
             names.resolve(before, tree)
             refuse(tree, f"{spelt(tree)} must be in GROUP BY, or inside an aggregate such as MAX")
@@ -110,8 +111,9 @@ def grouped(binder: Binder, select: exp.Select, users: Sequence[Tree]) -> None:
         binder.made[id(tree)] = replace(value, expression=pl.col(renamed[column]))
 
 
-def _takes_unit(call: Tree | None) -> bool:
-    return call_name(call) in ("TIMESTAMPADD", "TIMESTAMPDIFF")
+def _is_unit(tree: Tree) -> bool:
+    is_first = tree.arg_key == "expressions" and tree.index == 0
+    return is_first and call_name(tree.parent) in ("TIMESTAMPADD", "TIMESTAMPDIFF")
 
 
 def _key(select: exp.Select, relation: Relation, tree: Tree) -> Tree:

@@ -67,8 +67,8 @@ def lower(binder: Binder, users: Sequence[Tree], named: Relation) -> None:
             over.args.get("spec"),
         ]
         text = repr([names.spelling(named, each) for each in parts if each])
-        shares = _is_aggregate(binder, over)
-        alike.setdefault(text if shares else str(id(over)), []).append(over)
+        own = "" if _is_aggregate(binder, over) else names.spelling(named, over.this)
+        alike.setdefault(text + own, []).append(over)
     for calls in alike.values():
         binder.relation = binder.relation.assigned()
         if not calls[0].args.get("order"):
@@ -80,6 +80,8 @@ def lower(binder: Binder, users: Sequence[Tree], named: Relation) -> None:
                 _aggregated(binder, calls)
             else:
                 _signal(binder, calls[0])
+        for each in () if _is_aggregate(binder, calls[0]) else calls[1:]:
+            binder.made[id(each)] = binder.made[id(calls[0])]
 
 
 def _is_aggregate(binder: Binder, over: exp.Window) -> bool:

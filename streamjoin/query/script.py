@@ -38,6 +38,18 @@ def outputs_of(text: str, inputs: Mapping[str, Input], library: Library) -> dict
     return {name: each._replace(node=nodes[name]) for name, each in made.items()}
 
 
+def table_names(text: str) -> list[str]:
+    """The tables that a script reads, other than those that it makes of others."""
+    with dialect.located(text):
+        statements = dialect.parse(text)
+    views = (each for each in statements if isinstance(each, exp.Create) and each.kind == "VIEW")
+    made = {name.name for each in views for name in each.this.find_all(exp.Table)}
+    queries = (query for each in statements for query in each.find_all(exp.Select))
+    tables = (table for query in queries for table in query.find_all(exp.Table))
+    names = (each.name for each in tables if isinstance(each.this, exp.Identifier))
+    return [name for name in dict.fromkeys(names) if name not in made]
+
+
 def _output(relation: Relation) -> Input:
     relation = relation.assigned()
     names = relation.projected().names

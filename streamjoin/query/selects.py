@@ -9,6 +9,7 @@ from sqlglot import exp
 
 from streamjoin.plan.reshaping import Unnest, numbered_names
 from streamjoin.query import grouping, names, over, unions, windows
+from streamjoin.query.aggregates import is_aggregate
 from streamjoin.query.combining import Side
 from streamjoin.query.dialect import Tree, call_name, conjuncts, nearest, only, refuse, spelt
 from streamjoin.query.expressions import Binder, Library
@@ -160,7 +161,7 @@ class Queries:
         where = conjuncts(select.args["where"].this) if select.args.get("where") else []
         binder = Binder(self._from(select.args["from_"].this, select, where), self.library)
         keep(binder, where)
-        having, qualify = (_conditions(select, binder.relation, c) for c in ("having", "qualify"))
+        having, qualify = (_conditions(select, binder, c) for c in ("having", "qualify"))
         items = select.expressions
         over.spell_out(select, [*items, *qualify])
         users, ungrouped = [*items, *having, *qualify], binder.relation
@@ -184,15 +185,30 @@ class Queries:
         return _distinct(made, select) if distinct else made
 
 
-def _conditions(select: exp.Select, relation: Relation, clause: str) -> list[Tree]:
+def _conditions(select: exp.Select, binder: Binder, clause: str) -> list[Tree]:
     """Of a clause that may use the names that SELECT gives."""
     if not (found := select.args.get(clause)):
         return []
     for column in list(found.find_all(exp.Column)):
-        inside = column.find_ancestor(exp.Anonymous, exp.Window)
-        if not inside and (meant := grouping.selected(select, relation, column)) is not column:
+        meant = grouping.selected(select, binder.relation, column)
+        if meant is not column and _may_stand_at(meant, column, binder.library):
             column.replace(meant.copy())
     return conjuncts(found.this)
+
+
+def _may_stand_at(meant: Tree, name: Tree, library: Library) -> bool:
+    """Neither aggregates nor OVER can be nested, so inside those a name is the input's."""
+    if name.find_ancestor(exp.Window) and meant.find(exp.Window):
+        return False
+    outer = name.parent
+    while outer and not isinstance(outer, exp.Having | exp.Qualify):
+        whole = outer.parent if outer.parent and isinstance(outer.parent, exp.Filter) else outer
+        if is_aggregate(outer, library) and not (
+            whole.arg_key == "this" and isinstance(whole.parent, exp.Window)
+        ):
+            return not (grouping.has_aggregate(meant, library) or meant.find(exp.Window))
+        outer = outer.parent
+    return True
 
 
 def _columns(binder: Binder, item: Tree, place: int) -> Iterator[Column | Rest]:

@@ -14,6 +14,7 @@ from streamjoin.connectors.sink import Sink
 from streamjoin.errors import JobError, RunError
 from streamjoin.plan.corrections import held_outputs
 from streamjoin.plan.identity import updating_lineage
+from streamjoin.plan.updating import Remember
 from streamjoin.runtime import outbox, placement
 from streamjoin.runtime.claim import unsigned_topics
 from streamjoin.runtime.context import Context
@@ -27,6 +28,8 @@ _TOPIC = "topic "
 # The prefixes of outputs whose readers expect all results, so that moving one must be accepted.
 _LASTING = (_TOPIC, "table ", "delta:")
 _LONGEST_TEXT = 300
+# After the lineage of an output whose rows are kept as they were written, and found by their key.
+_KEPT = ", kept by key"
 
 
 async def describe(context: Context, stored: Json | None) -> Json:
@@ -67,12 +70,13 @@ def _updated(context: Context, stored: Json | None) -> dict[str, list[str]]:
     plan, found = context.plan_for(stored), defaultdict(list)
     for name, sink in sorted(context.binding.outputs.items()):
         if plan.outputs[name] in plan.retracting and (lineage := updating_lineage(plan, name)):
-            found[_place(sink)].append(lineage)
+            is_kept = isinstance(end := plan.outputs[name], Remember) and bool(end.by)
+            found[_place(sink)].append(lineage + _KEPT * is_kept)
     return dict(found)
 
 
 def _check_updated(context: Context, was: Json, now: Json) -> None:
-    """Refuse an edit after which a retraction would no longer equal the row that was written."""
+    """Today's steps make the retractions, which must find the rows that earlier ones wrote."""
     name = context.job.name
     for sink in context.binding.outputs.values():
         place = _place(sink)
@@ -84,11 +88,17 @@ def _check_updated(context: Context, was: Json, now: Json) -> None:
                 "could not find the ones that it has written. Put it back; or write to another "
                 "table, with --accept-changes; or empty that one and `streamjoin reset` the job"
             )
+        if not all(each.endswith(_KEPT) for each in (*was[place], *now[place])):
+            raise JobError(
+                f"{name} has changed how the results in {place} are made, and they have no key "
+                "to upsert by, so its retractions would not match the rows that it has written. "
+                "Put it back, or run it under another --name, to another output"
+            )
         if not context.options.accept_changes:
             raise JobError(
-                f"{name} has changed how the results in {place} are made, so its retractions would "
-                "not match the rows that it has written. Put it back; or run it under another "
-                "--name, to another output; or if its readers upsert by key, give --accept-changes"
+                f"{name} has changed how the results in {place} are made, and those that it has "
+                "written would stay as they are until their key next changes. Put it back, allow "
+                "that with --accept-changes, or run it under another --name, to another output"
             )
 
 

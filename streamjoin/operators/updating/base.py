@@ -5,7 +5,7 @@ once a step, and what is emitted depends on nothing but the steps.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -148,11 +148,19 @@ def own_columns(table: pl.DataFrame) -> pl.DataFrame:
     return columns.frame((each for each in table if not each.name.startswith(OURS)), len(table))
 
 
+def stored_identities(table: pl.DataFrame) -> pl.Series:
+    timed = own_columns(table).hstack([table[KEY], table[EVENT_TIME].alias(TIME)])
+    return identities(timed)
+
+
 class Rows:
     """Whole rows by key, in which a retraction finds its row without reading the key's others."""
 
-    def __init__(self, table: StateTable) -> None:
-        self.table = table
+    def __init__(
+        self, table: StateTable, identify: Callable[[pl.DataFrame], pl.Series] = stored_identities
+    ) -> None:
+        """`identify` gives the text that a retraction has in common with its row."""
+        self.table, self._identify = table, identify
 
     @staticmethod
     def of(batch: Batch, *, retractable: bool) -> pl.DataFrame:
@@ -175,9 +183,9 @@ class Rows:
         """Move out a row for each retraction that has one."""
         if not (self.table and len(retracted)):
             return None
-        digests, wanted = retracted[TIME].to_numpy(), Multiset(stored_identities(retracted))
+        digests, wanted = retracted[TIME].to_numpy(), Multiset(self._identify(retracted))
         found = self.table.of_keys(Lookup(retracted[KEY], digests, digests + 1))
-        return _in_order(_some(found.take(lambda rows: wanted.match(stored_identities(rows)))))
+        return _in_order(_some(found.take(lambda rows: wanted.match(self._identify(rows)))))
 
     def read(self, keys: pl.Series) -> pl.DataFrame | None:
         rows = self.table.of_keys(Lookup(keys)).read() if self.table and len(keys) else None
@@ -192,8 +200,3 @@ def _in_order(rows: pl.DataFrame | None) -> pl.DataFrame | None:
     if rows is None or rows[TIME].is_sorted():
         return rows
     return rows.sort(TIME, maintain_order=True)
-
-
-def stored_identities(table: pl.DataFrame) -> pl.Series:
-    timed = own_columns(table).hstack([table[KEY], table[EVENT_TIME].alias(TIME)])
-    return identities(timed)
