@@ -1,6 +1,8 @@
 """SQL: Flink's results, each kind of clause, and the command."""
 
 import json
+import random
+from collections import Counter
 from datetime import UTC, datetime
 from decimal import Decimal
 from itertools import product
@@ -11,6 +13,7 @@ from click.testing import CliRunner
 
 import streamjoin as sj
 from streamjoin.cli import command
+from streamjoin.operators.join.store import Store
 from tests.queries import DECLARATIONS, by_duckdb, comparable, frames
 from tests.support import ROOT, T, cli, consume, create_topic, parse, produce, write_jsonl
 
@@ -350,19 +353,116 @@ async def test_a_result_that_updates_is_retracted_whatever_its_batch_had():
         assert [(row["k"], row["v"]) for row in topics.latest("out")] == [(2, 1), (1, 2)]
 
 
-async def test_an_edit_whose_retractions_would_match_no_row_must_be_accepted():
+async def test_after_an_edit_a_retraction_is_still_the_row_that_was_written():
     query = "SELECT k, SUM(v) AS total FROM t GROUP BY k"
     async with sj.in_memory(job_of(query)) as topics:
-        await topics.send("t", [{"k": 1, "v": 1, "ts": T}])
+        await topics.send("t", [{"k": 1, "v": 1, "ts": T}, {"k": 2, "v": 5, "ts": T}])
         await topics.restart(job_of(query.replace("GROUP", "WHERE v > 0 GROUP")))
         await topics.send("t", [{"k": 1, "v": 2, "ts": T}])
         assert topics.rows("out.retractions") == [{"k": 1, "total": 1}]
-        for edited in query.replace("total", "sum"), query + " HAVING SUM(v) > 4":
-            with pytest.raises(sj.JobError, match="retractions would not match"):
-                await topics.restart(job_of(edited))
-        await topics.restart(job_of(query.replace("total", "sum")), accept_changes=True)
-        await topics.send("t", [{"k": 1, "v": 4, "ts": T}])
-        assert topics.rows("out")[-1] == {"k": 1, "sum": 7}
+        with pytest.raises(sj.JobError, match="retractions would not match"):
+            await topics.restart(job_of(query + " HAVING SUM(v) > 4"), accept_changes=True)
+        renamed = job_of("SELECT k AS id, 2 * SUM(v) AS twice FROM t GROUP BY k")
+        with pytest.raises(sj.JobError, match="allow that with --accept-changes"):
+            await topics.restart(renamed, accept_changes=False)
+        await topics.restart(renamed, accept_changes=True)
+        for v in 4, 1:
+            await topics.send("t", [{"k": 1, "v": v, "ts": T}])
+        assert topics.rows("out.retractions")[1:] == [{"k": 1, "total": 3}, {"id": 1, "twice": 14}]
+        assert topics.latest("out") == [{"k": 2, "total": 5}, {"id": 1, "twice": 16}]
+        # This edit drops the sums, so no retraction comes of them.
+        await topics.restart(job_of("SELECT k, MAX(v) AS most FROM t GROUP BY k"))
+        await topics.send("t", [{"k": 2, "v": 1, "ts": T}])
+        assert topics.latest("out") == [{"id": 1, "twice": 16}, {"k": 2, "most": 1}]
+
+
+@pytest.mark.parametrize("declared", ["", "CREATE TABLE t (v DOUBLE, ts TIMESTAMP(3));"])
+@pytest.mark.parametrize("window", ["", "GROUP BY TUMBLE(ts, INTERVAL '1' DAY)"])
+def test_zero_is_one_value_whatever_its_sign(declared, window, tmp_path):
+    given = [{"v": v, "ts": T} for v in (0.0, -0.0, 0, 1.5)]
+    query = f"{declared} SELECT COUNT(DISTINCT v) FROM t {window}"
+    assert rows(query, {"t": write_jsonl(tmp_path / "t.jsonl", given)}) == [(2,)]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT room, value * 2 AS v FROM t QUALIFY RANK() OVER (PARTITION BY room ORDER BY v) = 1",
+        "SELECT room AS r FROM t QUALIFY ROW_NUMBER() OVER (PARTITION BY r ORDER BY ts) = 2",
+        "SELECT room, SUM(value) AS s FROM t GROUP BY room QUALIFY RANK() OVER (ORDER BY s) <= 2",
+        "SELECT room, RANK() OVER (ORDER BY value) AS place FROM t QUALIFY MOD(place, 2) = 1",
+        "SELECT room, RANK() OVER (ORDER BY value) AS place FROM t QUALIFY place <= 2",
+        "SELECT room, MAX(ts) AS value FROM t GROUP BY room HAVING SUM(value) > 20",
+        "SELECT room, MIN(value) AS low FROM t GROUP BY room HAVING ABS(low - 20) < 2",
+    ],
+)
+def test_qualify_and_having_know_the_names_that_select_gives(query, files):
+    given = pl.DataFrame(READINGS, strict=False).select("room", "ts", "value")
+    wanted = comparable(by_duckdb(query, {"t": given}))
+    assert wanted
+    assert comparable(run(query, files)) == wanted
+    assert sum(node.kind == "rank" for node in job_of(query).plan.names) <= 1
+
+
+@pytest.mark.parametrize("numbering", ["ROW_NUMBER", "RANK", "DENSE_RANK"])
+@pytest.mark.parametrize("order", ["ASC NULLS FIRST", "DESC NULLS LAST", "DESC NULLS FIRST"])
+def test_ranks_order_values_of_every_type(numbering, order):
+    rng = random.Random(numbering + order)
+    choices = {
+        "f": [-1e300, -2.5, -0.0, 0.0, 5e-324, 2.5, float("inf")],
+        "i": [-(2**63), -1, 0, 2**63 - 1],
+        "s": ["", "a", "B", "é", "a text too long for a view"],
+        "b": [False, True],
+        "d": [Decimal("-1.5"), Decimal("0.0"), Decimal("10.2")],
+    }
+    given = {name: rng.choices([*own, None], k=120) for name, own in choices.items()}
+    given = pl.DataFrame(given).with_columns(k=pl.int_range(120) % 3, ts=T)
+    for first, second in ("f", "s"), ("s", "i"), ("b", "d"), ("i", "f"):
+        over = f"OVER (PARTITION BY k ORDER BY {first} {order}, {second} NULLS LAST)"
+        query = f"SELECT k, {first}, {second}, {numbering}() {over} AS n FROM t QUALIFY n <= 17"
+        found, wanted = run(query, {"t": given}), by_duckdb(query, {"t": given})
+        assert Counter(found.rows()) == Counter(wanted.rows()), query
+
+
+@pytest.mark.parametrize("how", ["", "LEFT", "RIGHT", "FULL"])
+def test_a_join_of_files_holds_only_the_smaller(how, monkeypatch):
+    held, add = [], Store.add
+
+    def noting(store, *arguments):
+        held.append(sum(side.count for side in store.sides))
+        return add(store, *arguments)
+
+    monkeypatch.setattr(Store, "add", noting)
+    many = pl.select(k=pl.int_range(300_000) % 50_000, ts=T + pl.int_range(300_000))
+    few = pl.select(k=pl.int_range(49_990, 50_010) // 2 * 2, floor=pl.int_range(20))
+    query = f"""SELECT COUNT(*) AS n, SUM(floor) AS floors, COUNT(ts) AS times
+                FROM t {how} JOIN rooms ON t.k = rooms.k"""
+    inputs = {"t": many, "rooms": few}
+    assert rows(query, inputs) == by_duckdb(query, inputs).rows()
+    assert len(held) > 3
+    assert max(held) == len(few)
+
+
+def test_what_expressions_share_is_worked_out_once(tmp_path):
+    given = [{"url": url, "ts": T} for url in ("a/B/c", "A/b", "d", None)]
+    query = """CREATE TABLE t (url STRING);
+        SELECT SPLIT_INDEX(url, '/', 1) AS second, SPLIT_INDEX(url, '/', 2) AS third,
+            LOWER(url) AS low
+        FROM t WHERE LOWER(url) LIKE 'a%'"""
+    found = rows(query, {"t": write_jsonl(tmp_path / "t.jsonl", given)})
+    assert found == [("B", "c", "a/b/c"), ("b", None, "a/b")]
+    told = sj.explain(job_of(query))
+    assert (told.count("=url.str.split("), told.count("=url.str.lowercase(")) == (1, 1)
+
+
+def test_with_brokers_a_table_that_is_not_declared_is_a_topic(broker, unique):
+    create_topic(broker, unique)
+    produce(broker, unique, READINGS)
+    query = f"""CREATE VIEW v AS SELECT * FROM `{unique}`;
+                SELECT COUNT(*) AS n FROM v GROUP BY TUMBLE(ts, INTERVAL '1' MINUTE)"""
+    options = ["--brokers", broker.address, "--time", f"{unique}=ts", "--until-end", "-o", "-"]
+    result = CliRunner().invoke(command, ["sql", query, *options])
+    assert parse(result.stdout) == [{"n": 3}, {"n": 2}], result.stderr
 
 
 async def test_a_topic_meets_the_totals_of_a_file_at_once(files):

@@ -5,6 +5,7 @@ offset, or an input's files by chunk. The runtime stores positions and hands the
 same positions always give the same rows.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -125,6 +126,10 @@ class Source(ABC):
     def length(self) -> int:
         """About how many positions there are to read."""
         return sum(extent.stable_end for extent in self.splits.values())
+
+    def size(self) -> float:
+        """About how many bytes a bounded source has, or infinity if it cannot tell."""
+        return math.inf
 
     @abstractmethod
     async def reader(self) -> Reader: ...

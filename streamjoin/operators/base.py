@@ -19,6 +19,7 @@ import polars as pl
 
 from streamjoin.data.batch import Batch, Rejects
 from streamjoin.data.keys import KeyText, key_text
+from streamjoin.kernels.arrays import Ints
 from streamjoin.plan.schema import Schema
 from streamjoin.state.store import StateStore
 from streamjoin.windows.durations import START
@@ -40,6 +41,8 @@ class Setup:
     order_widths: tuple[int, ...] = ()
     inputs: tuple[Schema, ...] = ()
     key_text: KeyText = key_text
+    # The column of its first input that `Batch.time` was read from, and so need not be read again.
+    time_column: str | None = None
     # Whether an operator further on needs the order of our rows, our watermark, or our states.
     ranked: bool = False
     watched: bool = False
@@ -57,6 +60,10 @@ class Setup:
     # Whether it will be asked for early results.
     ticks: bool = True
     state: StateStore = field(default_factory=StateStore)
+
+    def times_of(self, batch: Batch) -> dict[str, Ints]:
+        """The instants of the columns that have been read as times already."""
+        return {self.time_column: batch.time} if self.time_column else {}
 
 
 class Operator(ABC):
@@ -86,6 +93,9 @@ class Operator(ABC):
 
     def input_reached(self, time: int) -> None:  # noqa: B027
         """For timers: the latest time in its input so far, of any key and in any task."""
+
+    def input_ended(self, port: int) -> None:  # noqa: B027
+        """No more rows will come on this input. It is not always told."""
 
     def stale_tables(self) -> Sequence[int]:
         """The inputs whose tables were stored under another rule, and must be read anew."""

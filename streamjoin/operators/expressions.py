@@ -19,7 +19,7 @@ from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Flags, Ints
 from streamjoin.operators import kinds
 from streamjoin.operators.base import TRIAL_ROWS
-from streamjoin.plan import overloads, selectors, terms
+from streamjoin.plan import overloads, selectors, terms, uses
 from streamjoin.plan.programs import Program
 from streamjoin.plan.schema import Field, Schema, Use
 
@@ -45,6 +45,7 @@ class Expression:
     def __init__(self, expression: pl.Expr, schema: Schema, timezone: str) -> None:
         """`schema` is that of its input."""
         self.term, self._schema, self._timezone = terms.parse(expression), schema, timezone
+        self._copied = uses.copied(self.term)
         self._is_selection = expression.meta.is_column_selection(allow_aliasing=True)
         self._selectors = [each for each in self.term.walk() if each.operation == "Selector"]
         listed = (name for each in self._selectors for name in selectors.named(each))
@@ -53,8 +54,15 @@ class Expression:
         self._readings: dict[tuple[object, ...], _Reading | str] = {}
         self._failures: int | None = 0
 
-    def evaluate(self, rows: pl.DataFrame) -> tuple[pl.DataFrame, dict[str, Flags]]:
-        """The result for each row, which is null for those flagged with why they have none."""
+    def evaluate(
+        self, rows: pl.DataFrame, times: Mapping[str, Ints] = {}
+    ) -> tuple[pl.DataFrame, dict[str, Flags]]:
+        """The result for each row, which is null for those flagged with why they have none.
+
+        `times` has the instants of the columns that need not be read as times again.
+        """
+        if self._copied is not None and self.use == "carried":
+            return json_rows.column(rows, self._copied).alias(str(self.term.name)).to_frame(), {}
         given = rows.to_dict() if self._selectors else {}
         given |= {name: json_rows.column(rows, name) for name in self._names}
         program = self._program(given)
@@ -65,7 +73,8 @@ class Expression:
         values = {name: kinds.Values({0: column}) for name, column in given.items()}
         guards: dict[str, pl.Expr] = {}
         for alias, (name, need) in program.inputs.items():
-            read = kinds.read(given[name], need, self._schema[name], self._timezone, program.words)
+            about, zone, known = self._schema[name], self._timezone, times.get(name)
+            read = kinds.read(given[name], need, about, zone, program.words, instants=known)
             values[alias] = read
             for what, unfit in read.faults.items():
                 if unfit.any():
@@ -91,9 +100,11 @@ class Expression:
         self._judge(faults, len(rows))
         return self._assembled(program, results, places, len(rows)), faults
 
-    def single(self, rows: pl.DataFrame) -> tuple[pl.Series, dict[str, Flags]]:
+    def single(
+        self, rows: pl.DataFrame, times: Mapping[str, Ints] = {}
+    ) -> tuple[pl.Series, dict[str, Flags]]:
         """As `evaluate`, where one value is wanted of each row."""
-        result, faults = self.evaluate(rows)
+        result, faults = self.evaluate(rows, times)
         if result.width > 1:
             raise JobError(
                 f"{self.term} gives {result.width} columns where one is wanted: join them, as with "
@@ -118,8 +129,10 @@ class Expression:
         self, program: Program, guards: dict[str, pl.Expr], group: _Group
     ) -> Iterator[_Outcome]:
         given, members, inputs = group
-        dtypes = [inputs.schema[alias] for alias in program.loose]
-        reading = self._reading(program, _Group(given, members[:0], inputs.clear()))
+        dtypes = [inputs[alias].dtype for alias in program.loose]
+        if (reading := self._readings.get((program, *dtypes))) is None:
+            empty = _Group(given, members[:0], inputs.clear())
+            reading = self._readings[program, *dtypes] = _first_reading(program, empty)
         if not isinstance(reading, str):
             attempt, own = reading
             yield from _run(program, guards | own, _attempted(program, group, attempt), members)
@@ -130,12 +143,6 @@ class Expression:
             for why, guard in guards.items():
                 with suppress(pl.exceptions.PolarsError):
                     yield members[columns.flags(inputs.select(guard).to_series())], why
-
-    def _reading(self, program: Program, empty: _Group) -> _Reading | str:
-        types = (program, *(empty.inputs.schema[alias] for alias in program.loose))
-        if types not in self._readings:
-            self._readings[types] = _first_reading(program, empty)
-        return self._readings[types]
 
     def _assembled(
         self, program: Program, results: list[pl.DataFrame], places: list[Ints], length: int
@@ -222,7 +229,9 @@ def _run(
         return
     if result.width and len(result) != len(inputs):
         result = result[np.zeros(len(inputs), np.int64)]
-    made = columns.frame((column for column in result if column.name not in guards), len(inputs))
+    made = result
+    if guards or not result.width:
+        made = columns.frame((each for each in result if each.name not in guards), len(inputs))
     faults = {why: columns.flags(result[why]) for why in guards}
     yield from _apart(faults, members, made if program.carries else columns.foreign(made))
 

@@ -49,13 +49,26 @@ class Values:
         return columns.typed(column) if kind >= SHAPES else column
 
 
-def read(column: pl.Series, need: Need, about: Field, zone: str, words: Collection[str]) -> Values:
-    """`words` are texts that stand for themselves, though they would be taken for missing."""
+def read(
+    column: pl.Series,
+    need: Need,
+    about: Field,
+    zone: str,
+    words: Collection[str],
+    *,
+    instants: Ints | None = None,
+) -> Values:
+    """`words` are texts that stand for themselves, though they would be taken for missing.
+
+    `instants` are its values as times, if those are known.
+    """
     use, untyped = need.use, columns.is_untyped(column)
     as_time = use == "time" or (use == "difference" and column.dtype == pl.String)
     if as_time and (untyped or (about.time and not column.dtype.is_temporal())):
-        instants, unfit = _instants(column, need, about, zone)
-        return Values({TIME: instants}, faults={"is not a time": unfit})
+        if instants is not None:
+            return Values({TIME: _zoned(pl.Series(column.name, instants), need, zone)})
+        found, unfit = _instants(column, need, about, zone)
+        return Values({TIME: found}, faults={"is not a time": unfit})
     if not untyped:
         return Values({NULL: column})
     if use == "carried":
@@ -156,12 +169,15 @@ def _instants(column: pl.Series, need: Need, about: Field, zone: str) -> tuple[p
     spelling = about.time or TimeSpelling()
     found = times.read(column, zone, spelling.unit, spelling.layout)
     unread = np.any([np.zeros(len(column), np.bool_), *found.faults.values()], axis=0)
-    instants = pl.Series(column.name, found.values).set(pl.Series(unread), None)
-    other = need.like.time_zone if isinstance(need.like, pl.Datetime) else None
-    instants = instants.cast(pl.Datetime("ns", "UTC")).dt.convert_time_zone(other or zone)
-    if need.like and not other:
-        instants = instants.dt.replace_time_zone(None)
+    instants = _zoned(columns.without(pl.Series(column.name, found.values), unread), need, zone)
     return instants, unread & ~columns.is_missing(column) if unread.any() else unread
+
+
+def _zoned(instants: pl.Series, need: Need, zone: str) -> pl.Series:
+    other = need.like.time_zone if isinstance(need.like, pl.Datetime) else None
+    # A whole number is cast as an instant, whatever the zone.
+    zoned = instants.cast(pl.Datetime("ns", other or zone))
+    return zoned.dt.replace_time_zone(None) if need.like and not other else zoned
 
 
 def frames(rows: pl.DataFrame, schema: Schema) -> Iterator[tuple[Ints, pl.DataFrame]]:

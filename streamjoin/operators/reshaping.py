@@ -54,7 +54,10 @@ class JoinKey(GroupBy):
     def process(self, port: int, batch: Batch) -> Output:
         null = np.zeros(len(batch), np.bool_)
         for part in (json_rows.column(batch.rows, name) for name in self._key):
-            null |= (part.fill_nan(None) if part.dtype.is_float() else part).is_null().to_numpy()
+            if part.has_nulls() or part.dtype.is_float():
+                null |= (
+                    (part.fill_nan(None) if part.dtype.is_float() else part).is_null().to_numpy()
+                )
         kept = null == self._nulls
         return super().process(port, batch if kept.all() else batch.take(np.flatnonzero(kept)))
 

@@ -1,6 +1,6 @@
 """Operators that keep nothing. A row keeps its event time and, unless it is replaced, its key."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +10,7 @@ from streamjoin.data import columns
 from streamjoin.data.batch import Batch, Rejects
 from streamjoin.errors import JobError
 from streamjoin.formats.json import json_rows
-from streamjoin.kernels.arrays import Flags
+from streamjoin.kernels.arrays import Flags, Ints
 from streamjoin.operators.base import Operator, Output, Setup
 from streamjoin.operators.expressions import Expression
 from streamjoin.operators.keying import keyed
@@ -20,32 +20,38 @@ from streamjoin.plan import rowwise
 class Condition(Expression):
     use = "bool"
 
-    def truth(self, rows: pl.DataFrame) -> tuple[pl.Series, dict[str, Flags]]:
+    def truth(
+        self, rows: pl.DataFrame, times: Mapping[str, Ints] = {}
+    ) -> tuple[pl.Series, dict[str, Flags]]:
         """True, false or null; and the rows on which it cannot be evaluated, by the reason."""
-        result, faults = self.single(rows)
+        result, faults = self.single(rows, times)
         verdict = columns.typed(result)
         if verdict.dtype != pl.Boolean and verdict.null_count() < len(verdict):
             raise JobError(f"{self.term} is not a condition: it is neither true nor false")
         return verdict.cast(pl.Boolean, strict=False), faults
 
-    def verdicts(self, rows: pl.DataFrame) -> tuple[Flags, dict[str, Flags]]:
+    def verdicts(
+        self, rows: pl.DataFrame, times: Mapping[str, Ints] = {}
+    ) -> tuple[Flags, dict[str, Flags]]:
         """The same, with null as false."""
-        verdict, faults = self.truth(rows)
+        verdict, faults = self.truth(rows, times)
         return columns.flags(verdict), faults
 
-    def holds(self, batch: Batch) -> Generator[Rejects, None, Flags]:
+    def holds(
+        self, batch: Batch, times: Mapping[str, Ints] = {}
+    ) -> Generator[Rejects, None, Flags]:
         """Which rows pass. Those on which it cannot be evaluated are rejected."""
-        passed, faults = self.verdicts(batch.rows)
+        passed, faults = self.verdicts(batch.rows, times)
         yield from batch.rejected(faults)
         return passed
 
 
 class Filter(Operator):
     def __init__(self, condition: pl.Expr, setup: Setup) -> None:
-        self._condition = Condition(condition, setup.inputs[0], setup.timezone)
+        self._condition, self._setup = Condition(condition, setup.inputs[0], setup.timezone), setup
 
     def process(self, port: int, batch: Batch) -> Output:
-        passed = yield from self._condition.holds(batch)
+        passed = yield from self._condition.holds(batch, self._setup.times_of(batch))
         yield batch if passed.all() else batch.take(np.flatnonzero(passed))
 
 
@@ -85,8 +91,11 @@ class Rekeying(Operator):
     def _with_key(self, batch: Batch, rows: pl.DataFrame) -> Batch:
         """The batch with other columns, and in front of them those of its key that they lack."""
         lost = [name for name in self._key if json_rows.find(rows, name) is None]
-        kept = [json_rows.column(batch.rows, name) for name in lost]
-        return replace(batch, rows=columns.frame([*kept, *rows], len(batch)), states=None)
+        if kept := [json_rows.column(batch.rows, name) for name in lost]:
+            rows = columns.frame([*kept, *rows], len(batch))
+        return replace(
+            batch, rows=rows if rows.width else columns.frame([], len(batch)), states=None
+        )
 
 
 class KeyBy(Rekeying):
@@ -108,7 +117,7 @@ class Compute(Rekeying):
         computed: dict[str, pl.Series] = {}
         faults: dict[str, Flags] = {}
         for expression in self._expressions:
-            result, failed = expression.evaluate(batch.rows)
+            result, failed = expression.evaluate(batch.rows, self._setup.times_of(batch))
             if twice := computed.keys() & result.columns:
                 raise JobError(f"two expressions are both named {twice.pop()!r}: name one anew")
             computed |= result.to_dict()

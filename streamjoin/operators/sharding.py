@@ -106,6 +106,10 @@ class Sharded(Stateful):
                 self._spokesman = shard
                 held.append(each)
 
+    def input_ended(self, port: int) -> None:
+        for each in self.shards:
+            each.input_ended(port)
+
     def passed(self) -> int:
         return min(each.passed() for each in self.shards)
 

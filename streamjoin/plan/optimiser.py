@@ -1,4 +1,4 @@
-"""Rewrites that leave a job's results as they are: sharing equal steps, and filtering early.
+"""Rewrites that leave a job's results as they are: sharing equal work, and filtering early.
 
 Steps keep the names that they were declared with, since state is stored under those. Columns are
 pruned without a rewrite: see `Plan.demands`.
@@ -12,11 +12,12 @@ from typing import Any
 import polars as pl
 
 from streamjoin.plan import uses
+from streamjoin.plan.common import with_common_terms
 from streamjoin.plan.joins import Join
 from streamjoin.plan.nodes import Node, in_order, numbered
 from streamjoin.plan.origins import anchored
 from streamjoin.plan.plan import Plan
-from streamjoin.plan.rowwise import Filter, Prefilter
+from streamjoin.plan.rowwise import Filter, Prefilter, WithColumns
 from streamjoin.plan.terms import Term
 
 
@@ -26,6 +27,8 @@ def optimise(plan: Plan, *, resumes: bool) -> Plan:
     plan = _shared(replace(plan, declared=plan.outputs), resumes)
     for name in [name for node, name in plan.names.items() if isinstance(node, Filter)]:
         plan = _moved_up(plan, name)
+    for name in [name for node, name in plan.names.items() if isinstance(node, WithColumns)]:
+        plan = _with_common_terms(plan, name)
     if resumes:
         return plan
     for name in [name for node, name in plan.names.items() if isinstance(node, Filter | Join)]:
@@ -114,6 +117,25 @@ def _moved_up(plan: Plan, name: str) -> Plan:
     moved = rebuilt(plan, lambda old, new: swapped.get(old, new))
     names = moved.names | {early: name, late: plan.names[before]}
     return _moved_up(replace(moved, names=names), name)
+
+
+def _with_common_terms(plan: Plan, name: str) -> Plan:
+    node = _named(plan, name)
+    assert isinstance(node, WithColumns)
+    before = node.inputs[0]
+    # A hidden column must not be taken for one of the rows' own.
+    if node.wants_all(plan.demands[node]):
+        return plan
+    with_filter = (
+        isinstance(before, Filter)
+        and _private(plan, before)
+        and not plan.demands[before.inputs[0]].rest
+    )
+    changed, early = with_common_terms(node, with_filter=with_filter)
+    if changed is node:
+        return plan
+    swapped = {node: changed, before: early or before}
+    return rebuilt(plan, lambda old, new: swapped.get(old, new))
 
 
 def _conditions(node: Node) -> Iterator[Term]:

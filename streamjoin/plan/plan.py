@@ -7,6 +7,7 @@ from typing import Any
 
 from streamjoin.data.keys import KeyText, key_text
 from streamjoin.errors import JobError, checking
+from streamjoin.plan.joins import Join
 from streamjoin.plan.keyed import Reduce
 from streamjoin.plan.nodes import Node, Scan, in_order
 from streamjoin.plan.schema import Demand
@@ -105,6 +106,15 @@ class Plan:
         return self.upstream_of(lambda node: node.uses_order)
 
     @cached_property
+    def held_whole(self) -> set[Node]:
+        """The nodes whose rows go to a join without a window, with no state on the way."""
+        found: set[Node] = set()
+        for node in reversed(self.names):
+            if _is_windowless_join(node) or (node in found and not node.stateful):
+                found.update(node.inputs)
+        return found
+
+    @cached_property
     def order_widths(self) -> Mapping[Node, int]:
         widths: dict[Node, int] = {}
         for node in self.names:
@@ -156,6 +166,10 @@ class Plan:
             for edge, (node, port) in self.edges.items()
             if node.needs not in ("any", node.inputs[port].placement)
         }
+
+
+def _is_windowless_join(node: Node) -> bool:
+    return type(node) is Join and node.plan.window.kind == "bounded"
 
 
 def is_table(node: Node) -> bool:

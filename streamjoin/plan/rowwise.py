@@ -215,3 +215,13 @@ class MapRows(Map):
 
 class MapBatches(Map):
     kind = "map_batches"
+
+
+def event_time_column(node: Node) -> str | None:
+    """The column that its rows' event time was read from, if they still have both unchanged."""
+    if source := node.source:
+        return source.time[0] if len(source.time) == 1 and not source.is_table else None
+    if not isinstance(node, Filter | Prefilter | KeyBy | WithColumns):
+        return None
+    name = event_time_column(node.inputs[0])
+    return name if name and list(node.origins(name)) == [(0, name)] else None

@@ -82,7 +82,7 @@ class Aggregates:
         call, condition = tree, None
         if isinstance(tree, exp.Filter):
             given = self._binder.value(tree.expression.this).needs(Type.BOOLEAN, "FILTER")
-            call, condition = tree.this, pl.col(self._binder.hold(given))
+            call, condition = tree.this, given.expression
         self._tree, self._condition, name = whole, condition, str(call_name(call))
         with blaming(call):
             if name in _OWN:

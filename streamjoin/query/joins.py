@@ -15,9 +15,10 @@ from streamjoin.query.conditions import Condition, Equality, Span, sides_of
 from streamjoin.query.dialect import Tree, blaming, conjuncts, only, refuse
 from streamjoin.query.expressions import Binder, Library
 from streamjoin.query.filters import filtered
-from streamjoin.query.functions import operators
+from streamjoin.query.functions import operators, times
 from streamjoin.query.relations import Column, Relation, Rest
 from streamjoin.query.tables import as_stream
+from streamjoin.query.values import Type
 from streamjoin.windows.durations import END, spell
 
 _UNBOUNDED = JoinWindow.of(2)
@@ -38,7 +39,9 @@ class Joining:
     def relation(self) -> Relation:
         if len(self.sides) > 1:
             made = combined(self.sides, self.window, "inner", self.library)
-            self.restart(filtered(made, self.rest, self.library))
+            made = filtered(made, self.rest, self.library)
+            own = (c for c in made.columns if isinstance(c, Rest) or not c.name.startswith(HIDDEN))
+            self.restart(replace(made, columns=tuple(own)))
         return self.sides[0].relation
 
     def restart(self, relation: Relation) -> None:
@@ -99,6 +102,7 @@ class Joining:
         for place in {"": (0, 1), "LEFT": (1,), "RIGHT": (0,)}.get(side, ()):
             rest = self._pushed(sides, place, rest)
         if not side:
+            rest = self._with_times_read(sides, rest, optional)
             self.sides, self.window, self.rest = sides, window, rest
             return
         how: How = "full" if side == "FULL" else "left"
@@ -110,6 +114,27 @@ class Joining:
         own = [each for each in trees if sides_of(each, relations) == {place}]
         sides[place] = replace(sides[place], relation=filtered(relations[place], own, self.library))
         return [each for each in trees if not _among(each, own)]
+
+    def _with_times_read(self, sides: list[Side], on: list[Tree], where: list[Tree]) -> list[Tree]:
+        """The inputs read the times that are compared between them: once a row, not once a pair.
+
+        Returns `on`, with those of `where` that compare times.
+        """
+        relations = [each.relation for each in sides]
+        known = [each for each in where if sides_of(each, relations, guess=False)]
+        compared = [each for each in [*on, *known] if _compares_times(each, relations)]
+        others = self._take(compared, on)
+        compared = [each.copy() for each in compared]
+        for column in [column for each in compared for column in each.find_all(exp.Column)]:
+            place = min(sides_of(column, relations) or ())
+            binder = Binder(sides[place].relation, self.library)
+            value, table = binder.value(column), names.resolve(relations[place], column)[0][0].table
+            name = binder.hold(replace(value, expression=times.instant_of(value)))
+            read = Column(name, name, Type.TIMESTAMP, table, starred=False)
+            relation = replace(binder.relation, columns=(*binder.relation.columns, read))
+            sides[place] = replace(sides[place], relation=relation)
+            column.replace(exp.column(name, table))
+        return [*compared, *others]
 
     def _extended(self, right: Relation, on: list[Tree], optional: list[Tree]) -> bool:
         """Add an input to those that wait, if it has their key and their window with each."""
@@ -201,6 +226,21 @@ class Joining:
 
 def _among(tree: Tree, trees: Sequence[Tree]) -> bool:
     return any(tree is each for each in trees)
+
+
+def _compares_times(tree: Tree, sides: Sequence[Relation]) -> bool:
+    """Whether it orders columns of both inputs, each of which is a time."""
+    if not isinstance(tree, exp.LT | exp.LTE | exp.GT | exp.GTE | exp.Between):
+        return False
+    if sides_of(tree, sides) != {0, 1}:
+        return False
+    for each in tree.iter_expressions():
+        if not (isinstance(each, exp.Column) and (own := sides_of(each, sides))):
+            return False
+        (column, *others), path = names.resolve(sides[min(own)], each)
+        if others or path or not column.table or column.type != Type.TIMESTAMP:
+            return False
+    return True
 
 
 def _timed(side: Side, column: str) -> Side:

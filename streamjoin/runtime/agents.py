@@ -130,7 +130,8 @@ class Agents:
         feeds: list[AnyFeed] = [feed for feed in self.task.inputs if feed.loading]
         if not feeds:
             bounded = [feed for feed in self._queues if not (feed.unbounded or feed.finished)]
-            feeds = sorted(bounded, key=lambda feed: feed.lowest())[:1]
+            in_turn: list[AnyFeed] = [feed for feed in self.task.in_turn if feed in bounded]
+            feeds = (in_turn or sorted(bounded, key=lambda feed: feed.lowest()))[:1]
             feeds += [feed for feed in self._queues if feed.unbounded]
         self._turn += 1
         ready = [feed for feed in feeds if not self._queues[feed].empty()]

@@ -18,6 +18,7 @@ from streamjoin.plan.corrections import LEDGER_OF, Ledger
 from streamjoin.plan.events import Events
 from streamjoin.plan.nodes import Node
 from streamjoin.plan.plan import Plan, is_table
+from streamjoin.plan.rowwise import event_time_column
 from streamjoin.plan.updating import Updating
 from streamjoin.runtime.column_check import ColumnCheck, present
 from streamjoin.runtime.horizon import HORIZON, Horizon
@@ -130,6 +131,7 @@ class Graph:
         self.of_sources: dict[str, int] = {}
         self.traffic = Traffic()
         self.rows_kept = 0
+        self._ended: set[Node] = set()
 
     def _build(self, job: Plan, *, bounded: bool, is_first: bool) -> None:
         watched, lags = job.upstream_of(lambda node: node.stateful), dict.fromkeys(self.names, 0)
@@ -139,6 +141,7 @@ class Graph:
                 tuple(job.order_widths[each] for each in node.inputs),
                 tuple(each.schema for each in node.inputs),
                 job.key_text,
+                time_column=event_time_column(node.inputs[0]),
                 ranked=node in job.ranked,
                 watched=node in watched,
                 rolled_up=any(consumer.kind == "rollup" for consumer, _ in self._consumers[node]),
@@ -167,6 +170,8 @@ class Graph:
         self.stores[self.names[node]] = store
         if isinstance(operator, Remembering):
             self.horizon.steps[node] = operator
+        for port in (port for port, each in enumerate(node.inputs) if each in self._ended):
+            self.operators[node].input_ended(port)
 
     def push(self, node: Node, batch: Batch) -> Iterator[Emitted]:
         """Send a node's rows on to all that take them."""
@@ -292,6 +297,16 @@ class Graph:
             yield from self._results(name, netting.flush())
         for check in self.column_checks.values() if self.ended else ():
             check.conclude()
+
+    def end(self, source: Node) -> None:
+        """A source has no more rows, in any task. Nor have the steps that only pass those on."""
+        self._ended.add(source)
+        for node, operator in self.operators.items():
+            ports = [port for port, each in enumerate(node.inputs) if each in self._ended]
+            for port in ports:
+                operator.input_ended(port)
+            if len(ports) == len(node.inputs) and not node.stateful:
+                self._ended.add(node)
 
     def release(self) -> Iterator[Emitted]:
         """The results that are held until they are final, once nothing more will be read."""

@@ -89,6 +89,12 @@ class Task:
         self._retractions = list(self._retraction_feeds())
         self.inputs += self._retractions
         self.streams = [feed for feed in self.inputs if not feed.input.is_table]
+        # All but the largest input of joins without a window are read first: it is then not held.
+        self.in_turn: list[InputFeed] = []
+        if until is Until.END and count == 1 and not context.budget.checkpointed:
+            whole = (f for f in self.streams if f.node in plan.held_whole and not f.unbounded)
+            once = (f for f in whole if sum(each.node is f.node for each in self.streams) == 1)
+            self.in_turn += sorted(once, key=lambda feed: feed.source.size())[:-1]
         self.exchange = ExchangeFeed(store, index) if store and count > 1 else None
         self.feeds: dict[str, AnyFeed] = {feed.name: feed for feed in self.inputs}
         if self.exchange:
@@ -135,7 +141,7 @@ class Task:
 
     def wanted(self, feed: AnyFeed) -> dict[int, tuple[int, int]]:
         sharing = sum(len(each.partitions) for each in self.streams) or 1
-        return feed.wanted(self.coordinator.pace(feed), sharing)
+        return feed.wanted(END if feed in self.in_turn else self.coordinator.pace(feed), sharing)
 
     def admit(self, feed: AnyFeed, arrival: Arrival | Received) -> Step:
         """Move the partitions on. This is the only part of a step that runs on the event loop."""
@@ -162,6 +168,8 @@ class Task:
                 check.see(arrival.columns, arrival.found, arrival.rows)
             self._check_declared(feed, arrival)
         yield from feed.deliver(arrival, self.graph)
+        if isinstance(feed, InputFeed) and feed in self.in_turn and feed.finished:
+            self.graph.end(feed.node)
 
     def advance(self, step: Step, own: Summary, now: int) -> Iterator[Emitted]:
         """Move the watermark as far as it may go, given what our partitions now are."""

@@ -104,6 +104,9 @@ class FrameSource(ChunkedSource):
         super().__init__(request)
         self._frame = frame
 
+    def size(self) -> float:
+        return self._frame.estimated_size()
+
     async def open(self, stack: AsyncExitStack) -> None:
         self._files = Files(lambda _: chunks.frame_rows(self._frame))
 
@@ -130,6 +133,11 @@ class FileSource(ChunkedSource):
         # A stream is resumed by position, which means nothing once it is edited.
         size = sum(path.stat().st_size for path in self._paths if path.is_file())
         return f"a file of {size:,} bytes"
+
+    def size(self) -> float:
+        if not all(path.is_file() for path in self._paths):
+            return super().size()
+        return sum(path.stat().st_size for path in self._paths)
 
     def address(self) -> str | None:
         if not all(path.is_file() for path in self._paths):

@@ -1,6 +1,6 @@
 """The join operator: lateness, the store, bands, tables and outer rows, for every algorithm."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import polars as pl
@@ -13,6 +13,7 @@ from streamjoin.kernels.arrays import Floats, Ints
 from streamjoin.operators.base import Output, Setup, State, Stateful
 from streamjoin.operators.join.choosing import Chooser
 from streamjoin.operators.join.cold import Batches, ColdRows
+from streamjoin.operators.join.hashed import MJoin
 from streamjoin.operators.join.results import assemble
 from streamjoin.operators.join.sorting import Sorter
 from streamjoin.operators.join.store import MATCHED, RANK, RESULTS_AT_ONCE, Probe, Side, Store
@@ -34,6 +35,7 @@ class Join(Stateful):
         plan = node.plan
         self._plan, self._setup, self._window = plan, setup, plan.window
         self._ports = range(plan.streams)
+        self._open = set(self._ports)
         self._outer = {"inner": (), "left": (0,), "full": self._ports}[plan.how]
         self._where = (
             None if plan.where is None else Condition(plan.where, node.schema, setup.timezone)
@@ -83,6 +85,13 @@ class Join(Stateful):
     def forget(self, port: int) -> None:
         self._tables.clear(port - self._plan.streams)
 
+    def input_ended(self, port: int) -> None:
+        """Once one input is left, its rows meet all that they ever will as they come."""
+        self._open.discard(port)
+        may_pass = self._window.kind == "bounded" and isinstance(self.algorithm, MJoin)
+        if len(self._open) == 1 and may_pass and not (self._sorter.is_on or self._cold):
+            self._store.passing = {*self._open}
+
     def stale_tables(self) -> Sequence[int]:
         return [self._plan.streams + number for number in self._tables.stale]
 
@@ -120,7 +129,10 @@ class Join(Stateful):
                 self._sorter.add(port, batch)
             return
         yield from self._meet({port: batch})
-        if self._outer:
+        if port in self._store.passing:
+            yield from self._expire_hot(END, [port])
+            self._store.sides[port].clear()
+        elif self._outer:
             # Some rows expire as they come, and an eviction would drop them.
             yield from self._expire_hot(self.watermark)
 
@@ -145,7 +157,8 @@ class Join(Stateful):
             if piece is not batches:
                 yield from self._expire_hot(self.watermark)
                 self._state.fit(self)
-        if self._chooser.changes(self._store, sum(map(len, batches.values()))):
+        rows = sum(map(len, batches.values()))
+        if not self._store.passing and self._chooser.changes(self._store, rows):
             self._index()
 
     def _number(self, batch: Batch) -> Ints:
@@ -204,8 +217,8 @@ class Join(Stateful):
             yield from self._expire_hot(self.watermark)
             self._state.fit(self)
 
-    def _expire_hot(self, watermark: int) -> Output:
-        for port in self._outer:
+    def _expire_hot(self, watermark: int, among: Container[int] | None = None) -> Output:
+        for port in (each for each in self._outer if among is None or each in among):
             gone = self._store.expire(port, watermark)
             alone = gone[~self._store.sides[port].matched[gone]]
             for at in range(0, len(alone), RESULTS_AT_ONCE):

@@ -66,6 +66,11 @@ class Side:
             if len(array := getattr(self, name)):
                 setattr(self, name, array.take(rows, 0))
 
+    def clear(self) -> None:
+        """Drop its rows, and keep their columns."""
+        header, self.count, self.rows, self.unexpired = self.rows.header, 0, RowBuffer(), []
+        self.rows.header = header
+
     def watch(self, start: int) -> None:
         """The rows from `start` on are to be reported when they expire."""
         if start < self.count:
@@ -96,6 +101,8 @@ class Store:
         # A row's rank counts its input's earlier rows: those with its key, or all of them.
         self.reached = np.zeros((0, len(self.sides)), np.int64)
         self.seen = np.zeros(0, np.int64)
+        # The inputs whose rows no row to come can meet, and which so need no index.
+        self.passing: set[int] = set()
 
     def add(self, port: int, batch: Batch, keys: Ints, ranks: Ints | None, bands: Floats) -> int:
         side = self.sides[port]

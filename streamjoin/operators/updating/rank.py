@@ -4,6 +4,9 @@ Where no row is ever retracted, one that has dropped out cannot return, and is n
 such rows are kept apart, and read only when a key has too few ahead of them.
 """
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 
@@ -25,6 +28,7 @@ from streamjoin.operators.updating.base import (
 from streamjoin.plan import updating
 
 _PLACE = OURS + "place"
+_ROWS_A_PIECE = 1 << 14
 
 
 class Rank(UpdatingOperator):
@@ -41,7 +45,7 @@ class Rank(UpdatingOperator):
     def take(self, port: int, batch: Batch) -> Output:
         self._header = batch.rows.clear()
         if not self.retractable and self._node.limit is not None and len(batch):
-            batch = batch.take(self._ranked(batch)[0])
+            batch = replace(batch, raw=None).take(self._ranked(batch)[0])
         # Or the rows that it keeps would hold on to the text of those that it does not.
         rows = columns.detached(Rows.of(batch, retractable=self.retractable))
         (self._retracted if batch.retracts else self._added).append(rows)
@@ -52,7 +56,8 @@ class Rank(UpdatingOperator):
         return ranked(self._node, self.setup, batch, Keys().number(batch.key_texts()))
 
     def commit(self) -> Output:
-        before, after = self._merged()
+        before, best = self._merged()
+        after = stacked(list(best))
         self._best.add(after)
         if self.holds:
             return
@@ -63,11 +68,10 @@ class Rank(UpdatingOperator):
         yield from self._emit(before, retracts=True)
         yield from self._emit(after, retracts=False)
 
-    def _merged(self) -> tuple[pl.DataFrame | None, pl.DataFrame | None]:
+    def _merged(self) -> tuple[pl.DataFrame | None, Iterator[pl.DataFrame]]:
         """The best rows of the keys that have changed, before and after. They leave the table."""
         added, retracted = stacked(self._added), stacked(self._retracted)
         self._added, self._retracted, self._bytes = [], [], 0
-        added = None if added is None else columns.rechunked(added)
         keys = [rows[KEY] for rows in (added, retracted) if rows is not None]
         before = self._best.take(pl.concat(keys).unique()) if keys and self._best.table else None
         # Segments give their keys in an order of their own.
@@ -80,12 +84,11 @@ class Rank(UpdatingOperator):
             if before is not None and self._rest.table:
                 pool = stacked([pool, self._rest.take(self._short_of_rows(pool, before))])
         if pool is None or not len(pool):
-            return before, None
-        pool = columns.rechunked(pool)
+            return before, iter(())
         rows, places = self._ranked(Rows.batch(pool))
         if self.retractable:
             self._rest.add(pool.filter(np.bincount(rows, minlength=len(pool)) == 0))
-        return before, columns.take(pool, columns.index(rows)).hstack([pl.Series(_PLACE, places)])
+        return before, _placed(pool, rows, places)
 
     def _short_of_rows(self, pool: pl.DataFrame, before: pl.DataFrame) -> pl.Series:
         """The keys for which one more row like their last would still be within the limit."""
@@ -99,7 +102,8 @@ class Rank(UpdatingOperator):
         none = self._header.with_columns(pl.Series(self._node.name, np.empty(0, np.int64)))
         keys = pl.Series(dtype=pl.String) if self._node.key else None
         yield from self.results(none, keys, retracts=False)
-        yield from self._emit(self._merged()[1], retracts=False)
+        for table in self._merged()[1]:
+            yield from self._emit(table, retracts=False)
         for table in pieces(self._best.table):
             yield from self._emit(table.sort(KEY, _PLACE, maintain_order=True), retracts=False)
 
@@ -110,6 +114,19 @@ class Rank(UpdatingOperator):
 
     def size(self) -> int:
         return self._bytes
+
+
+def _placed(pool: pl.DataFrame, rows: Ints, places: Ints) -> Iterator[pl.DataFrame]:
+    """These rows with their places, a piece at a time, so that they are never all held twice."""
+    starts = np.arange(0, len(rows), _ROWS_A_PIECE)
+    lows, highs = np.minimum.reduceat(rows, starts), np.maximum.reduceat(rows, starts) + 1
+    # Rows are picked from one chunk. A key's often came together, and then a piece spans few.
+    if (highs - lows).sum() > 3 * len(pool):
+        pool = columns.rechunked(pool)
+    for at, low, high in zip(starts, lows, highs, strict=True):
+        piece = slice(at, at + _ROWS_A_PIECE)
+        picked = columns.take(columns.rechunked(pool[low:high]), columns.index(rows[piece] - low))
+        yield picked.hstack([pl.Series(_PLACE, places[piece])])
 
 
 def _shown(table: pl.DataFrame) -> pl.Series:
