@@ -8,7 +8,7 @@ import sys
 import zipfile
 
 from streamjoin.kernels.cache import WRITABLE
-from tests.support import COMMAND, ROOT
+from tests.support import ROOT
 
 
 def test_the_wheel_is_whole_even_where_git_checks_links_out_as_files(tmp_path):
@@ -55,8 +55,8 @@ def test_the_wheel_is_whole_even_where_git_checks_links_out_as_files(tmp_path):
     assert len(kernels) == len(re.findall(rb"^ *@kernel\b", code, re.MULTILINE))
 
     empty = {"PYTHONPATH": str(site), "NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
-    subprocess.run([*COMMAND, "demo"], cwd=tmp_path, env=empty, check=True, capture_output=True)
-    assert not (tmp_path / "kernels").exists(), "the demo compiled a kernel"
+    subprocess.run([sys.executable, "-m", "streamjoin.kernels"], cwd=site, env=empty, check=True)
+    assert list((tmp_path / "kernels").rglob("*.nbc")) == []
 
     (tmp_path / "sensors.py").write_text("raise SystemExit('shadowed')")
     code = "import streamjoin as sj; print(sj.Range(0, 4)(1), sj.sensors.__file__)"

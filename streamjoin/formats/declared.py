@@ -21,7 +21,7 @@ _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 
 def types_of(schema: Schema) -> dict[str, type]:
-    """A class's fields of other types, such as lists and times, are carried as they come."""
+    """The declared types. A class's lists, times and other such fields stay undeclared."""
     if isinstance(schema, Mapping):
         for column, kind in schema.items():
             if _required(kind) not in _TYPES:

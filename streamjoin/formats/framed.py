@@ -28,7 +28,7 @@ class MessageTypes(Protocol):
 
 @dataclass(frozen=True)
 class Registered:
-    """With none of these, its messages are JSON."""
+    """A schema from the registry. If it is neither Avro nor Protobuf, its messages are JSON."""
 
     schema: Schema | None = None
     protobuf: MessageTypes | None = None

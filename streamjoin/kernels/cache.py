@@ -73,6 +73,8 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
             partial.write_bytes(serialize.dumps(result._reduce()))
             partial.replace(WRITABLE / self.file_name(arguments))
         except OSError:
+            with suppress(OSError):
+                partial.unlink()
             _report_unwritable()
 
 

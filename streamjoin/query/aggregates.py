@@ -37,7 +37,7 @@ def is_aggregate(tree: Tree, library: Library) -> bool:
 def arguments(
     call: Tree, function: Callable[..., Any], column: Callable[[Tree], str]
 ) -> inspect.BoundArguments:
-    """For a function of the Python API. What is not a constant is a column."""
+    """A call's arguments for the Python API: constants as they are, and the rest as columns."""
 
     def given(tree: Tree) -> Any:
         tree = bare(tree)
@@ -69,7 +69,7 @@ def arguments(
 
 
 class Aggregates:
-    """Those of one step. It tells its binder what each call stands for after that step."""
+    """The aggregates of one step. It tells the binder which column each call becomes."""
 
     def __init__(self, binder: Binder) -> None:
         self._binder = binder

@@ -22,7 +22,7 @@ _ALLOWED: dict[type, tuple[int | None, int | None]] = {
 
 
 class Equality(NamedTuple):
-    """Between an earlier input, by its number, and the one that is being joined."""
+    """An equality between an earlier input, by its number, and the one being joined."""
 
     side: int
     earlier: Tree
@@ -63,7 +63,10 @@ def sides_of(tree: Tree, sides: Sequence[Relation], *, guess: bool = True) -> se
 
 
 class Condition:
-    """Of the last of `sides`. Parts of WHERE are `optional`: those that do not help stay there."""
+    """The condition that joins the last of `sides`.
+
+    Parts of WHERE are `optional`: those that do not help the join stay in WHERE.
+    """
 
     def __init__(
         self, sides: Sequence[Relation], on: Sequence[Tree], optional: Sequence[Tree]

@@ -72,7 +72,7 @@ def located(text: str) -> Iterator[None]:
 
 
 def nearest(name: str, known: Iterable[str], *, listing: bool = True) -> str:
-    """The end of a message about a wrong name."""
+    """The suggestion that ends an error about a wrong name."""
     names = {each.lower(): each for each in known}
     if close := difflib.get_close_matches(name.lower(), names, 1):
         return f": did you mean {names[close[0]]}?"
@@ -80,7 +80,7 @@ def nearest(name: str, known: Iterable[str], *, listing: bool = True) -> str:
 
 
 def only(tree: Tree, *understood: str, advice: dict[str, str] = {}) -> None:
-    """Refuse any other part of it, so that none is ever passed over."""
+    """Refuse a node that has any part but these, so that no clause is silently ignored."""
     for name, given in tree.args.items():
         if given and name not in understood:
             first = given[0] if isinstance(given, list) else given
@@ -113,7 +113,7 @@ def conjuncts(tree: Tree | None) -> list[Tree]:
 
 
 def _stamped(method: Callable[..., _Parsed]) -> Callable[..., _Parsed]:
-    """sqlglot keeps the places of only a few kinds of token."""
+    """Record a node's place in the text, which sqlglot does for only a few kinds of token."""
 
     def parse(self: Any, *arguments: Any, **options: Any) -> _Parsed:
         first = self._curr
@@ -276,7 +276,7 @@ def parse(text: str) -> list[Tree]:
 
 
 def _regrouped(tree: Tree) -> Tree:
-    """In `a > b IS NOT TRUE`, sqlglot gives IS only b."""
+    """Mend the precedence of IS: sqlglot reads `a > b IS TRUE` as `a > (b IS TRUE)`."""
     for comparison in list(tree.find_all(exp.EQ, exp.NEQ, exp.LT, exp.LTE, exp.GT, exp.GTE)):
         outer = comparison.expression
         # It adds parentheses too, which have no place in the text.

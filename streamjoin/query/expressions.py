@@ -35,13 +35,13 @@ class Library:
 
     aggregates: Mapping[str, Callable[..., Aggregate]]
     signals: Mapping[str, Callable[..., pl.Expr]]
-    # The user's, on batches.
+    # The user's functions, which take and return Series.
     functions: Mapping[str, Callable[..., object]]
 
 
 @dataclass
 class Binder:
-    """It adds to its `relation` the steps that some expressions need."""
+    """Turns SQL expressions into Polars', and adds to `relation` the steps that some need."""
 
     relation: Relation
     library: Library

@@ -25,7 +25,7 @@ _BOUND_OF = {"START": 0, "END": 1, "ROWTIME": 2}
 
 
 def _parts(tree: Tree) -> Iterator[Tree]:
-    """Those that are evaluated on a group. The function before an OVER is no part of it."""
+    """The parts of a tree that are evaluated on a group, less the function before an OVER."""
     for each in tree.iter_expressions():
         if not (isinstance(tree, exp.Window) and each is tree.this):
             yield each

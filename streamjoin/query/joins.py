@@ -78,7 +78,7 @@ class Joining:
             self.restart(_merged(self.relation(), left, right, join, self.library))
 
     def _take(self, used: Sequence[Tree], on: Sequence[Tree]) -> list[Tree]:
-        """What is left of `on`."""
+        """Remove the `used` conditions from WHERE, and return those of `on` that are left."""
         taken = set(map(id, used))
         self.where[:] = [each for each in self.where if id(each) not in taken]
         return [each for each in on if id(each) not in taken]

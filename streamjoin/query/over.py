@@ -85,7 +85,7 @@ def lower(binder: Binder, users: Sequence[Tree], named: Relation) -> None:
 
 
 def _is_aggregate(binder: Binder, over: exp.Window) -> bool:
-    """INCREASE is one in a GROUP BY, and here a signal."""
+    """Whether a call is an aggregate. INCREASE is one in a GROUP BY, but with OVER a signal."""
     is_signal = call_name(over.this) in binder.library.signals
     return is_aggregate(over.this, binder.library) and not is_signal
 
@@ -106,7 +106,7 @@ def _in_time(binder: Binder, over: exp.Window) -> Node:
 
 
 def _frame(over: exp.Window) -> tuple[Window, bool]:
-    """And whether it has the later rows of a row's own time."""
+    """An OVER's window, and whether it includes later rows of a row's own time."""
     if not (spec := over.args.get("spec")):
         return _EVER, True
     only(spec, "kind", "start", "start_side", "end", advice={"end_side": _FRAMES})

@@ -12,7 +12,7 @@ from streamjoin.plan.rowwise import WithColumns
 
 
 def pruned(outputs: Mapping[str, Node], given: set[Node]) -> Mapping[str, Node]:
-    """The `given` nodes are the user's, and stay as they are."""
+    """The plan without unused columns. The `given` nodes are the user's, and stay as they are."""
     plan = Plan("", outputs, in_order(outputs.values()))
     while (smaller := rebuilt(plan, partial(_pruned, plan, given))).outputs != plan.outputs:
         plan = smaller

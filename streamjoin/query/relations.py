@@ -33,7 +33,7 @@ class Column:
     type: Type
     table: str | None = None
     declared: exp.DataType | None = None
-    # If not, it is found only through its table, as each side of a USING is.
+    # Whether `*` and a bare name find it. If not, it needs its table, as each side of a USING does.
     starred: bool = True
 
 
@@ -136,7 +136,7 @@ class Relation:
                 yield from (self.column(each, name) for name in names if name)
 
     def spare_name(self, wish: str) -> str:
-        """For a hidden column. Stored rows have it, so it depends only on what the column is."""
+        """A free name for a hidden column. It is stored, so it depends only on what that is."""
         name = HIDDEN + re.sub(r"[.\s]+", " ", wish.replace(HIDDEN, ""))
         name = name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}…{digest(wish)[:4]}"
         taken = {*self.node.schema.fields, *(self.pending.columns if self.pending else ())}

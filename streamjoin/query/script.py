@@ -23,7 +23,7 @@ _STATEMENTS = "a script has CREATE TABLE, CREATE VIEW, and then a SELECT or INSE
 
 
 def outputs_of(text: str, inputs: Mapping[str, Input], library: Library) -> dict[str, Input]:
-    """By name. Each is a node, and the column that has its event time if any does."""
+    """A script's outputs by name: each a node, and the column with its event time if any."""
     with dialect.located(text):
         script = _Script(inputs, library)
         for statement in dialect.parse(text):

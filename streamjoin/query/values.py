@@ -38,7 +38,7 @@ class Type(Flag):
         return self is Type.EVENT_TIME or self in Type.TIME
 
     def meets(self, other: "Type") -> "Type":
-        """What two values that stand for one are. It is empty if they cannot."""
+        """The type that values of both types can share. It is empty if there is none."""
         if self.is_time and other.is_time:
             return self if self == other else Type.TIMESTAMP
         if self in Type.NUMBER and other in Type.NUMBER:
@@ -115,7 +115,7 @@ class Value:
 
     @property
     def widened(self) -> pl.Expr:
-        """To make a column of. Polars would give a whole constant only 32 bits there."""
+        """The expression for a column. Polars would give a whole constant only 32 bits there."""
         is_whole = self.type == Type.INTEGER and not self.expression.meta.root_names()
         return self.expression.cast(pl.Int64) if is_whole else self.expression
 

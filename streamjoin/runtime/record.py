@@ -128,7 +128,7 @@ def needs_layout(context: Context, stored: Json) -> bool:
 
 
 def _place(sink: Sink) -> str:
-    """Without the brokers, whose addresses may change."""
+    """A place as the record has it: without the brokers, whose addresses may change."""
     if sink.topic:
         return _TOPIC + sink.topic.name
     if isinstance(sink, Outbox):

@@ -45,7 +45,10 @@ class DataFile(NamedTuple):
 
 
 def _above(highest: Any) -> Any:
-    """Other writers may cut times to milliseconds, and long text short."""
+    """A safe upper bound from a file's highest value.
+
+    Other writers may cut that to milliseconds, or shorten long text.
+    """
     if isinstance(highest, datetime):
         return highest + timedelta(milliseconds=1)
     return highest + "\U0010ffff" if isinstance(highest, str) else highest
@@ -59,7 +62,7 @@ class Files:
         self._store = DeltaStorageHandler(location.uri, location.options)
 
     def listed(self, table: DeltaTable, days: Sequence[date | None] | None) -> list[DataFile]:
-        """Of these days, or of all; the latest first."""
+        """The table's files of these days, or of all; the latest first."""
         actions = pl.DataFrame(table.get_add_actions(flatten=True))
         if actions.is_empty():
             return []
@@ -114,7 +117,7 @@ class Files:
         sync(target.parent)
 
     def discard(self, file: DataFile) -> None:
-        """One that no commit has named."""
+        """Delete a file that no commit has named."""
         self._store.delete_file(file.path)
 
     def added(self, file: DataFile, *, changes: bool) -> AddAction:
@@ -142,7 +145,7 @@ def _sorted(rows: pl.DataFrame, order: Sequence[str]) -> pl.DataFrame:
 
 
 def _ranks(column: pl.Series) -> Any:
-    """Keys are few and text is slow to compare. NumPy sorts 16-bit numbers in one pass."""
+    """Keys as small ranks, since text is slow to compare and NumPy sorts 16 bits in one pass."""
     if column.dtype == pl.String:
         keys = Keys()
         numbers = keys.number(column.fill_null(""))

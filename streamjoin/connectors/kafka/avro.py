@@ -73,7 +73,7 @@ class AvroSink(TopicSink):
         await super().write(packed.content)
 
     async def _widen(self, registry: Registry, needed: Fields) -> None:
-        """From the subject's newest schema, which another run or worker may have made."""
+        """Widen the schema, from the subject's newest, which another worker may have made."""
         latest = await registry.latest(self._subject)
         while True:
             fields = avro_rows.widened(avro_rows.fields_of(latest or {}), self._fields)
@@ -98,7 +98,7 @@ class AvroSink(TopicSink):
                 return
 
     async def _derived_versions(self, registry: Registry) -> list[tuple[Fields, Version]]:
-        """Not those that others have registered, whose fields may take no null."""
+        """The subject's versions that we derived. Others' may have fields that take no null."""
         found = []
         for number, schema in await registry.versions(self._subject):
             fields = avro_rows.fields_of(schema)

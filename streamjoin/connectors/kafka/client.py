@@ -72,7 +72,7 @@ class Connection:
         return Client.replacing(client, self.settings)
 
     def another(self) -> Client:
-        """Sockets of its own, to the brokers that we know of."""
+        """A second client, with its own sockets to the brokers that we know of."""
         client = self._new_client()
         client.cluster = self._client.cluster
         return client
@@ -84,7 +84,7 @@ class Connection:
         await self._client.close()
 
     async def send(self, node: int | None, request: Any) -> Any:
-        """None is the controller, or a broker that passes requests on to it."""
+        """Send a request to a broker. None is the controller, or one that forwards to it."""
         if node is None:
             node = (await self._client.discover(protocol.Metadata([]))).controller_id
         return await self._client.send(node, request)
@@ -113,7 +113,7 @@ class Connection:
         return self._layouts.get(topic)
 
     def forget(self, topic: str) -> None:
-        """Before we delete it ourselves."""
+        """Stop watching a topic, before we delete it ourselves."""
         self._layouts.pop(topic, None)
 
     async def _refresh(self, topics: Sequence[str]) -> dict[str, str]:

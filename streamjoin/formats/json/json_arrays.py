@@ -13,7 +13,7 @@ _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b"{}[]"
 
 
 def members(column: pl.Series) -> tuple[pl.Series, Ints, Flags]:
-    """Those of all values, how many each has, and which values are neither arrays nor null."""
+    """The members of all arrays, how many each has, and which values are no array or null."""
     starts, data, present = columns.parts(column)
     is_array = columns.flags(column.bin.starts_with(b"["))
     counts, room = np.zeros(len(column), np.int64), int(starts[-1] - starts[0])

@@ -122,7 +122,7 @@ def taken(table: StateTable, keys: pl.Series, times: Ints | None = None) -> pl.D
 
 
 def _among(found: pl.Series, wanted: pl.Series) -> Flags:
-    """A lookup also brings the keys that share a hash with those wanted."""
+    """Which rows are really wanted: a lookup also brings keys that only share their hash."""
     known = Keys()
     known.number(wanted)
     count = known.count

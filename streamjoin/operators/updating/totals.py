@@ -203,7 +203,7 @@ class Totals(UpdatingOperator):
         self._clear()
 
     def _of_no_rows(self) -> _Groups:
-        """A stream without a key has a total even so: its counts are 0."""
+        """The result of no rows. A stream without a key has one even so, with counts of 0."""
         slots, zero = np.zeros((1, self._layout.width)), np.zeros(1, np.int64)
         for part in self._accumulators.parts:
             set_empty(part, slots[:, self._layout.slots(part)], np.ones(1, np.bool_))

@@ -51,7 +51,7 @@ def _boolean(site: Site) -> pl.Expr:
 
 @overload
 def _integer(site: Site) -> pl.Expr:
-    """Flink reads the text 21.5 as 21."""
+    """Cast to an integer. As in Flink, the text 21.5 becomes 21."""
     given, dtype = site.operands[0]
     if dtype == pl.String:
         given = given.str.strip_chars().str.replace(r"(\d)\.\d*$", "$1")
@@ -61,7 +61,7 @@ def _integer(site: Site) -> pl.Expr:
 
 
 def _decimal(value: Value, to: exp.DataType, *, strict: bool) -> pl.Expr:
-    """Through its digits, so that a half rounds up whatever the nearest float is."""
+    """Cast to a decimal through text, so that a half rounds up whatever the nearest float is."""
     given = [literals.whole(each.this) for each in to.expressions]
     digits, places = [*given, *(10, 0)[len(given) :]][:2]
     if not 0 <= places <= digits <= 38 or not digits:

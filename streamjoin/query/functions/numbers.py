@@ -15,14 +15,14 @@ _NUMBER, _DOUBLE = Type.NUMBER, Type.DOUBLE
 
 
 def whole_quotient(left: pl.Expr, right: pl.Expr) -> pl.Expr:
-    """Towards zero. Polars rounds down."""
+    """Integer division that rounds towards zero, as SQL's does. Polars rounds down."""
     if right.meta.is_literal() and (pl.select(right).item() or 0) > 0:
         return left.abs() // right * left.sign()
     return left.abs() // right.abs() * left.sign() * right.sign()
 
 
 def remainder(left: pl.Expr, right: pl.Expr) -> pl.Expr:
-    """With the sign of the dividend. Polars gives it the divisor's."""
+    """The remainder, with the dividend's sign as in SQL. Polars gives it the divisor's."""
     return left.abs() % right.abs() * left.sign()
 
 
@@ -36,7 +36,7 @@ def _divide(site: Site) -> pl.Expr:
 
 @overload
 def _multiply(site: Site) -> pl.Expr:
-    """Polars would round a product of decimals to the places of its factors."""
+    """A product. One of decimals keeps all its places, which Polars would round off."""
     left, right = site.operands
     if not all(isinstance(each.dtype, pl.Decimal) for each in site.operands):
         return site.whole.expression

@@ -19,7 +19,7 @@ _SYMBOLS: dict[type, str] = {exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: 
 
 
 def balanced(combine: Callable[[pl.Expr, pl.Expr], pl.Expr], parts: Sequence[pl.Expr]) -> pl.Expr:
-    """So that a long chain is not a deep one."""
+    """Combine operands as a balanced tree, so that a long chain does not nest deeply."""
     if len(parts) == 1:
         return parts[0]
     half = (len(parts) + 1) // 2
@@ -40,7 +40,7 @@ def common_type(values: Sequence[Value]) -> Type:
 
 
 def comparable(values: Sequence[Value]) -> list[pl.Expr]:
-    """Beside a time, text is one too."""
+    """Operands ready to compare. Text that is compared with a time is read as a time."""
     types = [each.type for each in values]
     numeric = any(each in Type.NUMBER for each in types)
     if any(each in Type.TIME or (each.is_time and not numeric) for each in types):

@@ -33,7 +33,7 @@ def _path(tree: Tree) -> str:
 
 
 def like(text: pl.Expr, pattern: str, escape: str | None) -> pl.Expr:
-    """Plain searches are several times as fast as a regular expression."""
+    """LIKE, as a plain search where possible: that is several times faster than a regex."""
     escaped = f"{re.escape(escape)}.|" if escape else ""
     tokens = re.findall(f"{escaped}.", pattern, re.DOTALL)
     opens, closes = tokens[:1] == ["%"], tokens[1:][-1:] == ["%"]
@@ -51,7 +51,7 @@ def like(text: pl.Expr, pattern: str, escape: str | None) -> pl.Expr:
 
 
 def _substring(text: pl.Expr, start: pl.Expr, length: pl.Expr | None = None) -> pl.Expr:
-    """From 1, where 0 also begins; or from the end, if it is negative."""
+    """SUBSTRING counts from 1 (0 is taken for 1), or from the end if the start is negative."""
     size = text.str.len_chars().cast(pl.Int64)
     offset = pl.when(start + size < 0).then(size).otherwise(start - (start > 0).cast(pl.Int64))
     if length is None:

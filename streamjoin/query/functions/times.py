@@ -53,7 +53,7 @@ def parsed(text: pl.Expr, *, strict: bool = True) -> pl.Expr:
 
 
 def _as_datetime(site: Site) -> tuple[pl.Expr, bool]:
-    """And whether it has a zone, which is then the job's."""
+    """The value as a Datetime, and whether it has a zone, which is then the job's."""
     given, dtype = site.operands[0]
     if isinstance(dtype, pl.Datetime):
         zoned = dtype.time_zone is not None
@@ -136,7 +136,7 @@ def ceiling(time: pl.Expr, unit: str) -> pl.Expr:
 
 
 def pattern(tree: Tree) -> str:
-    """Java's, as `strftime` spells it."""
+    """A Java date pattern, as `strftime` codes."""
 
     def translated(found: re.Match[str]) -> str:
         if not found[1]:
