@@ -2,7 +2,9 @@
 
 import pytest
 
-from benchmarks.timing import Usage
+from benchmarks.features import wide
+from benchmarks.features.cases import CASES
+from benchmarks.timing import RunError, Usage
 from benchmarks.topics import Progress, steady_rates
 from benchmarks.workloads import WORKLOADS
 
@@ -27,3 +29,12 @@ def test_the_steady_rate_is_that_at_which_input_was_read(name, written):
         history.append(Progress(written(rows_read / 10_000), Usage(seconds, 2 * seconds, 0)))
     rate = ROWS_A_SECOND * len(WORKLOADS[name].inputs)
     assert steady_rates(history, WORKLOADS[name], ROWS) == pytest.approx((rate, rate / 2), rel=0.01)
+
+
+@pytest.mark.parametrize("wrong", ["value + 0.01 * (i = 7)::INT", "if(i = 7, NULL, value)"])
+def test_one_wrong_value_fails_a_feature_benchmark(wrong):
+    query = "SELECT sensor, ts, {} AS value FROM a UNION ALL SELECT sensor, ts, value FROM b"
+    with wide.runner() as runs:
+        runs.run(CASES["union"]._replace(query=query.format("value")), 2_000)
+        with pytest.raises(RunError, match="DuckDB"):
+            runs.run(CASES["union"]._replace(query=query.format(wrong)), 2_000)
