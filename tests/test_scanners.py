@@ -6,14 +6,17 @@ They index raw memory, so after changing one, run `make bounds`.
 import csv
 import io
 import json
+import math
 import random
+import struct
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 
+import numpy as np
 import polars as pl
 import pytest
 
-from streamjoin.data import columns, json_objects
+from streamjoin.data import columns, json_objects, numbers
 from streamjoin.formats import chunks, times
 from streamjoin.formats.json import json_rows
 from streamjoin.formats.source import Reading
@@ -31,6 +34,7 @@ TEXTS = [
     "a\nb",
     "\t",
     "{[,:]}",
+    "NaN -Infinity " * 5,
     "\0",
 ]
 NOISE = [bytes([b]) for b in b'{}[]",:\\ \n0123456789.eE+-ntfuNI\x00\x7f\x80\xc3\xed\xf4\xff']
@@ -109,6 +113,64 @@ def test_text_is_quoted_and_unquoted_as_python_does_it():
     assert columns.text(escaped).to_list() == texts
     odd = [rb'"\/\u00C4"', rb'"\ud83dx\ude00\ud83d"', rb'["a\n"]', b"1.50"]
     assert list(columns.text(pl.Series(odd))) == ["/Ä", r"\ud83dx\ude00\ud83d", r'["a\n"]', "1.50"]
+
+
+def floats(rng, count):
+    """Of any bits, of few digits, and beside the powers of two and ten."""
+    found = [0.0, -0.0, *(base**power for base in (2.0, 10.0) for power in range(-323, 309))]
+    found += [math.nextafter(each, way) for each in found for way in (0, math.inf)]
+    for _ in range(count):
+        found += struct.unpack("d", rng.randbytes(8))
+        found.append(float(f"{rng.randint(-(10 ** rng.randrange(18)), 99)}e{rng.randint(-25, 20)}"))
+    return [each for each in found if math.isfinite(each)]
+
+
+def test_numbers_are_written_with_pythons_digits_and_as_polars_spells_them():
+    rng = random.Random(0)
+    given = pl.Series(floats(rng, 10_000))
+    written = columns.to_json(given).cast(pl.String)
+    assert written.equals(given.cast(pl.String))
+    assert list(map(Decimal, written)) == [Decimal(repr(each)) for each in given]
+    wholes = [-(2**63), 2**63 - 1, *(10**n - less for n in range(19) for less in (0, 1))]
+    wholes += [rng.randint(-(2**n), 2**n) for n in range(63) for _ in range(50)]
+    assert columns.to_json(pl.Series(wholes)).to_list() == [b"%d" % each for each in wholes]
+    assert columns.to_json(pl.Series([math.nan, -math.inf, None])).null_count() == 3
+
+
+def test_numbers_are_read_as_python_reads_them():
+    rng = random.Random(0)
+    texts = [repr(each) for each in floats(rng, 5_000)]
+    for _ in range(10_000):
+        digits = str(rng.randrange(10 ** rng.randint(1, 22)))
+        point = rng.randint(1, len(digits))
+        texts += [digits, f"-{digits[:point]}.{digits[point:]}0", f"0.{'0' * point}{digits}E+9"]
+        # Exactly between two floats.
+        texts.append(f"{Decimal(2 * rng.randrange(2**52, 2**53) + 1) * 2 ** Decimal(point - 5)}")
+    texts += [str(2**63 - 1), str(-(2**63)), "+5", "5.", ".5", "007", "-0"]
+    values, bad = columns.numbers(pl.Series(texts))
+    assert list(map(repr, values.tolist())) == [repr(float(each)) for each in texts]
+    assert not bad.any()
+    wholes = [int(each) if each.lstrip("+-").isdigit() else None for each in texts]
+    fitting = [each if each is not None and -(2**63) <= each < 2**63 else None for each in wholes]
+    assert numbers.wholes(columns.exact(pl.Series(texts))[0]).to_list() == fitting
+    assert columns.numbers(pl.Series(["-", "1e", "1e+", "1.2.3", "1x", "--1", "1e999"]))[1].all()
+
+
+def test_rows_are_written_as_python_writes_them_wherever_their_values_lie():
+    rng = random.Random(0)
+
+    def row():
+        text = "".join(rng.choices([*TEXTS, "x" * 31, "\x01" * 40], k=rng.randrange(5)))
+        made = {"": text, 'n"': rng.randint(-(2**63), 2**62), "x": rng.random() + 1, "b": not text}
+        return {name: rng.choice([each, each, each, None]) for name, each in made.items()}
+
+    rows = [row() for _ in range(2_000)]
+    frame = pl.concat([pl.DataFrame(rows[:900]), pl.DataFrame(rows[900:])], rechunk=False)
+    lines = [json.dumps(each, ensure_ascii=False, separators=(",", ":")) for each in rows]
+    for start, stop in [(0, 2_000), (0, 0), (3, 4), (13, 800), (777, 1_999)]:
+        assert json_objects.encode(frame[start:stop]).to_list() == lines[start:stop]
+        quoted = columns.to_json(frame[:, 0])[start:stop]
+        assert columns.text(quoted).to_list() == [each[""] for each in rows[start:stop]]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -215,6 +277,14 @@ def test_epoch_numbers_are_exact_in_every_spelling(unit, digits):
     assert times_of(texts, unit) == expected
     assert times_of(["5", "-5", "1e400", "20260101", "1.2.3"]) == [None] * 5
     assert times_of(["5", "-5", "1e400"], unit) == [5 * 10**digits, -5 * 10**digits, None]
+
+
+def test_a_path_finds_nothing_under_a_null():
+    # Polars keeps a value's bytes when it makes it null.
+    values = pl.Series("a", [b'{"x":[1]}', b'{"x":[2]}', b"[3]", b"[4]"])
+    rows = columns.without(values, np.array([False, True, False, True])).to_frame()
+    assert json_rows.column(rows, "a.x.0").to_list() == [b"1", None, None, None]
+    assert json_rows.column(rows, "a.0").to_list() == [None, None, b"3", None]
 
 
 def test_a_name_that_only_a_bad_message_had_is_not_taken_for_the_next_new_one():

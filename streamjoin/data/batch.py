@@ -1,7 +1,7 @@
 """What flows between operators: rows with their times and keys, and rows that were rejected."""
 
 import re
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -95,17 +95,19 @@ class Rejects:
 
 @dataclass(frozen=True)
 class Unwritten:
-    """Stands for the text of rows that came as columns, until one of them is rejected."""
+    """Stands for the text of rows, until one of them is rejected."""
 
-    rows: pl.DataFrame
+    # From some of the numbers to their texts.
+    spell: Callable[[pl.Series], pl.Series]
     numbers: pl.Series
 
     @staticmethod
     def of(rows: pl.DataFrame) -> "Unwritten":
-        return Unwritten(rows, columns.index(np.arange(len(rows))))
+        numbers = columns.index(np.arange(len(rows)))
+        return Unwritten(lambda some: json_objects.encode(rows[some]), numbers)
 
     def __getitem__(self, which: Any) -> "Unwritten":
-        return Unwritten(self.rows, self.numbers[which])
+        return Unwritten(self.spell, self.numbers[which])
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,7 @@ class Batch:
             if flagged.any() and len(rows := np.flatnonzero(flagged & ~dropped)):
                 raw = (Unwritten.of(self._with_time()) if self.raw is None else self.raw)[rows]
                 if isinstance(raw, Unwritten):
-                    raw = json_objects.encode(raw.rows[raw.numbers])
+                    raw = raw.spell(raw.numbers)
                 positions = self.order[rows, 0] if self.origin else None
                 unfit = _NO_NUMBER.search(reason)
                 words = self.rows.get_column(unfit[1] or unfit[2], default=None) if unfit else None

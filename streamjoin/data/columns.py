@@ -13,15 +13,13 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streamjoin.data import json_text
+from streamjoin.data import json_text, json_writer, layout, number_scan
 from streamjoin.data import numbers as number
 from streamjoin.data.numbers import NUMBER
-from streamjoin.errors import RunError
-from streamjoin.kernels.arrays import Bytes, Flags, Floats, Ints
+from streamjoin.kernels.arrays import PADDING, Bytes, Flags, Floats, Ints
 
 JSON = pl.Binary
-# The allocator that NumPy uses, so that each can have what the other has freed.
-_POOL = pa.system_memory_pool()
+allocate = layout.allocate
 MISSING = json_text.MISSING
 # A kernel that writes the bytes of values, their offsets, and which are not null.
 Fill = Callable[[Bytes, Ints, Flags], None]
@@ -52,49 +50,21 @@ def parts(column: Any) -> tuple[Ints, Bytes, Flags]:
     return *buffers(array), bits[array.offset : array.offset + len(array)].view(np.bool_)
 
 
-def allocate(length: int, dtype: type[np.generic]) -> tuple[Any, Any]:
-    """An Arrow buffer and an array over it. Polars can free it without taking the GIL."""
-    buffer = pa.allocate_buffer(length * np.dtype(dtype).itemsize, _POOL)
-    return buffer, np.frombuffer(buffer, dtype)
-
-
 def filled(length: int, room: int, fill: Fill, *, as_text: bool = False) -> pl.Series:
     """A column of bytes, or of what is known to be UTF-8, that a kernel writes."""
     return pl.Series(filled_array(length, room, fill, as_text=as_text))
 
 
 def filled_array(length: int, room: int, fill: Fill, *, as_text: bool = False) -> Any:
-    """The same in Arrow's layout, which kernels read with no conversion."""
-    content, out = allocate(room, np.uint8)
+    """The same in Arrow's layout, and padded, so that kernels read it with no conversion."""
+    content, out = allocate(room + PADDING, np.uint8)
     starts, offsets = allocate(length + 1, np.int64)
     valid = np.empty(length, np.bool_)
     fill(out, offsets, valid)
     kind = pa.large_string() if as_text else pa.large_binary()
-    used = content[: int(offsets[-1])]
-    return pa.Array.from_buffers(kind, length, [_validity(valid), starts, used])
-
-
-def placed(length: int, room: int, place: Callable[[Ints, Flags, Bytes], int]) -> pl.Series:
-    """As `filled`, from a kernel that writes views in any order. Polars takes these as they are."""
-    if room >= 1 << 31:
-        raise RunError("a batch of messages is over 1.5 GiB")
-    words, views = allocate(2 * length, np.int64)
-    views[:], valid, scratch = 0, np.zeros(length, np.bool_), np.empty(room, np.uint8)
-    used = place(views.reshape(length, 2), valid, scratch)
-    # The column may be kept for long, and most of the room is never needed.
-    content, out = allocate(used, np.uint8)
-    out[:] = scratch[:used]
-    buffers = [_validity(valid), words, content]
-    return pl.Series(pa.Array.from_buffers(pa.binary_view(), length, buffers))
-
-
-def _validity(valid: Flags) -> Any:
-    """pa.array would make this too, but imports pandas."""
-    if valid.all():
-        return None
-    validity, bits = allocate((len(valid) + 7) // 8, np.uint8)
-    bits[:] = np.packbits(valid, bitorder="little")
-    return validity
+    end = int(offsets[-1])
+    out[end : end + PADDING] = 0
+    return layout.array_of(kind, valid, starts, content[: end + PADDING])
 
 
 def repeated(value: object, length: int, dtype: Any = None) -> pl.Series:
@@ -106,8 +76,11 @@ def repeated(value: object, length: int, dtype: Any = None) -> pl.Series:
 
 
 def frame(made: Iterable[pl.Series], height: int) -> pl.DataFrame:
-    """From a list, Polars would rename a column whose name is empty."""
-    return pl.DataFrame({column.name: column for column in made} or None, height=height)
+    """Polars' constructor takes ten times as long, and renames a column whose name is empty."""
+    named = list({column.name: column for column in made}.values())
+    if not named:
+        return pl.DataFrame(height=height)
+    return named[0].to_frame().hstack(named[1:], in_place=True)
 
 
 def index(numbers: Ints) -> pl.Series:
@@ -131,7 +104,8 @@ def rechunked(rows: pl.DataFrame) -> pl.DataFrame:
 
 def flags(column: pl.Series) -> Flags:
     """A Boolean column as an array, null as false."""
-    return column.fill_null(False).to_numpy()
+    whole = column.dtype == pl.Boolean and not column.null_count()
+    return (column if whole else column.fill_null(False)).to_numpy()
 
 
 def text(column: pl.Series) -> pl.Series:
@@ -144,9 +118,9 @@ def text(column: pl.Series) -> pl.Series:
     if column.dtype != JSON:
         spelt = column.dtype.is_nested() or column.dtype == pl.Duration
         return text(to_json(column)) if spelt else column.cast(pl.String)
-    starts, data, present = parts(column)
-    fill = partial(json_text.unquote, starts, data, present)
-    return filled(len(column), int(starts[-1] - starts[0]), fill, as_text=True).alias(column.name)
+    given = layout.Layout(column)
+    place = partial(json_text.unquote, given.table)
+    return layout.placed(len(column), given.text_size(), place, as_text=True).alias(column.name)
 
 
 def uuids(column: pl.Series) -> pl.Series:
@@ -177,7 +151,7 @@ def numbers(column: pl.Series) -> tuple[Floats, Flags]:
     if column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null):
         values = column.cast(pl.Float64).to_numpy()
         return values, np.isinf(values)
-    return _parse(column, exactly=False)[::2]
+    return _parse(column)[::2]
 
 
 def exact(column: pl.Series) -> tuple[pl.Series, Flags]:
@@ -189,7 +163,7 @@ def exact(column: pl.Series) -> tuple[pl.Series, Flags]:
         if column.dtype.is_integer():
             return made, (number.wholes(made).is_null() & column.is_not_null()).to_numpy()
         return made, numbers(column)[1]
-    values, wholes, bad = _parse(column, exactly=True)
+    values, wholes, bad = _parse(column)
     if len(huge := np.flatnonzero(np.abs(values) >= 2.0**63)):
         digits = text(column[huge]).str.contains(r"^\s*[-+]?\d+\s*$")
         bad[huge] |= (digits & wholes[huge].is_null()).to_numpy()
@@ -197,47 +171,55 @@ def exact(column: pl.Series) -> tuple[pl.Series, Flags]:
     return number.of(pl.Series(column.name, values, nan_to_null=True), wholes), bad
 
 
-def _parse(column: pl.Series, *, exactly: bool) -> tuple[Floats, pl.Series, Flags]:
-    """Text or JSON as floats, if wanted as integers too, and which values are neither."""
-    tokens = column.cast(pl.String) if column.dtype == JSON else text(column)
-    values = tokens.cast(pl.Float64, strict=False).to_numpy(writable=True)
-    wholes = (tokens if exactly else tokens.clear()).cast(pl.Int64, strict=False)
-    bad = np.zeros(len(values), np.bool_)
-    if len(odd := np.flatnonzero(~np.isfinite(values))):
+def scanned(tokens: pl.Series, floats: Floats) -> tuple[pl.Series, int]:
+    """The whole numbers of text or JSON, and how many values `number_scan` has left unread."""
+    given, is_whole = layout.Layout(tokens), np.empty(len(tokens), np.bool_)
+    content, wholes = allocate(len(tokens), np.int64)
+    left = number_scan.scan(given.table, floats, wholes, is_whole)
+    return pl.Series(tokens.name, layout.array_of(pa.int64(), is_whole, content)), left
+
+
+def _parse(column: pl.Series) -> tuple[Floats, pl.Series, Flags]:
+    """Text or JSON as floats and as integers, and which values are neither."""
+    values, bad = np.empty(len(column)), np.zeros(len(column), np.bool_)
+    wholes, left = scanned(column if column.dtype == JSON else text(column), values)
+    if left:
+        odd = np.flatnonzero(np.isnan(values))
         texts = text(column[odd]).str.strip_chars().replace({"true": "1", "false": "0"})
         values[odd] = texts.cast(pl.Float64, strict=False).to_numpy()
         bad[odd] = ~np.isfinite(values[odd]) & ~is_missing(texts)
-        if exactly:
-            wholes = wholes.scatter(odd, texts.cast(pl.Int64, strict=False))
+        wholes = wholes.scatter(odd, texts.cast(pl.Int64, strict=False))
     return values, wholes, bad
 
 
 def to_json(column: pl.Series) -> pl.Series:
     """Each value as JSON text. Null stays null."""
-    return column if column.dtype == JSON else pl.Series(column.name, json_texts(column)).cast(JSON)
+    if (values := writable(column)).dtype == JSON:
+        return values
+    made = json_writer.written([values], [b"", b""], len(column))
+    return pl.Series(column.name, layout.array_of(pa.large_binary(), *made))
 
 
-def json_texts(column: pl.Series) -> Any:
-    """As `to_json`, but whichever of Polars and Arrow has them, for `parts`."""
+def writable(column: pl.Series) -> pl.Series:
+    """In a type that `json_writer` takes: JSON, String, Int64 or Float64."""
     dtype = column.dtype
-    if dtype == JSON:
+    if type(dtype) in (JSON, pl.String, pl.Int64, pl.Float64):
         return column
     if dtype == NUMBER:
-        return number.texts(column)
+        narrow = number.narrowed(column)
+        return number.texts(column).cast(JSON) if narrow.dtype == NUMBER else narrow
+    if dtype in (pl.Int32, pl.UInt32):
+        return column.cast(pl.Int64)
     if dtype.is_float() and not (finite := column.is_finite()).all():
         column = column.set(~finite.fill_null(True), None)
     if dtype.is_numeric() or dtype in (pl.Boolean, pl.Null):
-        return column.cast(pl.String)
+        return column.cast(pl.String).cast(JSON)
     if dtype.is_nested():
         # Polars writes JSON only of a struct.
         wrapped = column.to_frame("v").to_struct(column.name).struct.json_encode()
         inner = wrapped.str.strip_prefix('{"v":').str.strip_suffix("}")
-        return inner.set(column.is_null(), None)
-    texts = column.dt.to_string("iso:strict") if dtype.is_temporal() else column.cast(pl.String)
-    starts, data, present = parts(texts)
-    room = 6 * int(starts[-1] - starts[0]) + 2 * len(column)
-    fill = partial(json_text.quote, starts, data, present)
-    return filled_array(len(column), room, fill)
+        return inner.set(column.is_null(), None).cast(JSON)
+    return column.dt.to_string("iso:strict") if dtype.is_temporal() else column.cast(pl.String)
 
 
 def concat(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:

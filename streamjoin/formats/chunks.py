@@ -19,7 +19,7 @@ from streamjoin.formats.json import json_rows, json_split
 from streamjoin.formats.messages import MessageFormat, Messages
 from streamjoin.formats.source import Reading
 from streamjoin.formats.suffixes import is_compressed
-from streamjoin.kernels.arrays import Bytes, Ints
+from streamjoin.kernels.arrays import PADDING, Bytes, Ints
 
 CHUNK_BYTES = 3 << 20
 CHUNK_ROWS = 65_536
@@ -59,9 +59,9 @@ def text_chunks(
         while True:
             # Room that doubles keeps the cost of a very long line in proportion to it.
             room = max(CHUNK_BYTES, len(rest) if used else min(2 * len(rest), LONGEST_MESSAGE + 1))
-            buffer, data = columns.allocate(room, np.uint8)
+            buffer, data = columns.allocate(room + PADDING, np.uint8)
             data[: len(rest)] = np.frombuffer(rest, np.uint8)
-            read = stream.readinto(data[len(rest) :]) if len(rest) < room else 0
+            read = stream.readinto(data[len(rest) : room]) if len(rest) < room else 0
             size = len(rest) + read
             last = not read and size < room
             chunk, used, after = cut(buffer, data[:size], last, line)

@@ -107,8 +107,11 @@ def _as(column: pl.Series, kind: type) -> pl.Series:
         values, bad = columns.numbers(column)
         return pl.Series(np.where(bad, np.nan, values), nan_to_null=True)
     if column.dtype == columns.JSON or column.dtype.is_integer():
-        digits = column.cast(pl.String) if column.dtype == columns.JSON else column
-        if (plain := digits.cast(pl.Int64, strict=False)).null_count() == column.null_count():
+        is_json = column.dtype == columns.JSON
+        plain = (
+            columns.scanned(column, np.empty(0))[0] if is_json else column.cast(int, strict=False)
+        )
+        if plain.null_count() == column.null_count():
             return plain
     exact = columns.exact(column)[0]
     # 21.0 is whole too, where a float holds it exactly.

@@ -56,8 +56,8 @@ class Decoded:
         known = set(self.names)
         found = {c.name: c for c in self.columns([n for n in names if n in known], start, stop)}
         absent = columns.repeated(None, stop - start)
-        made = {name: found.get(name, absent) for name in names}
-        return pl.DataFrame(made or None, height=stop - start)
+        made = (found[name] if name in found else absent.alias(name) for name in names)
+        return columns.frame(made, stop - start)
 
     @property
     def rows(self) -> pl.DataFrame:

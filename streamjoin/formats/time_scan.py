@@ -1,10 +1,15 @@
 """A kernel that reads each time on its own, as an epoch number or as ISO 8601 text."""
 
+import numpy as np
+import polars as pl
+
 from streamjoin.data.json_text import MISSING_WORDS
+from streamjoin.data.layout import Layout
 from streamjoin.kernels import bytewise
-from streamjoin.kernels.arrays import Bytes, Flags, Ints
+from streamjoin.kernels.arrays import Bytes, Ints
 from streamjoin.kernels.bytewise import byte_at
 from streamjoin.kernels.compiling import inlined, kernel
+from streamjoin.kernels.instructions import memory
 from streamjoin.windows.durations import DAY, EARLIEST, LATEST, SECOND
 
 # The first four are also the power of a thousand that the unit has to the second.
@@ -17,24 +22,35 @@ _ZERO, _NINE, _MINUS, _PLUS, _DOT, _COMMA, _COLON, _QUOTE, _SPACE = b'09-+.,:" '
 _E, _T, _Z, _SLASH = b"etz/"
 _UTC = tuple(b"UTC")
 _DAYS_IN_MONTH = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
-_POWERS = tuple(10**i for i in range(19))
+_POWERS = np.array([10**i for i in range(19)])
+
+
+def read(texts: pl.Series, unit: int, times: Ints, forms: Ints) -> None:
+    """A LOCAL time is written as if its zone were UTC."""
+    given = Layout(texts)
+    _scan(given.table, unit, times, forms)
 
 
 @kernel
-def scan(offsets: Ints, data: Bytes, present: Flags, unit: int, times: Ints, forms: Ints) -> None:
-    """A LOCAL time is written as if its zone were UTC."""
+def _scan(layout: Ints, unit: int, times: Ints, forms: Ints) -> None:
+    # The last date met, which the next row nearly always shares.
+    known, midnight, fault = (np.uint64(0), np.uint64(0)), 0, 0
     for row in range(len(times)):
-        at, end = offsets[row], offsets[row + 1]
+        address, room, end = bytewise.located(layout, 0, row)
+        data, at = memory(address, room), 0
         while at < end and byte_at(data, at) in (_QUOTE, _SPACE):
             at += 1
         while at < end and byte_at(data, end - 1) in (_QUOTE, _SPACE):
             end -= 1
         mark = byte_at(data, at + 4) if end - at >= 10 else 0
-        if not present[row] or (end - at < 4 and _word(data, at, end) in MISSING_WORDS):
+        if end < 0 or (end - at < 4 and _word(data, at, end) in MISSING_WORDS):
             time, form = 0, MISSING
         elif mark in (_MINUS, _SLASH) and byte_at(data, at + 7) == mark:
             # With the year first, 2026/03/04 is no less clear than 2026-03-04.
-            time, form = _iso(data, at, end)
+            date = bytewise.word(data, at, 8), bytewise.word(data, at + 8, 2)
+            if date != known:
+                known, (midnight, fault) = date, _date(data, at, end)
+            time, form = (0, fault) if fault else _clock(data, at + 10, end, midnight)
         else:
             time, form = _epoch(data, at, end, unit)
         times[row] = time
@@ -54,8 +70,8 @@ def _epoch(data: Bytes, at: int, end: int, unit: int) -> tuple[int, int]:
     """The number is read exactly, as `digits` times ten to the `power`."""
     negative = at < end and byte_at(data, at) == _MINUS
     at += negative
-    start, at, power, point = at, bytewise.digits_end(data, at, min(end, at + 17)), 0, False
-    digits = bytewise.number(data, start, at)
+    start, power, point = at, 0, False
+    digits, at = bytewise.more_digits(data, at, min(end, at + 17), 0)
     while at < end and (
         _ZERO <= byte_at(data, at) <= _NINE or (byte_at(data, at) == _DOT and not point)
     ):
@@ -77,13 +93,13 @@ def _epoch(data: Bytes, at: int, end: int, unit: int) -> tuple[int, int]:
     size = digits * 10.0**power if power else float(digits)
     if unit == BY_SIZE:
         unit = 0 if size < 1e11 else 1 if size < 1e14 else 2 if size < 1e17 else 3
-        if negative or not _1980 <= size * _POWERS[9 - 3 * unit] < LATEST:
+        if negative or not _1980 <= size * _POWERS[np.uint64(9 - 3 * unit)] < LATEST:
             return 0, NO_UNIT
-    if size * _POWERS[9 - 3 * unit] > LATEST:
+    if size * _POWERS[np.uint64(9 - 3 * unit)] > LATEST:
         return 0, OUT_OF_RANGE
     power += 9 - 3 * unit
     if power >= 0:
-        time = digits * _POWERS[min(power, 18)]
+        time = digits * _POWERS[np.uint64(min(power, 18))]
     else:
         time = digits // _POWERS[-power] if power >= -18 else 0
     return -time if negative else time, unit
@@ -103,7 +119,8 @@ def _number(data: Bytes, at: int, length: int, end: int) -> int:
 
 
 @inlined
-def _iso(data: Bytes, at: int, end: int) -> tuple[int, int]:
+def _date(data: Bytes, at: int, end: int) -> tuple[int, int]:
+    """Its midnight, and a fault or 0."""
     year, month = _number(data, at, 4, end), _number(data, at + 5, 2, end)
     day = _number(data, at + 8, 2, end)
     leap = year % 4 == 0 and (year % 100 != 0 or year % 400 == 0)
@@ -116,7 +133,12 @@ def _iso(data: Bytes, at: int, end: int) -> tuple[int, int]:
     # Years that start in March put the leap day last.
     year, month = year - (month < 3), (month + 9) % 12
     days = year * 365 + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 + day
-    time, at = (days - 719_469) * DAY, at + 10
+    return (days - 719_469) * DAY, 0
+
+
+@inlined
+def _clock(data: Bytes, at: int, end: int, time: int) -> tuple[int, int]:
+    """What follows a date, whose midnight is `time`."""
     if at == end:
         return time, LOCAL
     if byte_at(data, at) != _SPACE and byte_at(data, at) | 0x20 != _T:
@@ -130,10 +152,9 @@ def _iso(data: Bytes, at: int, end: int) -> tuple[int, int]:
     if at < end and byte_at(data, at) == _COLON:
         second, at = _number(data, at + 1, 2, end), at + 3
         if at < end and byte_at(data, at) in (_DOT, _COMMA) and _number(data, at + 1, 1, end) >= 0:
-            at, place = at + 1, SECOND
-            while at < end and _ZERO <= byte_at(data, at) <= _NINE:
-                place //= 10
-                time, at = time + place * (byte_at(data, at) - _ZERO), at + 1
+            fraction, after = bytewise.more_digits(data, at + 1, min(end, at + 10), 0)
+            time += fraction * _POWERS[np.uint64(at + 10 - after)]
+            at = bytewise.digits_end(data, after, end) if after == at + 10 else after
     seconds = hour * 3_600 + minute * 60 + second
     if hour < 0 or minute > 59 or not 0 <= second <= 60 or seconds > 86_400:
         return 0, UNREADABLE

@@ -68,10 +68,10 @@ def read(
         tokens = column if dtype == columns.JSON else columns.text(column)
         values, forms = np.empty((2, len(column)), np.int64)
         code = EPOCH_UNITS.index(unit) if unit else time_scan.BY_SIZE
-        time_scan.scan(*columns.parts(tokens), code, values, forms)
+        time_scan.read(tokens, code, values, forms)
         if len(odd := np.flatnonzero(forms == time_scan.UNREADABLE)):
             again = np.empty((2, len(odd)), np.int64)
-            time_scan.scan(*columns.parts(_extended(columns.text(tokens[odd]))), code, *again)
+            time_scan.read(_extended(columns.text(tokens[odd])), code, *again)
             values[odd], forms[odd] = again
     if timezone != "UTC" and len(local := np.flatnonzero(forms == time_scan.LOCAL)):
         clock = pl.Series(values[local]).cast(pl.Datetime("ns"))
@@ -222,10 +222,12 @@ def write(name: str, times: Ints, form: str | None, timezone: str) -> pl.Series:
         _, unit, zone = form.split(" ")
         local = instants.dt.convert_time_zone(zone or timezone).dt.cast_time_unit(unit)
         return local if zone else local.dt.replace_time_zone(None)
-    walls = instants.dt.convert_time_zone(timezone).dt.replace_time_zone(None).to_physical()
-    zones, seconds = (walls.to_numpy() - times) // (60 * SECOND), times // SECOND
+    zones, seconds = None, times // SECOND
+    if timezone != "UTC":
+        walls = instants.dt.convert_time_zone(timezone).dt.replace_time_zone(None).to_physical()
+        zones = (walls.to_numpy() - times) // (60 * SECOND)
     parts = iso.DATE | iso.CLOCK | iso.OFFSET | iso.MILLISECONDS
-    return columns.text(iso.texts(seconds, times - seconds * SECOND, parts, zones)).alias(name)
+    return iso.texts(seconds, times - seconds * SECOND, parts, zones).alias(name)
 
 
 def _epoch(times: Ints, unit: int) -> pl.Series:

@@ -15,6 +15,8 @@ Ints3D = Annotated[Ints, 3]
 Floats2D = Annotated[Floats, 2]
 Flags2D = Annotated[Flags, 2]
 
+PADDING = 64
+
 _Array = TypeVar("_Array", bound=NDArray[Any])
 
 
@@ -49,6 +51,13 @@ def stable_order(values: Ints) -> Ints | None:
     packed.sort()
     packed &= (1 << bits) - 1
     return packed
+
+
+def padded(data: Bytes, end: int) -> Bytes:
+    """With PADDING after `end`, so that a kernel may read past it. A copy only if it lacks that."""
+    if len(data) >= end + PADDING:
+        return data
+    return np.concatenate([data[:end], np.zeros(PADDING, np.uint8)])
 
 
 def ranges(starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:

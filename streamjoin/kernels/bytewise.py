@@ -1,66 +1,20 @@
-"""What kernels do to bytes, mostly eight at a time."""
+"""What kernels do to bytes, a word or a block at a time."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from streamjoin.kernels.arrays import Bytes
+from streamjoin.kernels import instructions
+from streamjoin.kernels.arrays import Bytes, Ints
 from streamjoin.kernels.compiling import inlined
+from streamjoin.kernels.instructions import BLOCK, load, memory, trailing_zeros
 
-_WORD, _FLAG, _SMALL, _POINTER = ir.IntType(64), ir.IntType(1), ir.IntType(32), cgutils.voidptr_t
 _EACH = np.uint64(0x0101010101010101)
+_TENS = 10 ** np.arange(9)
 # The longest value that an Arrow view holds itself.
 SHORT = 12
-
-
-def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> Any:
-    start = context.make_array(kind)(context, builder, array).data
-    return builder.bitcast(builder.gep(start, [at]), _POINTER)
-
-
-def _call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(returns, [each.type for each in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
-
-
-def _define_load(_: Any, data: Any, at: Any) -> Any:
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        address = builder.bitcast(_address(context, builder, data, *values), _WORD.as_pointer())
-        return builder.load(address, align=1)
-
-    return types.uint64(data, types.int64), emit
-
-
-def _define_move(_: Any, data: Any, start: Any, length: Any, out: Any, at: Any) -> Any:
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
-        source = _address(context, builder, data, *values[:2])
-        cgutils.raw_memcpy(
-            builder, _address(context, builder, out, *values[3:]), source, values[2], 1
-        )
-
-    return types.void(data, types.int64, types.int64, out, types.int64), emit
-
-
-def _define_zeros(_: Any, bits: Any) -> Any:
-    return types.int64(types.uint64), lambda _, builder, __, values: builder.cttz(*values, _FLAG(0))
-
-
-def _define_prefetch(_: Any, array: Any, at: Any) -> Any:
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
-        address = _address(context, builder, array, *values)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _SMALL(0), _SMALL(3), _SMALL(1))
-
-    return types.void(array, types.int64), emit
-
-
-_load, _move, _trailing_zeros = map(intrinsic, (_define_load, _define_move, _define_zeros))
-# Asks the processor for an array's element, counted through all its axes. Any index is safe.
-prefetch: Callable[[Any, int], None] = intrinsic(_define_prefetch)
+prefetch = instructions.prefetch
+not_plain = instructions.marker(b"\x80\x1f", b'"', b"\\")
 
 
 @inlined
@@ -80,69 +34,111 @@ def space_end(data: Bytes, at: int, end: int) -> int:
 @inlined
 def word(data: Bytes, at: int, length: int) -> Any:
     """Up to eight bytes as an unsigned number, the first lowest."""
-    if at + 8 <= len(data):
-        return _load(data, at) & ~np.uint64(0) >> np.uint64(64 - 8 * min(length, 8))
-    found = np.uint64(0)
-    for i in range(min(length, len(data) - at)):
-        found |= np.uint64(data[at + i]) << np.uint64(8 * i)
-    return found
+    # In two steps, since a shift by all 64 bits is undefined.
+    half = np.uint64(4 * min(length, 8))
+    return load(data, at) & ~(~np.uint64(0) << half << half)
 
 
 @inlined
 def copy(data: Bytes, start: int, length: int, out: Bytes, at: int) -> int:
     """Returns where the copy ends. A negative length is none."""
     if length > 0:
-        _move(data, start, length, out, at)
+        instructions.move(data, start, length, out, at)
     return at + max(length, 0)
+
+
+@inlined
+def append(data: Bytes, start: int, length: int, out: Bytes, at: int) -> int:
+    """A faster `copy` for what is written in order: it spoils up to a block of `out` after it."""
+    instructions.move_block(data, start, out, at)
+    done = BLOCK
+    while done < length:
+        instructions.move_block(data, start + done, out, at + done)
+        done += BLOCK
+    return at + length
 
 
 @inlined
 def viewed(data: Bytes, start: int, length: int, offset: int) -> tuple[int, int]:
     """The two words of an Arrow view. A value that is not SHORT lies at `offset` of buffer 0."""
-    head = length | int(np.int64(word(data, start, min(length, 4)) << np.uint64(32)))
-    if length > SHORT:
-        return head, offset << 32
-    return head, int(np.int64(word(data, start + 4, length - 4))) if length > 4 else 0
+    head = length | int(np.int64(word(data, start, length) << np.uint64(32)))
+    tail = int(np.int64(word(data, start + 4, max(length - 4, 0))))
+    return head, offset << 32 if length > SHORT else tail
+
+
+# A layout (`data/layout.py`) has the address of its bitmap of nulls, if any, and its first row;
+# then the address and size of each buffer, its views or its numbers first.
+@inlined
+def _entry(layouts: Ints, at: int) -> int:
+    return int(layouts[np.uint64(at)])
+
+
+@inlined
+def _is_present(layouts: Ints, base: int, place: int) -> bool:
+    bitmap = _entry(layouts, base)
+    return not bitmap or byte_at(memory(bitmap + (place >> 3), 1), 0) >> (place & 7) & 1 == 1
+
+
+@inlined
+def fixed(layouts: Ints, base: int, row: int) -> tuple[int, bool]:
+    """Of the layout at `base`: the bits of a row's number, and whether it has one."""
+    place = row + _entry(layouts, base + 1)
+    bits = load(memory(_entry(layouts, base + 2) + 8 * place, 8), 0)
+    return int(np.int64(bits)), _is_present(layouts, base, place)
+
+
+@inlined
+def located(layouts: Ints, base: int, row: int) -> tuple[int, int, int]:
+    """A row's text: its address, how much may be read there, and its length, or -1 for null."""
+    place = row + _entry(layouts, base + 1)
+    if not _is_present(layouts, base, place):
+        return 0, 0, -1
+    view = memory(_entry(layouts, base + 2) + 16 * place, 16)
+    length, where = int(np.int64(load(view, 0))) & 0xFFFFFFFF, int(np.int64(load(view, 8)))
+    # Long and short values often alternate, so this has no branch to mispredict.
+    long = SHORT - length >> 63
+    buffer = base + 2 + (2 + 2 * (where & 0xFFFFFFFF) & long)
+    at = where >> 32 & 0xFFFFFFFF & long | 16 * place + 4 & ~long
+    return _entry(layouts, buffer) + at, _entry(layouts, buffer + 1) - at, length
+
+
+@inlined
+def run_before(marks: Any) -> int:
+    """How many bytes of a block come before the first that is marked."""
+    return trailing_zeros(marks | np.uint64(1 << BLOCK))
 
 
 @inlined
 def same(data: Bytes, at: int, other: Bytes, start: int, length: int) -> bool:
-    i = 0
-    while i < length and word(data, at + i, length - i) == word(other, start + i, length - i):
-        i += 8
-    return i >= length
-
-
-@inlined
-def _before(marks: Any) -> int:
-    """How many bytes come before the first whose top bit is set."""
-    return int(_trailing_zeros(marks & _EACH * np.uint64(0x80))) >> 3
-
-
-@inlined
-def _equal(letters: Any, byte: int) -> Any:
-    differences = letters ^ _EACH * np.uint64(byte)
-    return differences - _EACH & ~differences
+    run = run_before(instructions.differences(data, at, other, start))
+    while run == BLOCK and length > BLOCK:
+        at, start, length = at + BLOCK, start + BLOCK, length - BLOCK
+        run = run_before(instructions.differences(data, at, other, start))
+    return run >= length
 
 
 @inlined
 def find(data: Bytes, at: int, byte: int) -> int:
     """The next place of a byte, or the end."""
     while at < len(data):
-        run = _before(_equal(word(data, at, 8), byte))
-        if run < 8:
-            return at + run
-        at += 8
+        marks = instructions.equals(data, at, byte)
+        marks |= instructions.equals(data, at + BLOCK, byte) << np.uint64(BLOCK)
+        if marks:
+            return min(at + trailing_zeros(marks), len(data))
+        at += 2 * BLOCK
     return len(data)
+
+
+@inlined
+def _leading_digits(letters: Any) -> int:
+    marks = letters + _EACH * np.uint64(0x46) | letters - _EACH * np.uint64(0x30) | letters
+    return trailing_zeros(marks & _EACH * np.uint64(0x80)) >> 3
 
 
 @inlined
 def digits_end(data: Bytes, at: int, end: int) -> int:
     while at < end:
-        letters = word(data, at, 8)
-        run = _before(
-            letters + _EACH * np.uint64(0x46) | letters - _EACH * np.uint64(0x30) | letters
-        )
+        run = _leading_digits(load(data, at))
         if run < 8:
             return min(at + run, end)
         at += 8
@@ -153,12 +149,10 @@ def digits_end(data: Bytes, at: int, end: int) -> int:
 def plain_end(data: Bytes, at: int, end: int) -> int:
     """The end of a run of printable ASCII that has no quote or backslash."""
     while at < end:
-        letters = word(data, at, 8)
-        marks = _equal(letters, 0x22) | _equal(letters, 0x5C) | letters - _EACH * np.uint64(0x20)
-        run = _before(marks | letters)
-        if run < 8:
-            return min(at + run, end)
-        at += 8
+        marks = not_plain(data, at)
+        if marks:
+            return min(at + trailing_zeros(marks), end)
+        at += BLOCK
     return end
 
 
@@ -179,20 +173,27 @@ def character_end(data: Bytes, at: int, end: int) -> int:
 
 
 @inlined
+def more_digits(data: Bytes, at: int, end: int, value: int) -> tuple[int, int]:
+    """`value` with the digits at `at` after it, modulo 2**64, and where those end."""
+    while True:
+        letters = load(data, at)
+        length = min(_leading_digits(letters), end - at)
+        if length <= 0:
+            return value, at
+        # Pairs of digits, then fours, then all eight, each in one multiplication.
+        lanes = letters << np.uint64(64 - 8 * length) & _EACH * np.uint64(15)
+        lanes = lanes * np.uint64(10 << 8 | 1) >> np.uint64(8) & np.uint64(0x00FF00FF00FF00FF)
+        lanes = lanes * np.uint64(100 << 16 | 1) >> np.uint64(16) & np.uint64(0xFFFF0000FFFF)
+        lanes = lanes * np.uint64(10_000 << 32 | 1) >> np.uint64(32)
+        value, at = value * _TENS[np.uint64(length)] + int(np.int64(lanes)), at + length
+        if length < 8:
+            return value, at
+
+
+@inlined
 def number(data: Bytes, at: int, end: int) -> int:
     """The value of up to 18 digits."""
-    value = 0
-    while at < end:
-        length = (end - at - 1) % 8 + 1
-        # Pairs of digits, then fours, then all eight, each in one multiplication.
-        digits = word(data, at, length) << np.uint64(64 - 8 * length)
-        digits = (digits & _EACH * np.uint64(15)) * np.uint64(10 << 8 | 1) >> np.uint64(8)
-        digits = (digits & np.uint64(0x00FF00FF00FF00FF)) * np.uint64(100 << 16 | 1) >> np.uint64(
-            16
-        )
-        digits = (digits & np.uint64(0xFFFF0000FFFF)) * np.uint64(10_000 << 32 | 1) >> np.uint64(32)
-        value, at = value * 10**8 + int(np.int64(digits)), at + length
-    return value
+    return more_digits(data, at, end, 0)[0]
 
 
 @inlined

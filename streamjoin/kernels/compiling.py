@@ -66,4 +66,6 @@ def inlined(function: _Function) -> _Function:
 
 def called(function: _Function) -> _Function:
     """The same, for a part that is too large to copy into each place that uses it."""
-    return cast(_Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    return cast(
+        _Function, numba.njit(forceinline=False, no_cpython_wrapper=True, **_OPTIONS)(function)
+    )

@@ -1,9 +1,10 @@
 """From what a reader fetched to a batch: decoding, event time, keys and future stamps."""
 
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -76,9 +77,9 @@ class Decoder:
     def _decode(self, chunk: Chunk, arrival: Arrival) -> None:
         source, request, fetch = self._source, self._request, arrival.fetch
         decoded = request.decoded(chunk)
-        raw = None if chunk.raw is None else pl.Series(chunk.raw)
+        raw = chunk.raw
         if raw is None and decoded.unreadable:
-            raw = json_objects.encode(chunk.decode(None).rows).cast(pl.Binary)
+            raw = json_objects.encode(chunk.decode(None).rows).cast(pl.Binary).to_arrow()
         if raw is not None:
             self._reject_unreadable(decoded, raw, arrival)
         order = self._order(decoded.message, fetch)
@@ -86,7 +87,7 @@ class Decoder:
         deletions = self._deletions(decoded, fetch) if self._has_updates else None
         arrival.rows += len(decoded)
         arrival.columns = [*decoded.names, *source.metadata]
-        text = None if decoded.is_binary else raw
+        text = None if decoded.is_binary or raw is None else cache(lambda: pl.Series(raw))
         seen: list[Sightings] = []
 
         def batch(names: Sequence[str], start: int, stop: int, *, first: bool = True) -> Batch:
@@ -129,12 +130,12 @@ class Decoder:
             parts = zip(*seen, strict=True)
             arrival.sightings = Sightings(*map(np.concatenate, parts)) if seen[1:] else seen[0]
 
-    def _reject_unreadable(self, decoded: Decoded, raw: pl.Series, arrival: Arrival) -> None:
-        deleted = raw.null_count() + sum(map(len, decoded.deleted))
+    def _reject_unreadable(self, decoded: Decoded, raw: Any, arrival: Arrival) -> None:
+        deleted = raw.null_count + sum(map(len, decoded.deleted))
         arrival.skipped = 0 if self._has_updates else deleted
         for reason, which in decoded.unreadable.items():
-            positions = arrival.fetch.positions[which]
-            arrival.rejects.append(Rejects(reason, self._source.origin, positions, raw[which]))
+            positions, texts = arrival.fetch.positions[which], pl.Series(raw)[which]
+            arrival.rejects.append(Rejects(reason, self._source.origin, positions, texts))
             arrival.rows += len(which)
 
     def _order(self, message: Ints, fetch: Fetch) -> Ints:
@@ -143,7 +144,7 @@ class Decoder:
         if not self._source.unbounded:
             # A message of a bounded source, such as an array on one line, may fill many chunks.
             order[:, 1] = np.arange(len(message)) + (fetch.marks[0].start << 32)
-        elif (np.diff(message) == 0).any():
+        elif (message[1:] == message[:-1]).any():
             order[:, 1] = np.arange(len(message)) - np.searchsorted(message, message)
         return order
 
@@ -222,10 +223,13 @@ def _messages(batch: Batch, fetch: Fetch) -> Ints:
     return by_position[np.searchsorted(fetch.positions[by_position], batch.order[:, 0])]
 
 
-def _raw_of(rows: pl.DataFrame, message: Ints, raw: pl.Series) -> pl.Series:
+def _raw_of(
+    rows: pl.DataFrame, message: Ints, texts: Callable[[], pl.Series]
+) -> pl.Series | Unwritten:
     """Each row's message. A long one of many rows is not repeated for each: it has its own text."""
-    if not (np.diff(message) == 0).any():
-        return raw if len(message) == len(raw) else raw[message]
+    if not (message[1:] == message[:-1]).any():
+        return Unwritten(lambda some: texts()[some], columns.index(message))
+    raw = texts()
     shared = (np.bincount(message) > 1)[message]
     long = (raw.bin.size()[message] > _LONGEST_REPEATED) & pl.Series(shared)
     own = raw[message]

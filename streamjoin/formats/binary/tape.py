@@ -23,11 +23,12 @@ from streamjoin.kernels.arrays import Bytes, Flags, Ints, grown
 
 DECIMAL_BYTES = 32
 _TIMES = {
-    "timestamp": iso.DATE | iso.CLOCK | iso.OFFSET,
-    "local-timestamp": iso.DATE | iso.CLOCK,
-    "time": iso.CLOCK,
+    "date": iso.QUOTES | iso.DATE,
+    "timestamp": iso.QUOTES | iso.DATE | iso.CLOCK | iso.OFFSET,
+    "local-timestamp": iso.QUOTES | iso.DATE | iso.CLOCK,
+    "time": iso.QUOTES | iso.CLOCK,
 }
-_AS_JSON = {*_TIMES, "date", "decimal", "entry", "seconds and nanos"}
+_AS_JSON = {*_TIMES, "decimal", "entry", "seconds and nanos"}
 
 
 class Tape:
@@ -164,7 +165,7 @@ class Tape:
                 # Protobuf allows numbers that the schema has no name for.
                 return numbers.replace_strict(field.symbols, default=numbers.cast(pl.String))
             case "date":
-                return iso.texts(values * 86_400, np.zeros_like(values), iso.DATE)
+                return iso.texts(values * 86_400, np.zeros_like(values), _TIMES["date"])
             case "timestamp" | "local-timestamp" | "time":
                 seconds, ticks = np.divmod(values, field.scale)
                 return iso.texts(seconds, ticks * (10**9 // field.scale), _TIMES[field.meaning])

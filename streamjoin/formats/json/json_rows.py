@@ -10,12 +10,15 @@ from itertools import pairwise
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
-from streamjoin.data import columns, slices
+from streamjoin.data import columns, layout, slices
+from streamjoin.errors import RunError
 from streamjoin.formats.decoded import Decoded
 from streamjoin.formats.json import json_scan
-from streamjoin.kernels.arrays import Bytes, Ints
+from streamjoin.kernels.arrays import Bytes, Ints, grown, padded
 
+Cells = NDArray[np.int32]
 # Faust adds this field, which names a Python class, to every record that it writes.
 _FAUST = "__faust"
 _NESTED_FAUST = r',"__faust":\{"ns":"[^"\\]*"\}'
@@ -26,15 +29,12 @@ def decode(offsets: Ints, data: Bytes, only: Collection[str] | None = None) -> D
 
     With `only`, other fields are checked and named, but their values are not kept.
     """
-    cells = np.empty(
-        (json_scan.occurrences(data, offsets, ord(":")), len(json_scan.CELL_FIELDS)), np.int64
-    )
-    message = np.empty(json_scan.occurrences(data, offsets, ord("{")), np.int64)
-    faults = np.zeros(len(offsets) - 1, np.int64)
-    spelt, rows, count = _scan(data, offsets, _tokens(only), cells, message, faults)
+    data, faults = padded(data, offsets[-1]), np.zeros(len(offsets) - 1, np.int64)
+    spelt, message, cells = _scan(data, offsets, only, faults)
+    rows, count = len(message), len(cells)
 
-    def cells_of(start: int, stop: int) -> Ints:
-        row_of = cells[:count, json_scan.CELL_ROW]
+    def cells_of(start: int, stop: int) -> Cells:
+        row_of = cells[:, json_scan.CELL_ROW]
         return cells[bisect_left(row_of, start) : bisect_left(row_of, stop)]
 
     def names_in(start: int, stop: int) -> list[str]:
@@ -42,7 +42,7 @@ def decode(offsets: Ints, data: Bytes, only: Collection[str] | None = None) -> D
         return [name for name in dict.fromkeys(spelt[i] for i in found) if name != _FAUST]
 
     def stretches() -> Iterator[tuple[list[str], int, int]]:
-        row, number = cells[:count, json_scan.CELL_ROW], cells[:count, json_scan.CELL_COLUMN]
+        row, number = cells[:, json_scan.CELL_ROW], cells[:, json_scan.CELL_COLUMN]
         widths = np.bincount(row, minlength=rows)
         differs = np.diff(widths, prepend=-1) != 0
         differs[row[number != number[np.arange(count) - widths[row]]]] = True
@@ -54,15 +54,15 @@ def decode(offsets: Ints, data: Bytes, only: Collection[str] | None = None) -> D
         slots, length = {name: i for i, name in enumerate(names)}, stop - start
         slot_of = np.array([slots[n] * length if n in slots else -1 for n in spelt], np.int64)
         some = cells_of(start, stop)
-        size = some[-1, json_scan.CELL_END] - some[0, json_scan.CELL_START] if len(some) else 0
-        place = partial(json_scan.place, data, some, slot_of, start)
-        values = columns.placed(len(names) * length, int(size) * 4 // 3 + 1, place)
+        size = int(some[:, json_scan.CELL_LENGTH].sum(dtype=np.int64))
+        place = partial(json_scan.place, data, _words(some), slot_of, start)
+        values = layout.placed(len(names) * length, size * 4 // 3 + 1, place)
         made = [values.slice(slot * length, length).alias(name) for name, slot in slots.items()]
         return [_without_faust(column) for column in made] if _FAUST in spelt else made
 
     return Decoded(
         [name for name in dict.fromkeys(spelt) if name != _FAUST],
-        message[:rows],
+        message,
         make,
         {
             json_scan.REASONS[fault]: np.flatnonzero(faults == fault)
@@ -83,26 +83,40 @@ def _tokens(paths: Collection[str] | None) -> Bytes:
 
 
 def _scan(
-    data: Bytes, offsets: Ints, wanted: Bytes, cells: Ints, message: Ints, faults: Ints
-) -> tuple[list[str], int, int]:
-    """Returns the name of each column number, and how many rows and cells there are.
+    data: Bytes, offsets: Ints, only: Collection[str] | None, faults: Ints
+) -> tuple[list[str], Ints, Cells]:
+    """Returns the name of each column number, each row's message, and the cells.
 
-    The limit on columns is each message's own, so the kernel starts afresh when its names are full.
+    The kernel starts afresh when it lacks room, or when its names are full, since the limit on
+    columns is each message's own.
     """
+    if offsets[-1] >= 1 << 31:
+        raise RunError("a batch of messages is over 2 GiB")
+    wanted, size = _tokens(only), int(offsets[-1] - offsets[0])
+    spare = 2 * size // max(len(faults), 1) + 64
+    likely = min(size // 10, len(faults) * len(only) if only else size)
+    cells = np.empty((likely + spare, len(json_scan.CELL_FIELDS)), np.int32)
+    message = np.empty(len(faults) + spare, np.int64)
     spelt: list[str] = []
     first = rows = count = 0
     while first < len(faults):
-        spans = np.zeros((json_scan.MOST_COLUMNS + 1, len(json_scan.NAME_FIELDS)), np.int64)
-        read, new_rows, named, new_cells = json_scan.scan(
-            data, offsets[first:], wanted, spans, cells[count:], message[rows:], faults[first:]
-        )
+        longest = int(offsets[first + 1] - offsets[first])
+        cells = grown(cells, count + longest // json_scan.SHORTEST_FIELD + 1)
+        message = grown(message, rows + longest // json_scan.SHORTEST_ROW + 1)
+        spans = np.zeros((json_scan.MOST_COLUMNS + 1, json_scan.ENTRY), np.int64)
+        room = spans.reshape(-1), _words(cells[count:]), message[rows:], faults[first:]
+        read, new_rows, named, new_cells = json_scan.scan(data, offsets[first:], wanted, *room)
         if first:
             message[rows : rows + new_rows] += first
             cells[count : count + new_cells, json_scan.CELL_ROW] += rows
             cells[count : count + new_cells, json_scan.CELL_COLUMN] += len(spelt)
-        spelt += (_name(data[at : at + size].tobytes()) for at, size, *_ in spans[:named].tolist())
+        spelt += (_name(data[at : at + n].tobytes()) for at, n in spans[:named, :2].tolist())
         first, rows, count = first + read, rows + new_rows, count + new_cells
-    return spelt, rows, count
+    return spelt, message[:rows], cells[:count]
+
+
+def _words(cells: Cells) -> Ints:
+    return cells.reshape(-1).view(np.int64)
 
 
 def _without_faust(column: pl.Series) -> pl.Series:
@@ -110,7 +124,7 @@ def _without_faust(column: pl.Series) -> pl.Series:
 
 
 def _name(token: bytes) -> str:
-    name: str = json.loads(token)
+    name: str = json.loads(token) if b"\\" in token else token[1:-1].decode()
     # Half a surrogate pair, or a NUL, is valid JSON but cannot name an Arrow column, and Polars
     # takes a name like ^this$ for a pattern.
     name = f"\\{name}" if name == "*" or name[:1] + name[-1:] == "^$" else name
@@ -188,11 +202,24 @@ def _element(parent: pl.Series, path: str) -> pl.DataFrame:
         return lists.list.get(int(index), null_on_oob=True).to_frame(index)
     if parent.dtype != columns.JSON:
         return pl.DataFrame()
-    offsets, data = columns.buffers(parent)
+    offsets, data = _starting_with(parent, b"[]")
     starts, lengths = np.empty((2, len(parent)), np.int64)
-    if not json_scan.elements(data, offsets, int(index), starts, lengths):
+    if not json_scan.elements(padded(data, offsets[-1]), offsets, int(index), starts, lengths):
         return pl.DataFrame()
     return pl.Series(slices.gathered(data, starts, lengths)).to_frame(index)
+
+
+def _starting_with(values: pl.Series, empty: bytes) -> tuple[Ints, Bytes]:
+    """`empty` takes the place of each other value, and of each null, which may have bytes too."""
+    offsets, data = columns.buffers(values)
+    if (
+        values.has_nulls()
+        or not len(data)
+        or (data.take(offsets[:-1], mode="clip") != empty[0]).any()
+    ):
+        fits = values.bin.starts_with(empty[:1]).fill_null(False)
+        return columns.buffers(values.zip_with(fits, pl.Series([empty])))
+    return offsets, data
 
 
 def _fields(parent: pl.Series, path: str) -> pl.DataFrame:
@@ -201,11 +228,9 @@ def _fields(parent: pl.Series, path: str) -> pl.DataFrame:
         return parent.struct.unnest()
     if parent.dtype != columns.JSON:
         return pl.DataFrame()
-    empty = pl.Series([b"{}"])
-    whole = parent.zip_with(parent.bin.starts_with(b"{").fill_null(False), empty)
-    decoded = decode(*columns.buffers(whole))
+    decoded = decode(*_starting_with(parent, b"{}"), [path])
     fields = decoded.take(roots(decoded.names, [path]), 0, len(decoded))
     if len(decoded) == len(parent) or not fields.width:
         return fields
     row_of = pl.Series(dtype=pl.Int64).clear(len(parent))
-    return fields[row_of.scatter(decoded.message, np.arange(len(decoded)))]
+    return columns.take(fields, row_of.scatter(decoded.message, np.arange(len(decoded))))

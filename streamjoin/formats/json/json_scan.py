@@ -2,17 +2,31 @@
 
 A whole-batch JSON reader fails every row for one bad one, drops fields that it was not told of,
 and makes a value's type depend on its neighbours. Finding the fields first has none of these
-faults, and leaves converting to Polars, for only the columns that a job uses.
+faults, and only the columns that a job uses are converted afterwards.
 
-Every helper takes a position and returns the one after what it read, or a negative fault.
+Every helper takes a position and returns the one after what it read, or a negative fault. The
+kernels' `data` must be `padded`, since they look at whole blocks of it.
 """
+
+from typing import Any
 
 import numpy as np
 
 from streamjoin.kernels import bytewise
-from streamjoin.kernels.arrays import Bytes, Flags, Ints, Ints2D
+from streamjoin.kernels.arrays import Bytes, Flags, Ints
 from streamjoin.kernels.bytewise import byte_at, space_end
-from streamjoin.kernels.compiling import inlined, kernel
+from streamjoin.kernels.compiling import called, inlined, kernel
+from streamjoin.kernels.instructions import (
+    BLOCK,
+    equals,
+    marker,
+    out_of_line,
+    prefetch,
+    seldom,
+    store,
+    trailing_zeros,
+    unchecked,
+)
 
 DEEPEST = 62
 MOST_COLUMNS = 2_000
@@ -38,19 +52,37 @@ _TRUE, _FALSE, _NULL, _NAN, _INFINITY = (
 )
 
 
+_no_digit, _no_letter = marker(b":/"), marker(b"{@", b"[`")
+# Outside a string, each is a space or starts NaN or Infinity.
+_untidy = marker(b"\x00 ", b"N", b"I")
+
+
 @inlined
 def _string(data: Bytes, at: int, end: int) -> int:
     """`at` is just after the opening quote."""
     while at < end:
-        at = bytewise.plain_end(data, at, end)
-        if at == end:
-            break
-        if byte_at(data, at) == _QUOTE:
-            return at + 1
-        at = _special(data, at + 1, end, byte_at(data, at))
-        if at < 0:
-            return at
+        marks = bytewise.not_plain(data, at)
+        if not marks:
+            at += BLOCK
+            continue
+        at += trailing_zeros(marks)
+        if at < end:
+            if byte_at(data, at) == _QUOTE:
+                return at + 1
+            at = _specials(data, at, end)
+            if at < 0:
+                return at
     return NOT_JSON
+
+
+@called
+def _specials(data: Bytes, at: int, end: int) -> int:
+    """An escape, or a run of characters that are not ASCII."""
+    seldom()
+    at = _special(data, at + 1, end, byte_at(data, at))
+    while 0 <= at < end and byte_at(data, at) > 0x7F:
+        at = _special(data, at + 1, end, byte_at(data, at))
+    return at
 
 
 @inlined
@@ -71,31 +103,58 @@ def _special(data: Bytes, at: int, end: int, byte: int) -> int:
 
 
 @inlined
-def _digits(data: Bytes, at: int, end: int) -> int:
-    after = bytewise.digits_end(data, at, end)
-    return after if after > at else NOT_JSON
+def _digits(data: Bytes, base: int, marks: Any, start: int, end: int) -> int:
+    """`marks` has a bit for each byte from `start` on that is no digit, in the block at `base`."""
+    if marks:
+        return min(base + trailing_zeros(marks), end)
+    return _long_digits(data, start, end)
+
+
+@called
+def _long_digits(data: Bytes, at: int, end: int) -> int:
+    seldom()
+    return bytewise.digits_end(data, at, end)
+
+
+@inlined
+def _number(data: Bytes, base: int, end: int) -> int:
+    """Its parts all come from one look at the block, since each look must wait for the last."""
+    negative = byte_at(data, base) == _MINUS
+    start, marks = base + negative, _no_digit(data, base) ^ np.uint64(negative)
+    at = _digits(data, base, marks, start, end)
+    if at == start:
+        return _word(data, at, end, negative)
+    if (byte_at(data, start) == _ZERO) & (at > start + 1):
+        return start + 1
+    if byte_at(data, at) == _DOT and at < end:
+        start = at + 1
+        at = _digits(data, base, marks & marks - np.uint64(1), start, end)
+        if at == start:
+            return NOT_JSON
+    return _exponent(data, at + 1, end) if byte_at(data, at) | 0x20 == _E and at < end else at
+
+
+@called
+def _exponent(data: Bytes, at: int, end: int) -> int:
+    seldom()
+    start = at + (at < end and byte_at(data, at) in (_PLUS, _MINUS))
+    at = bytewise.digits_end(data, start, end)
+    return at if at > start else NOT_JSON
+
+
+@inlined
+def _word(data: Bytes, at: int, end: int, negative: bool) -> int:
+    length = min(trailing_zeros(_no_letter(data, at)), end - at, 8)
+    word = np.int64(bytewise.word(data, at, length))
+    known = (word == _TRUE) | (word == _FALSE) | (word == _NULL) | (word == _NAN)
+    return at + length if (word == _INFINITY) | known & (not negative) else NOT_JSON
 
 
 @inlined
 def _scalar(data: Bytes, at: int, end: int) -> int:
-    if at < end and byte_at(data, at) == _QUOTE:
-        return _string(data, at + 1, end)
-    negative = at < end and byte_at(data, at) == _MINUS
-    at += negative
-    if at < end and byte_at(data, at) > _NINE:
-        word, start = 0, at
-        while at < min(end, start + 8) and _A <= byte_at(data, at) | 0x20 <= _A + 25:
-            word |= int(byte_at(data, at)) << 8 * (at - start)
-            at += 1
-        known = word == _INFINITY or (not negative and word in (_TRUE, _FALSE, _NULL, _NAN))
-        return at if known else NOT_JSON
-    at = at + 1 if at < end and byte_at(data, at) == _ZERO else _digits(data, at, end)
-    if 0 <= at < end and byte_at(data, at) == _DOT:
-        at = _digits(data, at + 1, end)
-    if 0 <= at < end and byte_at(data, at) | 0x20 == _E:
-        at += 1 + (at + 1 < end and byte_at(data, at + 1) in (_PLUS, _MINUS))
-        at = _digits(data, at, end)
-    return at
+    if at >= end:
+        return NOT_JSON
+    return _string(data, at + 1, end) if byte_at(data, at) == _QUOTE else _number(data, at, end)
 
 
 @inlined
@@ -111,9 +170,11 @@ def _colon(data: Bytes, at: int, end: int) -> int:
     return space_end(data, at + 1, end) if at < end and byte_at(data, at) == _COLON else NOT_JSON
 
 
-@inlined
-def _nested(data: Bytes, at: int, end: int) -> int:
+@called
+def _nested(padded: Bytes, at: int, end: int) -> int:
     """An object or array. Bit i of `objects` says which the container i levels up is."""
+    out_of_line()
+    data = unchecked(padded)
     objects = depth = 0
     while True:
         if at < end and byte_at(data, at) | 0x20 == _OPEN_OBJECT:
@@ -140,10 +201,16 @@ def _nested(data: Bytes, at: int, end: int) -> int:
             return at
 
 
-# `names` has a row for each field name met, and after them one that stands before a row's first.
-# Each says which field last followed it, and the lead: the text from its value to that one's.
-NAME_START, NAME_LENGTH, FOLLOWER, LEAD_START, LEAD_LENGTH, WANTED = NAME_FIELDS = range(6)
-CELL_ROW, CELL_COLUMN, CELL_START, CELL_END = CELL_FIELDS = range(4)
+# `names` has an entry for each field name met, and after them one that stands before a row's first.
+# Each says which entry last followed it, and the lead: the text from its value to that one's.
+NAME_START, NAME_LENGTH, FOLLOWER, LEAD_START, LEAD_LENGTH, WANTED = range(6)
+ENTRY = 8
+_FIRST = MOST_COLUMNS * ENTRY
+# A cell is four numbers of 32 bits, which the kernels take as two words.
+CELL_ROW, CELL_COLUMN, CELL_START, CELL_LENGTH = CELL_FIELDS = range(4)
+_LOW = 0xFFFFFFFF
+# No row, as `{},`, and no field, as `"":1,`, takes fewer bytes.
+SHORTEST_ROW, SHORTEST_FIELD = 3, 5
 
 
 @inlined
@@ -160,13 +227,14 @@ def _is_wanted(data: Bytes, at: int, end: int, wanted: Bytes) -> bool:
     return not len(wanted) or bytewise.plain_end(data, at + 1, end) < end - 1
 
 
-@inlined
+@called
 def _learn(
     data: Bytes, lead: int, end: int, wanted: Bytes, names: Ints, named: int, previous: int
 ) -> tuple[int, int]:
     """Read a lead, and note it. Returns the position, and the new number of names."""
+    seldom()
     at = space_end(data, lead, end)
-    if previous != MOST_COLUMNS:
+    if previous != _FIRST:
         if at == end or byte_at(data, at) != _COMMA:
             return NOT_JSON, named
         at = space_end(data, at + 1, end)
@@ -174,18 +242,25 @@ def _learn(
     start = _colon(data, after, end)
     if start < 0:
         return start, named
-    while column < named and not _repeats(
-        data, at, after, names[column, NAME_START], names[column, NAME_LENGTH]
-    ):
+    while column < named:
+        entry = column * ENTRY
+        if _repeats(data, at, after, names[entry + NAME_START], names[entry + NAME_LENGTH]):
+            break
         column += 1
     if column == MOST_COLUMNS:
         return TOO_WIDE, named
+    entry = column * ENTRY
     if column == named:
-        names[column, NAME_START], names[column, NAME_LENGTH] = at, after - at
-        names[column, WANTED] = _is_wanted(data, at, after, wanted)
-    names[previous, FOLLOWER] = column
-    names[previous, LEAD_START], names[previous, LEAD_LENGTH] = lead, start - lead
+        names[entry + NAME_START], names[entry + NAME_LENGTH] = at, after - at
+        names[entry + WANTED] = _is_wanted(data, at, after, wanted)
+    names[previous + FOLLOWER] = entry
+    names[previous + LEAD_START], names[previous + LEAD_LENGTH] = lead, start - lead
     return start, max(named, column + 1)
+
+
+@inlined
+def _get(array: Ints, at: int) -> int:
+    return int(array[np.uint64(at)])
 
 
 @inlined
@@ -201,64 +276,64 @@ def _object(
     count: int,
 ) -> tuple[int, int, int]:
     """One row. Returns the position, and the new numbers of names and of cells."""
-    at, column = at + 1, MOST_COLUMNS
+    at, entry = at + 1, _FIRST
     while True:
+        prefetch(data, at + 2_048)
         # Rows nearly always spell their fields alike and in the same order, so try that first.
-        known = np.uint64(column)
-        if _repeats(data, at, end, names[known, LEAD_START], names[known, LEAD_LENGTH]):
-            start = space_end(data, at + names[known, LEAD_LENGTH], end)
-        else:
+        length = _get(names, entry + LEAD_LENGTH)
+        start = at + length
+        if (
+            not _repeats(data, at, end - 1, _get(names, entry + LEAD_START), length)
+            or byte_at(data, start) <= _SPACE
+        ):
             close = space_end(data, at, end)
             if close < end and byte_at(data, close) == _CLOSE_OBJECT:
                 return close + 1, named, count
-            start, named = _learn(data, at, end, wanted, names, named, column)
-        if not 0 <= start < end:
-            return min(start, NOT_JSON), named, count
-        nested = byte_at(data, start) | 0x20 == _OPEN_OBJECT
-        at = _nested(data, start, end) if nested else _scalar(data, start, end)
+            start, named = _learn(data, at, end, wanted, names, named, entry)
+            if not 0 <= start < end:
+                return min(start, NOT_JSON), named, count
+        if byte_at(data, start) == _QUOTE:
+            at = _string(data, start + 1, end)
+        elif byte_at(data, start) | 0x20 == _OPEN_OBJECT:
+            at = _nested(data, start, end)
+        else:
+            at = _number(data, start, end)
         if at < 0:
             return at, named, count
-        column, cell = names[known, FOLLOWER], np.uint64(count)
-        cells[cell, CELL_ROW], cells[cell, CELL_COLUMN] = row, column
-        cells[cell, CELL_START], cells[cell, CELL_END] = start, at
-        count += names[np.uint64(column), WANTED]
-
-
-@kernel
-def occurrences(data: Bytes, offsets: Ints, byte: int) -> int:
-    """No messages have more fields than colons, or more rows than braces."""
-    total = 0
-    for start in range(offsets[0], offsets[-1], 1 << 7):
-        # A sum that fits in a byte takes a whole vector of them at a time.
-        found = np.uint8(0)
-        for letter in data[start : min(start + (1 << 7), offsets[-1])]:
-            found = np.uint8(found + (letter == np.uint8(byte)))
-        total += int(found)
-    return total
+        entry = _get(names, entry + FOLLOWER)
+        if _get(names, entry + WANTED):
+            cells[np.uint64(2 * count)] = row | entry * (2**32 // ENTRY)
+            cells[np.uint64(2 * count + 1)] = start | at - start << 32
+            count += 1
 
 
 @kernel
 def scan(
-    data: Bytes,
+    padded: Bytes,
     offsets: Ints,
     wanted: Bytes,
-    names: Ints2D,
-    cells: Ints2D,
+    names: Ints,
+    cells: Ints,
     message_of: Ints,
     faults: Ints,
 ) -> tuple[int, int, int, int]:
     """Each message is an object, or an array of them.
 
-    It stops before a message that has no room in `names` because of those before it. Returns how
-    many messages, rows, names and cells it got through.
+    It stops before a message that may have no room in `cells` or `message_of`, or that has none in
+    `names` because of those before it. Returns how many messages, rows, names and cells it got
+    through.
     """
+    data = unchecked(padded)
     rows = named = count = 0
     for message in range(len(offsets) - 1):
-        end = offsets[message + 1]
+        end = _get(offsets, message + 1)
         at = space_end(data, offsets[message], end)
         if at == end:
             faults[message] = BLANK
             continue
+        room = SHORTEST_ROW * (len(message_of) - rows), SHORTEST_FIELD * (len(cells) // 2 - count)
+        if end - at >= min(room):
+            return message, rows, named, count
         before = rows, named, count
         many = byte_at(data, at) == _OPEN_ARRAY
         at = space_end(data, at + many, end)
@@ -267,7 +342,7 @@ def scan(
             if at == end or byte_at(data, at) != _OPEN_OBJECT:
                 at = NOT_OBJECT if many or _scalar(data, at, end) > 0 else NOT_JSON
                 break
-            message_of[rows] = message
+            message_of[np.uint64(rows)] = message
             at, named, count = _object(data, at, end, rows, wanted, names, named, cells, count)
             rows += 1
             at = space_end(data, at, end) if at >= 0 else at
@@ -287,36 +362,38 @@ def scan(
             faults[message] = FRAMED if framed else at if at < 0 else NOT_JSON
             # The names that only this message had are forgotten, and so are the leads to them.
             for column in range(named if named > before[1] else 0):
-                names[column, LEAD_LENGTH] = names[MOST_COLUMNS, LEAD_LENGTH] = 0
+                names[column * ENTRY + LEAD_LENGTH] = names[_FIRST + LEAD_LENGTH] = 0
             rows, named, count = before
     return len(offsets) - 1, rows, named, count
 
 
 @kernel
 def place(
-    data: Bytes, cells: Ints2D, slot_of: Ints, first: int, views: Ints2D, valid: Flags, out: Bytes
+    padded: Bytes, cells: Ints, slot_of: Ints, first: int, views: Ints, valid: Flags, room: Bytes
 ) -> int:
     """Lay the values of the wanted columns out column by column. Of a repeated name, the last.
 
-    Long ones go in `out`, on one line. It needs a third more room than `data`. Returns its length.
+    Long ones go in `room`, on one line, and may grow by a third. Returns how much of it is used.
     """
-    n = 0
-    for cell in range(len(cells)):
-        slot = slot_of[np.uint64(cells[cell, CELL_COLUMN])]
+    data, out, n = unchecked(padded), unchecked(room), 0
+    for cell in range(0, len(cells), 2):
+        prefetch(data, _get(cells, min(cell + 65, len(cells) - 1)) & _LOW)
+        slot = _get(slot_of, _get(cells, cell) >> 32)
         if slot < 0:
             continue
-        at = np.uint64(slot + cells[cell, CELL_ROW] - first)
-        start, end = cells[cell, CELL_START], cells[cell, CELL_END]
-        valid[at] = not _is_missing(data, start)
-        if not valid[at]:
-            views[at, 0] = views[at, 1] = 0
+        at = slot + (_get(cells, cell) & _LOW) - first
+        start, length = _get(cells, cell + 1) & _LOW, _get(cells, cell + 1) >> 32
+        head, tail = bytewise.viewed(data, start, length, n)
+        present = not _is_missing(data, start)
+        if not present:
+            head = tail = 0
         elif byte_at(data, start) | 0x20 == _OPEN_OBJECT:
-            before, n = n, _copy_nested(data, start, end, out, n)
-            views[at, 0], views[at, 1] = bytewise.viewed(out, before, n - before, before)
-        else:
-            views[at, 0], views[at, 1] = bytewise.viewed(data, start, end - start, n)
-            if end - start > bytewise.SHORT:
-                n = bytewise.copy(data, start, end - start, out, n)
+            before, n = n, _copy_nested(data, start, start + length, out, n)
+            head, tail = bytewise.viewed(out, before, n - before, before)
+        elif length > bytewise.SHORT:
+            n = bytewise.append(data, start, length, out, n)
+        views[np.uint64(2 * at)], views[np.uint64(2 * at + 1)] = head, tail
+        valid[np.uint64(at)] = present
     return n
 
 
@@ -347,15 +424,31 @@ def _is_missing(data: Bytes, at: int) -> bool:
     )
 
 
-@inlined
-def _copy_nested(data: Bytes, at: int, end: int, out: Bytes, n: int) -> int:
-    while at < end:
-        token = byte_at(data, at) | 0x20 not in (_OPEN_OBJECT, _CLOSE_OBJECT)
-        token = token and byte_at(data, at) not in (_COMMA, _COLON)
-        after = _scalar(data, at, end) if token else at + 1
-        missing = token and _is_missing(data, at)
-        for i in range(4 if missing else after - at):
-            out[n] = _NULL >> 8 * i & 0xFF if missing else byte_at(data, at + i)
-            n += 1
-        at = space_end(data, after, end)
-    return n
+@called
+def _copy_nested(padded: Bytes, at: int, end: int, room: Bytes, n: int) -> int:
+    """Without spaces, and with null for NaN and Infinity."""
+    out_of_line()
+    data, out = unchecked(padded), unchecked(room)
+    # Up to `parsed`, no string is open.
+    parsed = search = at
+    while search < end:
+        run = bytewise.run_before(_untidy(data, search))
+        search += run
+        if run == BLOCK or search >= end:
+            continue
+        while parsed < search:
+            parsed += min(bytewise.run_before(equals(data, parsed, _QUOTE)), search - parsed)
+            if parsed < search and byte_at(data, parsed) == _QUOTE:
+                parsed = _string(data, parsed + 1, end)
+        if parsed == search:
+            is_space = byte_at(data, search) <= _SPACE
+            kept = search - at - (not is_space and byte_at(data, search - 1) == _MINUS)
+            n = bytewise.append(data, at, kept, out, n)
+            if is_space:
+                at = parsed = space_end(data, search, end)
+            else:
+                store(np.uint64(_NULL), out, n)
+                at = parsed = search + (3 if byte_at(data, search) == _NAN & 0xFF else 8)
+                n += 4
+        search = parsed
+    return bytewise.append(data, at, end - at, out, n)

@@ -1,0 +1,73 @@
+"""Arrow's memory: where a Polars column's values lie, and new arrays over what a kernel wrote."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from streamjoin.errors import RunError
+from streamjoin.kernels.arrays import PADDING, Bytes, Flags, Ints
+
+# The allocator that NumPy uses, so that each can have what the other has freed.
+_POOL = pa.system_memory_pool()
+_AS_IT_IS = pl.CompatLevel.newest()
+
+
+class Layout:
+    """A column of text, bytes or 64-bit numbers, for a kernel to read in place.
+
+    `table` is what `bytewise.located` takes. Its addresses hold for as long as this object lives.
+    """
+
+    def __init__(self, column: pl.Series) -> None:
+        self._array = array = column.to_arrow(compat_level=_AS_IT_IS)
+        validity, self._values, *others = array.buffers()
+        table = [validity.address if validity and array.null_count else 0, array.offset]
+        for each in (self._values, *others):
+            table += (each.address, each.size) if each else (0, 0)
+        self.table = np.array(table, np.int64)
+
+    def text_size(self) -> int:
+        """The bytes that a column of text holds."""
+        if not (count := len(self._array)):
+            return 0
+        views = np.frombuffer(self._values, np.uint32, 4 * count, 16 * self._array.offset)
+        return int(views[::4].sum(dtype=np.int64))
+
+
+def allocate(length: int, dtype: type[np.generic]) -> tuple[Any, Any]:
+    """An Arrow buffer and an array over it. Polars can free it without taking the GIL."""
+    buffer = pa.allocate_buffer(length * np.dtype(dtype).itemsize, _POOL)
+    return buffer, np.frombuffer(buffer, dtype)
+
+
+def array_of(kind: Any, valid: Flags, *buffers: Any) -> Any:
+    """pa.array would make the bitmap of nulls too, but imports pandas."""
+    validity = None
+    if not valid.all():
+        validity, bits = allocate((len(valid) + 7) // 8, np.uint8)
+        bits[:] = np.packbits(valid, bitorder="little")
+    return pa.Array.from_buffers(kind, len(valid), [validity, *buffers])
+
+
+def placed(
+    length: int, room: int, place: Callable[[Ints, Flags, Bytes], int], *, as_text: bool = False
+) -> pl.Series:
+    """A column from a kernel that writes views in any order, and returns how much room it used.
+
+    A view is two words, and the room has PADDING after it.
+    """
+    if room >= 1 << 31:
+        raise RunError("a batch of messages is over 1.5 GiB")
+    words, views = allocate(2 * length, np.int64)
+    views[:], valid = 0, np.zeros(length, np.bool_)
+    content, out = allocate(room + PADDING, np.uint8)
+    used = place(views, valid, out)
+    if used < room * 7 // 8:
+        # The column may be kept for long.
+        content, smaller = allocate(used, np.uint8)
+        smaller[:] = out[:used]
+    kind = pa.string_view() if as_text else pa.binary_view()
+    return pl.Series(array_of(kind, valid, words, content[:used]))
