@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 import streamjoin as sj
 from streamjoin.cli import command
+from streamjoin.data.keys import group_text, key_text
 from streamjoin.operators.join.store import Store
 from tests.queries import DECLARATIONS, by_duckdb, comparable, frames
 from tests.support import ROOT, T, cli, consume, create_topic, parse, produce, write_jsonl
@@ -453,6 +454,32 @@ def test_what_expressions_share_is_worked_out_once(tmp_path):
     assert found == [("B", "c", "a/b/c"), ("b", None, "a/b")]
     told = sj.explain(job_of(query))
     assert (told.count("=url.str.split("), told.count("=url.str.lowercase(")) == (1, 1)
+
+
+def test_of_expressions_evaluated_together_the_one_that_fails_is_named():
+    given = pl.DataFrame({"s": ["1", "x", "3"], "n": [1, 2, 3], "ts": T})
+    results = job_of("SELECT n + 1 AS next, CAST(s AS DOUBLE) AS v FROM t").collect(t=given)
+    assert results["out"].rows() == [(2, 1.0), (4, 3.0)]
+    (reason,) = results.rejects["reason"]
+    assert "cast(Float64)" in reason
+    assert "n + 1" not in reason
+
+
+def test_keys_of_several_columns_are_told_apart():
+    texts = ["", "a", "a\\", "a\x1f", "\x1f1", "\\" * 40, "é" * 20 + "\x1f" + "z" * 40, None]
+    wholes = [0, -1, 10**8, -(2**63), 2**63 - 1, 12345678901234567]
+    given = pl.DataFrame(list(product(texts, wholes, texts)), ["a", "n", "b"], orient="row")
+
+    def spelt(value):
+        return str(value).replace("\\", "\\\\").replace("\x1f", "\\\x1f")
+
+    wanted = [
+        None if {"", None} & {a, b} else f"{spelt(a)}\x1f{n}\x1f{spelt(b)}"
+        for a, n, b in given.rows()
+    ]
+    assert key_text(given.get_columns()).to_list() == wanted
+    assert key_text([pl.Series([*wholes, None])]).to_list() == [*map(str, wholes), None]
+    assert group_text(given.get_columns()).n_unique() == len(given)
 
 
 def test_with_brokers_a_table_that_is_not_declared_is_a_topic(broker, unique):

@@ -96,7 +96,7 @@ def _write(
                     out[np.uint64(n)] = _MINUS
                     n += bits < 0
                     whole = kind == _WHOLE
-                    n = _digits(np.uint64(abs(bits)), out, n) if whole else _float(bits, out, n)
+                    n = put_digits(np.uint64(abs(bits)), out, n) if whole else _float(bits, out, n)
             if not present:
                 store(_NULL, out, n)
                 n, complete[row] = n + 4, False
@@ -148,7 +148,7 @@ def _eight(value: Any) -> Any:
 
 
 @inlined
-def _digits(value: Any, out: Bytes, n: int) -> int:
+def put_digits(value: Any, out: Bytes, n: int) -> int:
     head, middle, tail, groups = value, value, value, 0
     while head >= _EIGHT_DIGITS:
         head, middle, tail = head // _EIGHT_DIGITS, head % _EIGHT_DIGITS, middle
@@ -168,7 +168,7 @@ def _float(bits: int, out: Bytes, n: int) -> int:
     """A finite float without its sign, as Polars spells it: 21.0, 0.00001, 1e-6 or 1.5e+16."""
     out_of_line()
     digits, power = _shortest(bits >> 52 & 0x7FF, bits & (1 << 52) - 1)
-    end = _digits(digits, out, n)
+    end = put_digits(digits, out, n)
     point = end - n + power
     while end > n + 1 and byte_at(out, end - 1) == _HEX[0]:
         end -= 1
@@ -190,7 +190,7 @@ def _float(bits: int, out: Bytes, n: int) -> int:
     if 0 < point <= 16:
         return end
     store(np.uint64(_E | (_PLUS if point > 0 else _MINUS) << 8), out, end)
-    return _digits(np.uint64(abs(point - 1)), out, end + 2)
+    return put_digits(np.uint64(abs(point - 1)), out, end + 2)
 
 
 @inlined

@@ -7,14 +7,19 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from streamjoin.data import columns
+from streamjoin.data import columns, layout
+from streamjoin.data.json_writer import put_digits
 from streamjoin.data.numbers import NUMBER
 from streamjoin.kernels import bytewise
 from streamjoin.kernels.arrays import Bytes, Flags, Ints, grown
 from streamjoin.kernels.compiling import inlined, kernel
+from streamjoin.kernels.instructions import BLOCK, marker, memory, move_block
 from streamjoin.windows.durations import UNITS
 
-_SEPARATOR, _BACKSLASH = b"\x1f\\"
+_SEPARATOR, _BACKSLASH, _MINUS = b"\x1f\\-"
+_needs_escape = marker(b"\x1f", b"\\")
+# The most that a whole number takes, with its sign and a separator.
+_DIGITS = 21
 _NULL = "\0"
 # Replaced by "$1", it leaves a decimal's text the same whatever its scale.
 SPARE_ZEROS = r"(\.\d*[1-9])0+$|\.0+$"
@@ -42,6 +47,8 @@ def group_text(parts: Sequence[pl.Series]) -> pl.Series:
 
 
 def _marked(part: pl.Series) -> pl.Series:
+    if part.dtype == pl.Int64 and not part.has_nulls():
+        return part
     if isinstance(part.dtype, pl.Datetime):
         part = part.to_physical() * pl.Series([UNITS[part.dtype.time_unit]], dtype=pl.Int128)
     text = columns.text(part.fill_nan(None) if part.dtype.is_float() else part)
@@ -52,6 +59,8 @@ def _marked(part: pl.Series) -> pl.Series:
 
 
 def _text(part: pl.Series) -> pl.Series:
+    if part.dtype == pl.Int64:
+        return part
     text = columns.text(part.fill_nan(None) if part.dtype.is_float() else part)
     empty = text == ""
     return text.set(empty.fill_null(False), None) if empty.any() else text
@@ -76,50 +85,55 @@ def _whole_if_it_can_be(part: pl.Series, text: pl.Series) -> pl.Series:
     return text.zip_with(quoted.fill_null(True), whole) if part.dtype == columns.JSON else whole
 
 
-def _joined(texts: Sequence[pl.Series]) -> pl.Series:
-    if len(texts) == 1:
-        return texts[0]
-    # Escaped, so that different columns never join into the same text.
-    parts = [columns.parts(text) for text in texts]
-    joined = parts[0]
-    for place, part in enumerate(parts[1:]):
-        room = 2 * sum(int(ends[-1] - ends[0]) for ends, _, _ in (joined, part)) + len(texts[0])
-        fill = partial(_join, *joined, *part, not place)
-        made = columns.filled_array(len(texts[0]), room, fill, as_text=True)
-        joined = columns.parts(made)
-    return pl.Series(texts[0].name, made)
+def _joined(parts: Sequence[pl.Series]) -> pl.Series:
+    """Each is text, or whole numbers."""
+    if len(parts) == 1 and parts[0].dtype == pl.String:
+        return parts[0]
+    layouts, length = list(map(layout.Layout, parts)), len(parts[0])
+    is_text = np.array([part.dtype == pl.String for part in parts])
+    bases = np.cumsum([0, *(len(each.table) for each in layouts)])
+    sizes = zip(layouts, is_text, strict=True)
+    room = sum(2 * own.text_size() + length if text else _DIGITS * length for own, text in sizes)
+    tables = np.concatenate([each.table for each in layouts])
+    made = layout.placed(length, room, partial(_join, tables, bases, is_text), as_text=True)
+    return made.alias(parts[0].name)
 
 
 @kernel
-def _join(
-    ends: Ints,
-    data: Bytes,
-    present: Flags,
-    next_ends: Ints,
-    next_data: Bytes,
-    next_present: Flags,
-    escapes_first: bool,
-    out: Bytes,
-    offsets: Ints,
-    valid: Flags,
-) -> None:
-    at = offsets[0] = 0
+def _join(layouts: Ints, bases: Ints, is_text: Flags, views: Ints, valid: Flags, out: Bytes) -> int:
+    start = 0
     for row in range(len(valid)):
-        valid[row] = present[row] and next_present[row]
-        if escapes_first:
-            at = _escaped(data, ends[row], ends[row + 1], out, at)
-        else:
-            at = bytewise.copy(data, ends[row], ends[row + 1] - ends[row], out, at)
-        out[at] = _SEPARATOR
-        at = offsets[row + 1] = _escaped(next_data, next_ends[row], next_ends[row + 1], out, at + 1)
+        at, complete = start, True
+        for part in range(len(is_text)):
+            if is_text[part]:
+                address, room, length = bytewise.located(layouts, bases[part], row)
+                at, present = _escaped(memory(address, room), length, out, at), length >= 0
+            else:
+                value, present = bytewise.fixed(layouts, bases[part], row)
+                out[np.uint64(at)] = _MINUS
+                at = put_digits(np.uint64(abs(value)), out, at + (value < 0))
+            out[np.uint64(at)] = _SEPARATOR
+            at, complete = at + 1, complete and present
+        if complete:
+            length = at - 1 - start
+            views[2 * row], views[2 * row + 1] = bytewise.viewed(out, start, length, start)
+            valid[row] = True
+            # A short text lies in its view.
+            start += length if length > bytewise.SHORT else 0
+    return start
 
 
 @inlined
-def _escaped(data: Bytes, start: int, end: int, out: Bytes, at: int) -> int:
-    for place in range(start, end):
-        if data[place] in (_SEPARATOR, _BACKSLASH):
-            out[at], at = _BACKSLASH, at + 1
-        out[at], at = data[place], at + 1
+def _escaped(data: Bytes, length: int, out: Bytes, at: int) -> int:
+    """So that different columns never join into the same text."""
+    done = 0
+    while done < length:
+        run = min(bytewise.run_before(_needs_escape(data, done)), length - done)
+        move_block(data, done, out, at)
+        done, at = done + run, at + run
+        if done < length and run < BLOCK:
+            out[at], out[at + 1] = _BACKSLASH, data[done]
+            done, at = done + 1, at + 2
     return at
 
 

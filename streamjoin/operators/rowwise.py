@@ -14,6 +14,7 @@ from streamjoin.kernels.arrays import Flags, Ints
 from streamjoin.operators.base import Operator, Output, Setup
 from streamjoin.operators.expressions import Expression
 from streamjoin.operators.keying import keyed
+from streamjoin.operators.together import Together
 from streamjoin.plan import rowwise
 
 
@@ -111,19 +112,25 @@ class Compute(Rekeying):
         self._expressions = [
             Expression(each, setup.inputs[0], setup.timezone) for each in node.expressions
         ]
+        self._together = Together(self._expressions, setup)
         self._keeps, self._changes_key = not isinstance(node, rowwise.Select), node.changes_key
 
     def process(self, port: int, batch: Batch) -> Output:
         computed: dict[str, pl.Series] = {}
         faults: dict[str, Flags] = {}
+        times = self._setup.times_of(batch)
+        done = self._together.evaluate(batch.rows, times)
         for expression in self._expressions:
-            result, failed = expression.evaluate(batch.rows, self._setup.times_of(batch))
-            if twice := computed.keys() & result.columns:
+            if expression in done:
+                made = {done[expression].name: done[expression]}
+            else:
+                result, failed = expression.evaluate(batch.rows, times)
+                made, faults = result.to_dict(), faults | failed
+            if twice := computed.keys() & made.keys():
                 raise JobError(f"two expressions are both named {twice.pop()!r}: name one anew")
-            computed |= result.to_dict()
-            faults |= failed
+            computed |= made
         kept = batch.rows.to_dict() if self._keeps else {}
-        rows = pl.DataFrame(kept | computed or None, height=len(batch))
+        rows = columns.frame((kept | computed).values(), len(batch))
         failed_rows = yield from batch.rejected(faults)
         batch = self._with_key(batch, rows)
         batch = batch.take(np.flatnonzero(~failed_rows)) if failed_rows.any() else batch

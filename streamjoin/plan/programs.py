@@ -15,6 +15,7 @@ from streamjoin.plan.terms import Term
 from streamjoin.plan.uses import Need, Typing
 
 _X = pl.col("x")
+_WIDENS = (pl.Boolean, pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +142,7 @@ class _Rewriter:
             roots = term.expression.meta.root_names()
             if term.operation == "Column":
                 add(guards.reached, self._aliases.get(term, term.detail), reached)
-            elif terms.is_strict(term) and roots:
+            elif terms.is_strict(term) and roots and not self._always_converts(term):
                 lost = (
                     self.rewritten(term.arguments[0]).is_not_null() & self.rewritten(term).is_null()
                 )
@@ -150,6 +151,14 @@ class _Rewriter:
                 in_floats = self.rewritten(term, floats=term.arguments)
                 guards.overflows.append(Overflow(term, self.rewritten(term), in_floats, reached))
         return guards
+
+    def _always_converts(self, term: Term) -> bool:
+        """A guard costs as much as its expression, and many casts have no need of one."""
+        if term.operation != "Cast" or self._typing.varies(term.arguments[0]):
+            return False
+        given, wanted = self._typing.dtype(term.arguments[0]), self._typing.dtype(term)
+        widens = given in _WIDENS and wanted in (pl.Int64, pl.Float64)
+        return widens or given == wanted == pl.String
 
     def _is_condition(self, term: Term) -> bool:
         """The same whether or not the source has already converted its columns."""

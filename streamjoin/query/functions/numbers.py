@@ -14,16 +14,21 @@ from streamjoin.query.values import Type, Value
 _NUMBER, _DOUBLE = Type.NUMBER, Type.DOUBLE
 
 
+def is_positive(number: pl.Expr) -> bool:
+    """Whether it is a constant above 0."""
+    return number.meta.is_literal() and (pl.select(number).item() or 0) > 0
+
+
 def whole_quotient(left: pl.Expr, right: pl.Expr) -> pl.Expr:
     """Integer division that rounds towards zero, as SQL's does. Polars rounds down."""
-    if right.meta.is_literal() and (pl.select(right).item() or 0) > 0:
+    if is_positive(right):
         return left.abs() // right * left.sign()
     return left.abs() // right.abs() * left.sign() * right.sign()
 
 
 def remainder(left: pl.Expr, right: pl.Expr) -> pl.Expr:
     """The remainder, with the dividend's sign as in SQL. Polars gives it the divisor's."""
-    return left.abs() % right.abs() * left.sign()
+    return left.abs() % (right if is_positive(right) else right.abs()) * left.sign()
 
 
 @overload

@@ -9,6 +9,7 @@ from streamjoin.query import literals
 from streamjoin.query.dialect import Tree, refuse
 from streamjoin.query.functions.base import Function, if_all
 from streamjoin.query.functions.casts import text_of
+from streamjoin.query.functions.numbers import is_positive
 from streamjoin.query.values import Type
 
 _STRING, _INTEGER, _BOOLEAN = Type.STRING, Type.INTEGER, Type.BOOLEAN
@@ -81,11 +82,15 @@ def _length(tree: Tree) -> int:
 
 def _split_index(text: pl.Expr, separator: pl.Expr, index: pl.Expr) -> pl.Expr:
     part = text.str.split(separator).list.get(index, null_on_oob=True)
+    if is_positive(index):
+        return part
     return pl.when((index >= 0) & (text != "")).then(part)
 
 
 def _replace(text: pl.Expr, old: str, new: pl.Expr) -> pl.Expr:
-    return if_all([new], text.str.replace_all(old, new, literal=True) if old else text)
+    made = text.str.replace_all(old, new, literal=True) if old else text
+    is_known = new.meta.is_literal() and pl.select(new).item() is not None
+    return made if is_known else if_all([new], made)
 
 
 def _overlay(text: pl.Expr, new: pl.Expr, start: pl.Expr, length: pl.Expr | None = None) -> pl.Expr:

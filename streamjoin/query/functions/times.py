@@ -163,7 +163,7 @@ def _date_format(site: Site) -> pl.Expr:
     coarse = time.dt.replace_time_zone(None).dt.truncate(f"1{unit}")
     known = coarse.unique(maintain_order=True)
     # Of no rows, Polars would keep their type.
-    return coarse.replace_strict(known, known.dt.to_string(layout)).cast(pl.String)
+    return coarse.replace_strict(known, known.dt.to_string(layout)).cast(pl.String, strict=False)
 
 
 def _to_timestamp(text: pl.Expr, layout: str | None = None) -> pl.Expr:
