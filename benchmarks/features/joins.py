@@ -1,5 +1,8 @@
 """Which join algorithm wins where. The operator alone; every algorithm must find as many rows."""
 
+import time
+from functools import partial
+
 import numpy as np
 import polars as pl
 
@@ -16,7 +19,7 @@ TWO_WAY = ["symmetric-hash", "amjoin", "sort-merge", "nested-loop", "handshake"]
 def _race(
     inputs: dict[str, pl.DataFrame], contenders: dict[str, dict], step: int, since: int = 0, **join
 ) -> dict[str, float]:
-    """Input rows a second, for each contender."""
+    """Input rows a CPU-second, for each contender."""
     key = "sensor" if "sensor" in inputs["a"] else None
     sources = [sj.source(name, key=key, time="ts") for name in inputs]
     rows = sum((frame["ts"] >= since).sum() for frame in inputs.values())
@@ -37,7 +40,7 @@ def _row(what: str, rates: dict[str, float]) -> tuple[str, str]:
     ranked = sorted((name for name in rates if name != "auto"), key=lambda name: -rates[name])
     told = ", ".join(f"{name} {rates[name] / 1e6:.3g}" for name in ranked)
     share = rates["auto"] / rates[ranked[0]]
-    return what, f"{told} M rows/s; auto {share:.0%} of the best"
+    return what, f"{told} M rows a CPU-second; auto {share:.0%} of the best"
 
 
 def _sparse(inputs: int, rows: int) -> dict[str, pl.DataFrame]:
@@ -82,21 +85,18 @@ def run(scale: float = 1.0) -> Rows:
             (f"AM-join against M-join, {count} inputs", f"{rates['amjoin'] / rates['mjoin']:.2f}×")
         )
 
-    contenders = _named("sort-merge", "nested-loop") | {
-        "handshake on 1 thread": {"algorithm": "handshake", "threads": 1},
-        "handshake": {"algorithm": "handshake", "threads": 2},
-    }
     points = {name: _points(seed, 900 + max(int(20 * scale), 10)) for seed, name in enumerate("ab")}
-    rates = _race(
-        points, contenders, 10_000, START_MS + 900_000, within="15m", band={"x": 10, "y": 10}
+    bands = {"within": "15m", "band": {"x": 10, "y": 10}}
+    full = partial(seconds_and_results, inputs=points, step=10_000, timed_from=START_MS + 900_000)
+    rates = _race(points, _named(*TWO_WAY[2:]), 10_000, START_MS + 900_000, **bands)
+    a, b = (sj.source(name, time="ts") for name in points)
+    one, two = (
+        full(sj.join(a, b, **bands, algorithm="handshake", threads=n), clock=time.perf_counter)[0]
+        for n in (1, 2)
     )
     found += [
         _row("bands ±10 on x and y, full 15-minute windows of 450,000 rows", rates),
-        (
-            "handshake on two threads against one",
-            f"{rates['handshake'] / rates['handshake on 1 thread']:.2f}×",
-        ),
-        ("auto against the handshake", f"{rates['auto'] / rates['handshake']:.0f}×"),
+        ("handshake on two threads against one, by wall time", f"{one / two:.2f}×"),
     ]
 
     peaks = []

@@ -3,7 +3,7 @@
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,7 @@ def seconds_and_results(
     step: int,
     timed_from: int = 0,
     repeats: int = 3,
+    clock: Callable[[], float] = time.process_time,
 ) -> tuple[float, int]:
     """Feeds each input `step` milliseconds at a time. The best of several runs.
 
@@ -44,18 +45,18 @@ def seconds_and_results(
         steps.append((start, batches))
 
     def once() -> tuple[float, int]:
-        graph, results, began = Graph(job.plan), 0, time.perf_counter()
+        graph, results, began = Graph(job.plan), 0, clock()
         for start, batches in steps:
             if start < timed_from:
                 join = graph.stateful["join"]
                 for port, batch in enumerate(batches):
                     join._insert(port, batch, join._store.keys.number(batch.key_texts()), None)
-                began = time.perf_counter()
+                began = clock()
                 continue
             work = [graph.push(node, batch) for node, batch in zip(nodes, batches, strict=True)]
             work.append(graph.advance(END if start == steps[-1][0] else (start + step) * MS))
             results += sum(len(e.batch) for each in work for e in each if isinstance(e, Result))
-        return time.perf_counter() - began, results
+        return clock() - began, results
 
     return min(once() for _ in range(repeats))
 

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data import columns, json_objects
-from streamjoin.kernels.arrays import Flags, Ints
+from streamjoin.kernels.arrays import Flags, Ints, stable_order
 from streamjoin.windows.durations import UNITS
 
 # Names of ours in a table that also holds the user's columns. Saved state that has a KEY column
@@ -248,6 +248,8 @@ def no_order(rows: int) -> Ints:
 
 def sorting(time: Ints, order: Ints) -> Ints | None:
     """The permutation that puts rows in order, or None if they are."""
+    if not order.shape[1]:
+        return stable_order(time)
     ranks = [time, *order.T]
     tied = np.ones(max(len(time) - 1, 0), np.bool_)
     for rank in ranks:

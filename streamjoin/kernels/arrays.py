@@ -60,6 +60,11 @@ def padded(data: Bytes, end: int) -> Bytes:
     return np.concatenate([data[:end], np.zeros(PADDING, np.uint8)])
 
 
+def argsort(values: Ints) -> Ints:
+    """As NumPy's stable one, but faster."""
+    return np.arange(len(values)) if (order := stable_order(values)) is None else order
+
+
 def ranges(starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
     """Every member of the ranges [start, start + length), and which range each is from."""
     owner = np.repeat(np.arange(len(starts)), lengths)

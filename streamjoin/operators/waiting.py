@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data.batch import FORM, KEY, TIME, Batch, Origin, sorting
+from streamjoin.kernels.arrays import stable_order
 from streamjoin.operators.base import Output, Setup, State, Stateful
 from streamjoin.state.table import StateTable, time_stops
 from streamjoin.windows.durations import START
@@ -33,8 +34,8 @@ class Waiting:
         if not len(batch):
             return
         batch = replace(batch, raw=None)
-        if (batch.time[1:] < batch.time[:-1]).any():
-            batch = batch.take(np.argsort(batch.time, kind="stable"))
+        if (order := stable_order(batch.time)) is not None:
+            batch = batch.take(order)
         self.rows += len(batch)
         self._origin = batch.origin
         self.latest = max(self.latest, int(batch.time[-1]))

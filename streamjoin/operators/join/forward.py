@@ -11,7 +11,7 @@ import polars as pl
 
 from streamjoin.data import columns
 from streamjoin.data.batch import KEY, TIME, Batch
-from streamjoin.kernels.arrays import Flags, Ints
+from streamjoin.kernels.arrays import Flags, Ints, argsort
 from streamjoin.operators.base import Output, Setup
 from streamjoin.operators.join.cold import Batches
 from streamjoin.operators.join.operator import Join
@@ -108,7 +108,7 @@ class ForwardJoin(Join):
     def _partner(self, port: int, key: Ints, time: Ints) -> tuple[Ints, Flags]:
         """Each row's partner so far in an input, or -1; and whether no later row can be."""
         side = self._store.sides[port]
-        order = np.argsort(side.key[: side.count], kind="stable")
+        order = argsort(side.key[: side.count])
         keys, times = np.append(side.key[order], -1), np.append(side.time[order], 0)
         instants = np.unique(side.time[order])
         places = keys[:-1] * (len(instants) + 1) + np.searchsorted(instants, times[:-1])

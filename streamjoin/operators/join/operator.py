@@ -121,7 +121,7 @@ class Join(Stateful):
             values = BatchValues(batch.rows)
             self._bands(values, len(batch))
             batch = yield from batch.without(values.faults)
-        if self._window.last or self._sorter.wants(batch, self.watermark, bool(self._cold)):
+        if self._window.last or self._sorter.wants(port, batch, self.watermark, bool(self._cold)):
             self._store.sides[port].learn(batch.rows)
             if self._window.last:
                 self._waiting[port].add(batch)

@@ -16,7 +16,8 @@ from streamjoin.plan.joins import JoinWindow
 from streamjoin.state.table import key_spans
 from streamjoin.windows.durations import START
 
-_MOST_ROWS_AHEAD = 1_000_000
+# With more than this in the store, sorting is faster than missing the processor's caches.
+_MOST_ROWS_AHEAD = 300_000
 
 
 class Sorter:
@@ -27,21 +28,25 @@ class Sorter:
         self._may_sort = setup.bounded and not self._budget.checkpointed and window.kind != "lookup"
         self._tables = [setup.state.table(f"sorted {p}", by_key=self.by_key) for p in range(inputs)]
         self._waiting = [Waiting(table) for table in self._tables]
-        # (latest time, rows) of the batches that the watermark has not passed.
+        # (latest time, rows) of the batches out of order that the watermark has not passed.
         self._ahead: list[tuple[int, int]] = []
+        self._latest = [START] * inputs
         self.is_on = False
 
-    def wants(self, batch: Batch, watermark: int, has_evicted: bool) -> bool:
+    def wants(self, port: int, batch: Batch, watermark: int, has_evicted: bool) -> bool:
         """Whether this batch, and all after it, should be sorted before they are joined."""
         if self._may_sort and not self.is_on:
-            self.is_on = has_evicted if self.by_key else self._is_disordered(batch, watermark)
+            self.is_on = has_evicted if self.by_key else self._is_disordered(port, batch, watermark)
         return self.is_on
 
-    def _is_disordered(self, batch: Batch, watermark: int) -> bool:
+    def _is_disordered(self, port: int, batch: Batch, watermark: int) -> bool:
         while self._ahead and self._ahead[0][0] < watermark:
             heapq.heappop(self._ahead)
         ahead = sum(rows for _, rows in self._ahead)
-        heapq.heappush(self._ahead, (int(batch.time.max(initial=START)), len(batch)))
+        before, latest = self._latest[port], int(batch.time.max(initial=START))
+        if batch.time.min(initial=before) < before:
+            heapq.heappush(self._ahead, (latest, len(batch)))
+        self._latest[port] = max(before, latest)
         # A row takes some hundred bytes in the store.
         return ahead > min(_MOST_ROWS_AHEAD, self._budget.limit // 1_000)
 

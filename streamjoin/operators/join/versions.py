@@ -13,18 +13,21 @@ import polars as pl
 from streamjoin.data import columns
 from streamjoin.data.batch import KEY, OURS, TIME, Batch
 from streamjoin.data.keys import Keys
-from streamjoin.kernels.arrays import Flags, Ints, ranges
+from streamjoin.kernels.arrays import Flags, Ints, argsort, ranges
 from streamjoin.operators.base import State
 from streamjoin.operators.join.store import RESULTS_AT_ONCE
 from streamjoin.operators.join.tables import JOIN_KEY, MESSAGE_KEY, Table, TableRows
 from streamjoin.operators.multiset import Multiset, identities
 from streamjoin.state.history import History, Ranges
 from streamjoin.state.store import StateStore
-from streamjoin.windows.durations import END, START
+from streamjoin.windows.durations import END, SECOND, START
 
 _STAMP, _FROM, _UNTIL, _NEW = (OURS + name for name in ("stamp", "from", "until", "new"))
 # Arrays of which of the rows that look, and which of the table's it meets.
 Pairs = Iterator[tuple[Ints, Ints]]
+# Replaced versions are found by the time at which they end. They are kept apart by how long they
+# were in force, so that a search knows how far ahead to look: past 16 versions a key at most.
+_LENGTHS = [2 * SECOND * 16**n for n in range(5)]
 
 
 class Versions:
@@ -33,10 +36,11 @@ class Versions:
         self._latest = latest
         # TIME is the last instant in force. By join key, those that have been replaced; and by
         # message key, all but the last tombstones, whose TIME is their stamp so that they expire.
-        self._past = History(state, f"{name} past")
+        self._past = [History(state, f"{name} past {most}") for most in _LENGTHS]
+        self._past.append(History(state, f"{name} past"))
         self._all = History(state, f"{name} versions", merged=True)
         self._deleted = History(state, f"{name} deleted")
-        self._histories = self._past, self._all, self._deleted
+        self._histories = *self._past, self._all, self._deleted
         self._times = f"{name} times"
         self.names = (*(each.name for each in self._histories), self._times)
         # No version is known for times before the first, and none has begun after the second.
@@ -105,18 +109,22 @@ class Versions:
             return columns.flags(named(rows).is_in(named(past).implode()))
 
         until = past[_UNTIL].to_numpy()
-        self._past.take(Ranges.around(past[JOIN_KEY], until - 1, until), among)
+        ends = Ranges.around(past[JOIN_KEY], until - 1, until)
+        for each in filter(None, self._past):
+            each.take(ends, among)
 
     def _store(self, versions: pl.DataFrame) -> None:
         def under(key: str, time: pl.Expr, where: pl.Expr) -> pl.DataFrame:
             return versions.filter(where).with_columns(pl.col(key).alias(KEY), time.alias(TIME))
 
         is_last, is_row = pl.col(_UNTIL) == END, pl.col(JOIN_KEY).is_not_null()
-        self._past.add(
-            under(
-                JOIN_KEY, pl.col(_UNTIL) - 1, is_row & ~is_last & (pl.col(_FROM) < pl.col(_UNTIL))
-            )
-        )
+        replaced = is_row & ~is_last & (pl.col(_FROM) < pl.col(_UNTIL))
+        past = under(JOIN_KEY, pl.col(_UNTIL) - 1, replaced)
+        # Unsigned, since a first version's length does not fit otherwise.
+        lengths = past[_UNTIL].to_numpy().view(np.uint64) - past[_FROM].to_numpy().view(np.uint64)
+        classes = np.array(_LENGTHS, np.uint64).searchsorted(lengths)
+        for each in np.flatnonzero(np.bincount(classes)):
+            self._past[each].add(columns.take(past, columns.index(np.flatnonzero(classes == each))))
         self._all.add(under(MESSAGE_KEY, pl.col(_UNTIL) - 1, is_row | ~is_last))
         self._deleted.add(under(MESSAGE_KEY, pl.col(_STAMP), is_last & ~is_row))
         self._changed = max(self._changed, int(versions[_FROM].to_numpy().max()))
@@ -130,10 +138,9 @@ class Versions:
         times = np.maximum(times, self._horizon)
         if times.min(initial=END) >= self._changed:
             return None
-        wanted = Ranges.around(keys, times, np.full(len(times), END))
+        wanted = Ranges.around(keys, times, times)
         latest = self._latest.holding(wanted.keys).live(wanted.keys)
-        past = self._past.read(wanted)
-        rows = columns.concat([latest, *([] if past is None else [past.drop(KEY, TIME, _STAMP)])])
+        rows = columns.concat([latest, *self._replaced(wanted)])
         rows = rows.drop(MESSAGE_KEY, strict=False)
         begins, ends = (
             rows.get_column(name, default=columns.repeated(None, len(rows), pl.Int64))
@@ -144,6 +151,16 @@ class Versions:
         held = TableRows()
         held.add(rows)
         return held, _pairs(keys, times, rows[JOIN_KEY], begins, ends)
+
+    def _replaced(self, wanted: Ranges) -> Iterator[pl.DataFrame]:
+        """At least the past versions in force from each key's low time to its high one."""
+        for history, most in zip(self._past, [*_LENGTHS, None], strict=True):
+            high = END if most is None else np.minimum(wanted.high, END - most) + most
+            if (
+                history
+                and (rows := history.read(Ranges(wanted.keys, wanted.low, high))) is not None
+            ):
+                yield rows.drop(KEY, TIME, _STAMP)
 
     def expire(self, before: int) -> None:
         if before > self._horizon:
@@ -170,7 +187,7 @@ class Versions:
     def restore(self, state: State) -> None:
         self._horizon, self._changed = state[self._times].row(0)
         for each in self._histories:
-            each.restore(state[each.name])
+            each.restore(state.get(each.name, pl.DataFrame()))
 
 
 class JoinTables:
@@ -261,15 +278,14 @@ def _in_force(versions: pl.DataFrame) -> pl.DataFrame:
 def _pairs(keys: pl.Series, times: Ints, owners: pl.Series, begins: Ints, ends: Ints) -> Pairs:
     """Each version finds its stretch of the rows, sorted by key and time."""
     known, instants = Keys(), np.unique(times)
-
-    def place(texts: pl.Series, at: Ints) -> Ints:
-        return known.number(texts) * (len(instants) + 1) + np.searchsorted(instants, at)
-
-    places = place(keys, times)
-    order = np.argsort(places, kind="stable")
-    low, high = (np.searchsorted(places[order], place(owners, at)) for at in (begins, ends))
+    firsts = known.number(keys) * (len(instants) + 1)
+    places = firsts + np.searchsorted(instants, times)
+    order = argsort(places)
+    firsts, places = known.number(owners) * (len(instants) + 1), places[order]
+    low, high = (places.searchsorted(firsts + instants.searchsorted(at)) for at in (begins, ends))
     rows, versions = ranges(low, high - low)
-    back = np.argsort(order[rows], kind="stable")
+    rows = order[rows]
+    back = argsort(rows)
     for at in range(0, len(back), RESULTS_AT_ONCE):
         some = back[at : at + RESULTS_AT_ONCE]
-        yield order[rows[some]], versions[some]
+        yield rows[some], versions[some]
