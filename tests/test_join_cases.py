@@ -1,5 +1,6 @@
 """Joins with known answers, and what a join refuses."""
 
+import numpy as np
 import polars as pl
 import pytest
 
@@ -257,3 +258,19 @@ def test_a_band_holds_against_a_table():
     a, t = pl.DataFrame({"k": "k", "ts": T, "v": [1, 9]}), pl.DataFrame({"k": "k", "v": [2, 500]})
     found = sj.Job("j", {"out": joined}).collect(a=a, t=t)["out"]
     assert found.select("a_v", "t_v").rows() == [(1, 2), (9, None)]
+
+
+def test_a_row_meets_its_version_however_long_that_was_in_force():
+    chance, keys = np.random.default_rng(0), pl.int_range(300, eager=True).cast(pl.String)
+    # Each key's versions last from a millisecond to twelve days, and its one row falls in any.
+    lengths = (10 ** chance.uniform(0, 9, (len(keys), 12))).astype(np.int64)
+    starts, chosen = T + lengths.cumsum(1) - lengths, chance.integers(12, size=len(keys))
+    own = np.arange(len(keys)), chosen
+    rows = pl.DataFrame(
+        {"k": keys, "ts": starts[own] + chance.integers(2, size=len(keys)) * (lengths[own] - 1)}
+    )
+    versions = pl.DataFrame(
+        {"k": keys[np.repeat(own[0], 12)], "ts": starts.ravel(), "n": np.tile(range(12), len(keys))}
+    )
+    joined = sj.join(A, sj.table("b", key="k", time="ts")).collect(a=rows, b=versions.sort("ts"))
+    assert sorted(joined["k", "b_n"].rows()) == sorted(zip(keys, chosen.tolist(), strict=True))

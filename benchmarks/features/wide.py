@@ -123,24 +123,31 @@ def _timed(stream: sj.Stream, inputs: Mapping[str, Any], output: object, **optio
     return Run(seconds, counts.rows_in.total() + counts.rows_out.total())
 
 
-def measured(runs: Runner, name: str, rows: int) -> tuple[float, float]:
-    """A case's rate, and how many times as long it takes as on a tenth of the rows."""
-    try:
-        # The first also loads the kernels.
-        small = min(runs.run(CASES[name], rows // 10, checked=first) for first in (True, False))
-        large = runs.run(CASES[name], rows)
-    except RunError as error:
-        raise RunError(f"{name}: {error}") from None
-    return large.rows / large.cpu_seconds, large.cpu_seconds / small.cpu_seconds
+def measured(runs: Runner, case: Case, rows: int) -> tuple[float, str]:
+    """Its rate, and how many times as long it takes as on a tenth of the rows."""
+    on_topics = case.way.startswith("Kafka")
+    rows //= 2 if on_topics else 1
+    # This run also loads the kernels.
+    small, large = runs.run(case, rows // 10), runs.run(case, rows)
+    rate = large.rows / large.cpu_seconds
+    if on_topics:
+        # The smaller input is one fetch, in which no row is late, and mostly the job's start.
+        return rate, ""
+    small = min(small, runs.run(case, rows // 10, checked=False))
+    return rate, f"; ten times the rows take {large.cpu_seconds / small.cpu_seconds:.1f}×"
 
 
 def run(scale: float = 1.0) -> Rows:
+    rows, found = int(ROWS * scale), {}
     with runner() as runs:
         # Unlike any other, the first run would pay for the memory that the others reuse.
-        runs.run(CASES["join"], int(ROWS * scale), checked=False)
-        found = {name: measured(runs, name, int(ROWS * scale)) for name in CASES}
-    join = found["join"][0]
+        runs.run(CASES["join"], rows, checked=False)
+        for name, case in CASES.items():
+            try:
+                found[name] = measured(runs, case, rows)
+            except RunError as error:
+                raise RunError(f"{name}: {error}") from None
     return [
-        (name, f"{rate / 1e6:.2f} M rows a CPU-second, {rate / join:.0%}; {growth:.1f}×")
+        (name, f"{rate / 1e6:.2f} M rows a CPU-second, {rate / found['join'][0]:.0%}{growth}")
         for name, (rate, growth) in sorted(found.items(), key=lambda each: -each[1][0])
     ]

@@ -39,7 +39,7 @@ class MJoin(Algorithm):
         return times, side.bands[rows, 0].view(np.int64) if self._bands else rows[:0]
 
     def _add(self, port: int, rows: Ints, lanes: Ints) -> None:
-        if port in self.store.passing:
+        if port in self.store.passing or len(self.store.sides) == 1:
             return
         times, values = self._times_and_values(port, rows)
         fields = [self.store.sides[port].rank.take(rows)] if self.store.window.last else []

@@ -41,7 +41,9 @@ class TableRows:
     def add(self, rows: pl.DataFrame) -> None:
         start, self.count = self.count, self.count + len(rows)
         self._rows.add(rows)
-        keys = self._number(rows[JOIN_KEY].fill_null(""))
+        keys = self._keys.number(rows[JOIN_KEY].fill_null(""))
+        self._index.reserve(self._keys.count)
+        self._stale = grown(self._stale, self._keys.count)
         self._alive, self._key_of = grown(self._alive, self.count), grown(self._key_of, self.count)
         self._alive[start : self.count], self._key_of[start : self.count] = True, keys
         numbers = np.arange(start, self.count)
@@ -55,25 +57,23 @@ class TableRows:
             self._remove(replaced[replaced >= 0])
             self._remove(numbers[self._current[owners] != numbers])
 
-    def _number(self, keys: pl.Series) -> Ints:
-        numbers = self._keys.number(keys)
-        self._index.reserve(self._keys.count)
-        self._stale = grown(self._stale, self._keys.count)
-        return numbers
-
     def _remove(self, rows: Ints) -> None:
         self._alive[rows], self._stale[self._key_of[rows]] = False, True
 
     def look_up(self, keys: pl.Series) -> Iterator[tuple[Ints, Ints]]:
         """Bounded arrays of which key, and which of our rows it meets."""
-        numbers, index = self._number(keys), self._index
+        numbers, index = self._keys.number(keys), self._index
+        # A key that has only been looked up may have no lane.
+        known = np.flatnonzero(numbers < len(self._stale))
+        numbers = numbers.take(known)
         hash_index.purge(index.heads, index.arena, numbers, self._stale, self._alive)
         starts, lengths = index.heads[numbers, 0, : hash_index.LENGTH + 1].T
         ends = np.cumsum(lengths)
         for at in range(0, int(lengths.sum()), RESULTS_AT_ONCE):
             places = np.arange(at, min(at + RESULTS_AT_ONCE, int(ends[-1])))
             which = np.searchsorted(ends, places, "right")
-            yield which, index.arena[(starts + lengths - ends)[which] + places, hash_index.ROW]
+            entries = (starts + lengths - ends)[which] + places
+            yield known[which], index.arena[entries, hash_index.ROW]
 
     def take(self, rows: Ints) -> pl.DataFrame:
         return self._rows.take(rows).drop(JOIN_KEY, MESSAGE_KEY, strict=False)

@@ -156,10 +156,8 @@ class Versions:
         """At least the past versions in force from each key's low time to its high one."""
         for history, most in zip(self._past, [*_LENGTHS, None], strict=True):
             high = END if most is None else np.minimum(wanted.high, END - most) + most
-            if (
-                history
-                and (rows := history.read(Ranges(wanted.keys, wanted.low, high))) is not None
-            ):
+            rows = history.read(Ranges(wanted.keys, wanted.low, high)) if history else None
+            if rows is not None:
                 yield rows.drop(KEY, TIME, _STAMP)
 
     def expire(self, before: int) -> None:

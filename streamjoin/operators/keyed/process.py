@@ -11,7 +11,7 @@ import polars as pl
 from streamjoin.data import columns
 from streamjoin.data.batch import OURS, Batch
 from streamjoin.errors import RunError
-from streamjoin.kernels.arrays import Ints
+from streamjoin.kernels.arrays import Ints, argsort
 from streamjoin.operators.base import Setup
 from streamjoin.operators.keyed.calls import Calls, Rows
 from streamjoin.operators.keyed.timers import EventOperator, Made
@@ -54,7 +54,7 @@ class Process(EventOperator):
         self._timers += [{} for _ in new]
 
     def _on_rows(self, batch: Batch, keys: Ints) -> Made:
-        together = np.argsort(keys, kind="stable")
+        together = argsort(keys)
         starts = np.flatnonzero(np.diff(keys[together], prepend=-1))
         calls = Calls(batch.take(together), self.labels, self._setup.timezone)
         keys, times = keys[together[starts]], calls.times
