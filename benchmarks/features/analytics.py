@@ -31,16 +31,16 @@ def run(scale: float = 1.0) -> Rows:
 
 
 def _seconds(work: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """Median times, taken in turns after a round that warms up.
+    """Median CPU times, taken in turns after a round that warms up.
 
     All run in this process, since starting one would bring every ratio closer to 1.
     """
     taken: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(1 + REPEATS):
         for name, each in work.items():
-            started = time.perf_counter()
+            started = time.process_time()
             each()
-            taken[name].append(time.perf_counter() - started)
+            taken[name].append(time.process_time() - started)
     return {name: statistics.median(times[1:]) for name, times in taken.items()}
 
 
@@ -69,7 +69,7 @@ def _correlation(folder: Path, count: int) -> Rows:
     _check(folder / "corr.jsonl", rows, pl.corr("value", "other"))
     share = seconds["mean"] / seconds["corr"]
     return [
-        ("1-minute correlation, JSON Lines", f"{count / seconds['corr']:,.0f} rows/s"),
+        ("1-minute correlation, JSON Lines", f"{count / seconds['corr']:,.0f} rows a CPU-second"),
         ("that rate against a mean's, on the same file", f"{share:.0%}"),
     ]
 
@@ -116,7 +116,7 @@ def _scoring(folder: Path, count: int) -> Rows:
         return f"{seconds[ours] / seconds[theirs]:.2f}×"
 
     return [
-        ("random-forest scoring, JSON Lines", f"{count / seconds['files']:,.0f} rows/s"),
+        ("random-forest scoring, JSON Lines", f"{count / seconds['files']:,.0f} rows a CPU-second"),
         ("that time against one `predict` on an array", ratio("files", "predict")),
         ("the same, from and to a DataFrame", ratio("frames", "predict")),
         ("JSON Lines, against Polars with one `predict`", ratio("files", "script")),
@@ -131,4 +131,9 @@ def _apply(folder: Path, count: int) -> Rows:
     seconds = _seconds({"apply": _on_files(sj.Job("apply", {"out": highest}), given, written)})
     _check(written, rows, pl.col("value").max())
     windows = len(pl.read_ndjson(written))
-    return [("apply, with a one-line function", f"{windows / seconds['apply']:,.0f} windows/s")]
+    return [
+        (
+            "apply, with a one-line function",
+            f"{windows / seconds['apply']:,.0f} windows a CPU-second",
+        )
+    ]

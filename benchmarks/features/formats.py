@@ -125,13 +125,13 @@ def _create(settings: dict[str, object], topic: str) -> None:
     admin.create_topics([NewTopic(topic, 1)])[topic].result()
 
 
-def _seconds(form: Form, rows: pl.DataFrame, clock: str) -> float:
-    """The best of a few checked runs."""
+def _seconds(form: Form, rows: pl.DataFrame) -> float:
+    """The CPU time of the best of a few checked runs."""
     with tempfile.TemporaryDirectory(prefix="streamjoin-benchmark-") as scratch:
         given, counted = form(rows, Path(scratch))
         out = Path(scratch, "out.jsonl")
         command = [sys.executable, "-m", "streamjoin", "reduce", *given, *REDUCE, "-o", out]
-        seconds: float = min(getattr(measure(command), clock) for _ in range(REPEATS))
+        seconds: float = min(getattr(measure(command)) for _ in range(REPEATS))
         _check(out, counted, len(rows) - len(counted))
     return seconds
 
@@ -150,16 +150,16 @@ def _check(out: Path, counted: pl.DataFrame, rejected: int) -> None:
         raise RunError(f"{rejected:,} rows should have been rejected")
 
 
-def _rate(form: Form, rows: pl.DataFrame, clock: str = "wall_seconds") -> float:
-    fixed = _seconds(form, rows.head(STARTUP_ROWS), clock)
-    seconds = _seconds(form, rows, clock)
+def _rate(form: Form, rows: pl.DataFrame) -> float:
+    fixed = _seconds(form, rows.head(STARTUP_ROWS))
+    seconds = _seconds(form, rows)
     return (len(rows) - STARTUP_ROWS) / (seconds - fixed) if seconds > fixed else math.nan
 
 
 def run(scale: float = 1.0) -> Rows:
     rows = readings(max(int(FILE_ROWS * scale), 2 * STARTUP_ROWS), seed=0)
     clean = _rate(_file("in.jsonl", pl.DataFrame.write_ndjson), rows)
-    results = [("Reduce from JSON Lines", f"{clean:,.0f} rows/s")]
+    results = [("Reduce from JSON Lines", f"{clean:,.0f} rows a CPU-second")]
     for what, form in [
         ("with 1% bad rows", _damaged),
         ("with ISO 8601 times", _file("in.jsonl", _iso)),
@@ -167,19 +167,18 @@ def run(scale: float = 1.0) -> Rows:
         ("from Parquet", _file("in.parquet", pl.DataFrame.write_parquet)),
     ]:
         rate = _rate(form, rows)
-        figure = f"{rate / clean:.0%} ({rate:,.0f} rows/s)"
+        figure = f"{rate / clean:.0%} ({rate:,.0f})"
         results.append((f"The same {what}", figure))
     return results + topics(scale)
 
 
 def topics(scale: float = 1.0) -> Rows:
-    """By the job's CPU time, since the broker shares its cores."""
     rows = readings(max(int(TOPIC_ROWS * scale), 2 * STARTUP_ROWS), seed=0)
     with Broker() as broker:
-        plain = _rate(_topic(broker, _json), rows, "cpu_seconds")
+        plain = _rate(_topic(broker, _json), rows)
         results = [("Reduce from a topic of JSON", f"{plain:,.0f} rows a CPU-second")]
         for what, encode in (("Avro", _avro), ("Protobuf", _protobuf)):
-            rate = _rate(_topic(broker, encode), rows, "cpu_seconds")
+            rate = _rate(_topic(broker, encode), rows)
             figure = f"{rate / plain:.0%} ({rate:,.0f})"
             results.append((f"The same from {what}", figure))
     return results

@@ -112,16 +112,16 @@ def run(scale: float = 1.0) -> Rows:
                     runs[engine.name].append(topics.run(cluster, engine, JOIN, rows))
 
     def median(name: str) -> float:
-        return statistics.median(each.steady_rate for each in runs[name])
+        return statistics.median(each.steady_rate_per_cpu for each in runs[name])
 
     def share(name: str) -> float:
         return median(name) / median("alone")
 
-    spread = [each.steady_rate for each in runs["alone"]]
+    spread = [each.steady_rate_per_cpu for each in runs["alone"]]
     return [
         (
             "Two-way join on topics, stand-alone",
-            f"{median('alone'):,.0f} rows/s (runs from {min(spread):,.0f} to {max(spread):,.0f})",
+            f"{median('alone'):,.0f} rows a CPU-second (runs from {min(spread):,.0f} to {max(spread):,.0f})",
         ),
         ("Hosted in Faust, of that rate", f"{share('hosted'):.0%}"),
         ("With metrics and an open page, of that rate", f"{share('watched'):.0%}"),
