@@ -121,7 +121,7 @@ def run(scale: float = 1.0) -> Rows:
     return [
         (
             "Two-way join on topics, stand-alone",
-            f"{median('alone'):,.0f} rows a CPU-second (runs from {min(spread):,.0f} to {max(spread):,.0f})",
+            f"{median('alone'):,.0f} rows a CPU-second ({min(spread):,.0f} to {max(spread):,.0f})",
         ),
         ("Hosted in Faust, of that rate", f"{share('hosted'):.0%}"),
         ("With metrics and an open page, of that rate", f"{share('watched'):.0%}"),
