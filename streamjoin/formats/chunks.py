@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ CHUNK_ROWS = 65_536
 LONGEST_MESSAGE = 16 << 20
 _TOO_LONG = f"longer than {LONGEST_MESSAGE >> 20} MiB"
 _BYTES_SHOWN = 1_000
+_SHORT_LINE, _LONGEST_SPAN = 64, 3
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Chunk:
     raw: Any
     # Safe on any thread. If it is given columns or paths, the values of all others may be null.
     decode: Callable[[Collection[str] | None], Decoded]
+    # For how many chunks of the usual size it stands.
+    span: int = 1
 
 
 @contextmanager
@@ -50,15 +53,16 @@ Cut = Callable[[Any, Bytes, bool, int], tuple[Chunk, int, int]]
 
 
 def text_chunks(
-    path: Path, encoding: str | None, cut: Cut, skip: int = 0, line: int = 1
+    path: Path, encoding: str | None, cut: Cut, skip: int = 0, line: int = 1, span: int = 1
 ) -> Iterator[Chunk]:
-    """Starts `skip` bytes into the text, which is on that line."""
+    """Starts `skip` bytes into the text, which is on that line. Chunks are `span` times as long."""
     with open_text(path, encoding) as stream:
         rest = stream.read(skip + len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)[skip:]
         used = 0
         while True:
             # Room that doubles keeps the cost of a very long line in proportion to it.
-            room = max(CHUNK_BYTES, len(rest) if used else min(2 * len(rest), LONGEST_MESSAGE + 1))
+            room = len(rest) if used else min(2 * len(rest), LONGEST_MESSAGE + 1)
+            room = max(room, span * CHUNK_BYTES)
             buffer, data = columns.allocate(room + PADDING, np.uint8)
             data[: len(rest)] = np.frombuffer(rest, np.uint8)
             read = stream.readinto(data[len(rest) : room]) if len(rest) < room else 0
@@ -71,7 +75,7 @@ def text_chunks(
                 while not (end := re.search(b"\r\n?|\n", rest)) and rest:
                     rest = stream.read(CHUNK_BYTES)
                 rest = rest[end.end() :] if end else b""
-            yield chunk
+            yield replace(chunk, span=span)
             line = after
             # A cut may stop early, as at the end of one table of several.
             if last and not rest:
@@ -92,15 +96,22 @@ def messages(buffer: Any, offsets: Ints) -> Any:
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, [None, starts, buffer])
 
 
-def message_file(path: Path, encoding: str | None, form: Reading) -> Iterator[Chunk]:
-    """JSON, or whatever else the format or the function in `form` reads."""
+def message_file(
+    path: Path, encoding: str | None, form: Reading, *, in_bulk: bool = False
+) -> Iterator[Chunk]:
+    """JSON, or whatever else the format or the function in `form` reads.
+
+    Each step spends some Python on a chunk. So `in_bulk`, long lines come in larger ones.
+    """
     split = partial(json_split.split, whole_arrays=form.format == "senml")
     by_line = form.decode or form.format == "influx-line"
     cut = partial(_cut, _lines if by_line else split, MessageFormat(str(path), form))
     with open_text(path, encoding) as stream:
         head = stream.read(1 << 16)
     ends_in_returns = b"\r" in head[:-1] and b"\n" not in head.rstrip()
-    return text_chunks(path, encoding, partial(_with_line_feeds, cut) if ends_in_returns else cut)
+    cut = partial(_with_line_feeds, cut) if ends_in_returns else cut
+    span = len(head) // (head.count(b"\n") + 1) // _SHORT_LINE if in_bulk else 1
+    return text_chunks(path, encoding, cut, 0, 1, min(max(span, 1), _LONGEST_SPAN))
 
 
 def _cut(

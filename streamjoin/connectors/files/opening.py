@@ -38,6 +38,8 @@ class Files:
     read: Read
     # About how many chunks there are, if all is text. The survey of anything else costs little.
     text_chunks: int | None = None
+    # The same in larger chunks, which no survey or stored position knows of.
+    read_in_bulk: Read | None = None
 
 
 def is_device(path: Path) -> bool:
@@ -65,18 +67,18 @@ def open_files(source: Sequence[Path], reading: Reading, cleanup: ExitStack) -> 
         with _explained(path, reading):
             opened.append(_open(_on_disk(path, cleanup), _label(path), census))
 
-    def read(only: Collection[str] | None) -> Iterator[Chunk]:
+    def read(only: Collection[str] | None, *, in_bulk: bool = False) -> Iterator[Chunk]:
         if only is not None:
             census.clear()
         for number, (path, each) in enumerate(zip(source, opened, strict=True)):
             with _explained(path, reading):
-                for chunk in each.read(only):
+                for chunk in ((in_bulk and each.read_in_bulk) or each.read)(only):
                     yield replace(chunk, lines=chunk.lines | number << OFFSET_BITS)
         if only is not None:
             census.settle()
 
     lengths = [each.text_chunks or 0 for each in opened]
-    return Files(read, sum(lengths) if all(lengths) else None)
+    return Files(read, sum(lengths) if all(lengths) else None, partial(read, in_bulk=True))
 
 
 def _label(path: Path) -> str:
@@ -136,7 +138,8 @@ def _open(path: Path, label: str, census: Census) -> Files:
             read = partial(csv_chunks, path, label, header, census)
             return Files(lambda only: read(surveying=only is not None), length)
     form = Reading(format=kind, decode=reading.decode)
-    return Files(lambda _: chunks.message_file(path, reading.encoding, form), length)
+    messages = partial(chunks.message_file, path, reading.encoding, form)
+    return Files(lambda _: messages(), length, lambda _: messages(in_bulk=True))
 
 
 def _check(header: csv_header.Header, label: str, reading: Reading) -> None:

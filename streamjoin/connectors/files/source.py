@@ -41,15 +41,16 @@ class FileReader:
         chunk = await asyncio.to_thread(self._chunk, position)
         if chunk is None:
             return Fetch({0: Mark(position, position, position)})
-        return Fetch({0: Mark(position, position + 1, position + 2)}, chunk, chunk.lines)
+        after = position + chunk.span
+        return Fetch({0: Mark(position, after, after + 1)}, chunk, chunk.lines)
 
     def _chunk(self, position: int) -> Chunk | None:
         if position != self._next:
-            self._chunks = self._read(None)
-            for _ in range(position):
-                next(self._chunks, None)
+            self._chunks, at = self._read(None), 0
+            while at < position and (skipped := next(self._chunks, None)):
+                at += skipped.span
         chunk = next(self._chunks, None)
-        self._next = position + (chunk is not None)
+        self._next = position + (chunk.span if chunk else 0)
         return chunk
 
     async def close(self) -> None:
@@ -86,7 +87,7 @@ class ChunkedSource(Source):
         return self._files.text_chunks or 0 if self.provisional else super().length()
 
     async def reader(self) -> Reader:
-        return FileReader(self._files.read)
+        return FileReader((self.provisional and self._files.read_in_bulk) or self._files.read)
 
     def chunk(self, fetch: Fetch) -> Chunk | None:
         return fetch.content if fetch.marks[0].next > fetch.marks[0].start else None

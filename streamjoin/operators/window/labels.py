@@ -29,6 +29,8 @@ class Labels:
         return labels
 
     def number(self, batch: Batch) -> Ints:
+        if batch.key is None and not self._names and self.keys.count == 1:
+            return np.zeros(len(batch), np.int64)
         return self._number(batch.key_texts(), batch.rows, self._names)
 
     def _number(self, texts: pl.Series, rows: pl.DataFrame, found_as: Sequence[str]) -> Ints:
