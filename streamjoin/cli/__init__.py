@@ -10,7 +10,9 @@ import click
 from streamjoin.cli import compute, demo, feed, logs, manage, options, peek, sql
 from streamjoin.errors import JobError, RunError, without_passwords
 
-_M_ARENA_MAX = -8
+# glibc's M_ARENA_MAX, M_MMAP_THRESHOLD and M_TRIM_THRESHOLD. Memory that a batch has freed stays
+# for the next, since the kernel would zero it again page by page.
+_MALLOC_OPTIONS = {-8: 1, -3: 32 << 20, -1: 256 << 20}
 
 
 class _Commands(click.Group):
@@ -54,10 +56,12 @@ def _share_one_heap() -> None:
     """
     import ctypes
 
-    # Polars' allocator reads this when it is imported. The other is glibc's, where there is one.
+    # Polars and Arrow read these when they are imported. The rest is glibc's, where there is one.
     os.environ.setdefault("_RJEM_MALLOC_CONF", "narenas:1")
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     with suppress(AttributeError, OSError, TypeError):
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+        for option in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(*option)
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from streamjoin.windows.durations import SECOND
 
 # Each fetch has a cost of its own, so it takes this many messages, within these sizes.
 _MESSAGES_AT_ONCE, _SMALLEST_FETCH, _LARGEST_FETCH = 50_000, 4 << 20, 12 << 20
-_LEAST_BYTES = 16 << 10
+_LEAST_BYTES, _USUAL_BATCH_LIMIT = 16 << 10, 1 << 20
 # Longer than this between two answers, and it is we who were away.
 _LONGEST_GAP_SECONDS = 5
 _SLOW_ANSWER_SECONDS = 1.0
@@ -55,6 +55,8 @@ class KafkaReader:
         self._last_answer = self._in_touch_since = 0
         self._served: dict[int, int] = {}
         self._turns, self._size = count(1), _SMALLEST_FETCH
+        # What to ask for, to have that much unpacked; and the least to ask of a partition.
+        self._packed_size, self._least_share = _SMALLEST_FETCH, _USUAL_BATCH_LIMIT
 
     async def fetch(self, wanted: _Wanted, wait: float) -> Fetch:
         self._connection.check()
@@ -96,13 +98,13 @@ class KafkaReader:
         self._layout = await self._connection.layout(self._topic, fresh=stale) or self._layout
         in_hand = sum(self._fetched[p].left for p in self._fetched.keys() & wanted)
         by_node: dict[int, dict[int, tuple[int, int]]] = {}
-        for partition in self._unanswered.keys() - resting if in_hand < self._size else ():
+        for partition in self._unanswered.keys() - resting if in_hand < self._packed_size else ():
             if (node := self._layout.leaders.get(partition, -1)) < 0:
                 leaderless = f"partition {partition} of {self._topic} has no leader"
                 self._fail(PassingError(leaderless), partition)
             elif node not in self._asking:
                 by_node.setdefault(node, {})[partition] = wanted[partition]
-        if in_hand >= self._size:
+        if in_hand >= self._packed_size:
             self._unanswered.clear()
         for node, own in by_node.items():
             request = self._client.send(node, self._request(own, 0 if in_hand else wait))
@@ -118,15 +120,15 @@ class KafkaReader:
             self._collect(*self._asking.pop(node), wanted)
 
     def _request(self, wanted: _Wanted, wait: float) -> protocol.FetchCommitted:
-        share = max(self._size // len(wanted), 1 << 20)
+        share = max(self._packed_size // len(wanted), self._least_share)
         spans = []
         # The broker fills its answer in this order, and only the first may exceed its share.
         for partition in self._in_turn(wanted):
             start, stop = wanted[partition]
-            size = min(share, max((stop - start) << 10, _LEAST_BYTES))
+            size = max(min(share, (stop - start) << 10), _LEAST_BYTES)
             spans.append((partition, start, self._epoch_before(partition, start), size))
         return protocol.FetchCommitted(
-            self._topic, self._layout, spans, int(wait * 1000), self._size
+            self._topic, self._layout, spans, int(wait * 1000), self._packed_size
         )
 
     def _in_turn(self, wanted: _Wanted) -> list[int]:
@@ -193,6 +195,11 @@ class KafkaReader:
         if len(positions):
             fitting = _MESSAGES_AT_ONCE * records.unpacked // len(positions)
             self._size = min(max(fitting, _SMALLEST_FETCH), _LARGEST_FETCH)
+            # A little less than fits, so that little is left over for the next fetch.
+            packed = self._size * records.packed // records.unpacked * 7 // 8
+            self._packed_size = min(max(packed, _USUAL_BATCH_LIMIT), self._size)
+            # A share ends within a batch, which is then sent again.
+            self._least_share = min(16 * records.largest_batch, _USUAL_BATCH_LIMIT)
         return Fetch(
             marks,
             content,

@@ -135,7 +135,8 @@ class Records:
         """It takes about `size` bytes, unless a single message is more."""
         self._size, self.share = size, size // min(max(partitions, 1), _MOST_SHARES)
         self._found: list[tuple[Bytes, Ints]] = []
-        self.unpacked = 0
+        # The bytes of its records, and about how many those took as the broker sent them.
+        self.unpacked = self.packed = self.largest_batch = 0
 
     @property
     def full(self) -> bool:
@@ -148,7 +149,9 @@ class Records:
         if (count := framing.find(payload, batches, base + start, found)) < 0:
             raise RunError("the broker sent a batch whose records do not fit it")
         self._found.append((payload, found[:, :count]))
-        self.unpacked += len(payload)
+        sizes = batches[:, LENGTH] + framing.HEADER
+        self.unpacked, self.packed = self.unpacked + len(payload), self.packed + int(sizes.sum())
+        self.largest_batch = int(sizes.max(initial=self.largest_batch))
 
     def arrays(self, *, keys: bool, headers: bool = False) -> tuple[Any, Ints, Ints, Any, Any]:
         """The values, positions, timestamps and, if wanted, keys and headers."""
