@@ -221,6 +221,8 @@ class ShardedStore(StateStore):
         super().__init__(whole.budget)
         self._shards = list(zip(stores, shards, strict=True))
         whole.usage.hot = whole.usage.segments = 0
+        for each in stores:
+            each.most_hot_bytes //= len(stores)
         for name, table in whole.tables.items():
             _deal(table, [each.table(name, by_key=table.by_key) for each in stores])
 
