@@ -444,6 +444,27 @@ def test_a_join_of_files_holds_only_the_smaller(how, monkeypatch):
     assert max(held) == len(few)
 
 
+@pytest.mark.parametrize(
+    ("joins", "max_state"),
+    [
+        ("JOIN b ON a.k = b.k JOIN c ON a.k = c.k", 10**9),
+        ("FULL JOIN b ON a.k = b.k AND a.n < b.n LEFT JOIN c ON b.n = c.n", 10**9),
+        ("FULL JOIN b ON a.k = b.k JOIN c ON b.n = c.n", 100_000),
+    ],
+)
+def test_joins_of_files_that_are_read_in_turn(joins, max_state, monkeypatch, tmp_path):
+    monkeypatch.setattr("streamjoin.formats.chunks.CHUNK_ROWS", 300)
+    rng, query = random.Random(joins), f"SELECT a.n AS x, b.n AS y, c.n AS z FROM a {joins}"
+    inputs = {
+        name: pl.DataFrame({"k": rng.choices([*range(900), None], k=size), "n": range(size)})
+        for name, size in zip("abc", (2_000, 700, 1_100), strict=True)
+    }
+    job = sj.Job("query", {"out": sj.sql(query, **{name: sj.source(name) for name in inputs})})
+    job.run(inputs=inputs, outputs={"out": tmp_path / "out.parquet"}, max_state=max_state)
+    found = pl.read_parquet(tmp_path / "out.parquet")
+    assert Counter(found.rows()) == Counter(by_duckdb(query, inputs).rows())
+
+
 def test_what_expressions_share_is_worked_out_once(tmp_path):
     given = [{"url": url, "ts": T} for url in ("a/B/c", "A/b", "d", None)]
     query = """CREATE TABLE t (url STRING);

@@ -1,6 +1,7 @@
 """Runs each Nexmark query that a line of standard input asks for, as the command does."""
 
 import json
+import os
 import sys
 
 from streamjoin.cli import command
@@ -8,7 +9,8 @@ from streamjoin.cli import command
 
 def run(declarations: str, query: str, inputs: str, output: str, **_: object) -> None:
     places = [f"--input={name}={inputs}/{name}.jsonl" for name in ("person", "auction", "bid")]
-    arguments = ["sql", *places, "-o", f"{output}/out.jsonl", "--", declarations + query]
+    memory = f"--max-state={os.environ['MAX_STATE_MB']}MB"
+    arguments = ["sql", *places, memory, "-o", f"{output}/out.jsonl", "--", declarations + query]
     command.main(arguments, standalone_mode=False)
 
 

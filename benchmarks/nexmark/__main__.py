@@ -80,14 +80,16 @@ class Engine:
 @contextmanager
 def started(name: str) -> Iterator[Engine]:
     command = [python_of(name) if name == "flink" else sys.executable, JOBS / f"nexmark_{name}.py"]
-    heap = {"FLINK_HEAP_MB": str(psutil.virtual_memory().total // 2 >> 20)}
+    # Our default is half the free memory, which would depend on how much the idle JVM holds.
+    half = str(psutil.virtual_memory().total // 2 >> 20)
+    memory = {"FLINK_HEAP_MB": half, "MAX_STATE_MB": half}
     with (
         tempfile.TemporaryDirectory(prefix="streamjoin-nexmark-") as scratch,
         Path(scratch, "log").open("w") as log,
     ):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
         with subprocess.Popen(
-            command, cwd=scratch, env=heap | os.environ, text=True, process_group=0, **pipes
+            command, cwd=scratch, env=memory | os.environ, text=True, process_group=0, **pipes
         ) as process:
             try:
                 yield Engine(name, process, Path(scratch))
