@@ -1,5 +1,6 @@
 """The `streamjoin` command. Nothing heavy is imported until a command runs."""
 
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -65,6 +66,10 @@ def _share_one_heap() -> None:
 
 
 def main() -> None:
+    # Until a job runs: collecting while modules load finds nothing, and is a sixth of start-up.
+    gc.set_threshold(500_000)
+    # Otherwise each thread of NumPy's OpenBLAS spins for a while before it first sleeps.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     logs.start()
     try:
         command(prog_name="streamjoin")

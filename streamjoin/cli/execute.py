@@ -118,6 +118,7 @@ def run_until_stopped(
 
     # What the imports made lives until the end, so the collector need never look at it.
     gc.freeze()
+    gc.set_threshold(2_000)
     # A thread that comes back from a kernel should not wait long for one that reads messages.
     sys.setswitchinterval(0.001)
     try:

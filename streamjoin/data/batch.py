@@ -98,13 +98,12 @@ class Unwritten:
     """Stands for the text of rows, until one of them is rejected."""
 
     # From some of the numbers to their texts.
-    spell: Callable[[pl.Series], pl.Series]
-    numbers: pl.Series
+    spell: Callable[[Ints], pl.Series]
+    numbers: Ints
 
     @staticmethod
     def of(rows: pl.DataFrame) -> "Unwritten":
-        numbers = columns.index(np.arange(len(rows)))
-        return Unwritten(lambda some: json_objects.encode(rows[some]), numbers)
+        return Unwritten(lambda some: json_objects.encode(rows[some]), np.arange(len(rows)))
 
     def __getitem__(self, which: Any) -> "Unwritten":
         return Unwritten(self.spell, self.numbers[which])
@@ -144,7 +143,9 @@ class Batch:
             time=self.time[rows],
             order=self.order.take(rows, 0),
             key=None if self.key is None else self.key[index],
-            raw=None if self.raw is None else self.raw[index],
+            raw=None
+            if self.raw is None
+            else self.raw[rows if isinstance(self.raw, Unwritten) else index],
         )
 
     def slice(self, start: int, end: int) -> "Batch":

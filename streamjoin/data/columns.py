@@ -52,7 +52,7 @@ def parts(column: Any) -> tuple[Ints, Bytes, Flags]:
 
 def filled(length: int, room: int, fill: Fill, *, as_text: bool = False) -> pl.Series:
     """A column of bytes, or of what is known to be UTF-8, that a kernel writes."""
-    return pl.Series(filled_array(length, room, fill, as_text=as_text))
+    return layout.series(filled_array(length, room, fill, as_text=as_text))
 
 
 def filled_array(length: int, room: int, fill: Fill, *, as_text: bool = False) -> Any:
@@ -120,7 +120,14 @@ def text(column: pl.Series) -> pl.Series:
         return text(to_json(column)) if spelt else column.cast(pl.String)
     given = layout.Layout(column)
     place = partial(json_text.unquote, given.table)
-    return layout.placed(len(column), given.text_size(), place, as_text=True).alias(column.name)
+    made = layout.placed(len(column), given.text_size(), place, as_text=True, others=given.buffers)
+    return made.alias(column.name)
+
+
+def initials(column: pl.Series) -> Bytes:
+    """The first byte of each text or JSON value, or 0. Polars takes ten times as long to tell."""
+    found = layout.Layout(column).initials()
+    return found * column.is_not_null().to_numpy() if column.has_nulls() else found
 
 
 def uuids(column: pl.Series) -> pl.Series:
@@ -176,7 +183,7 @@ def scanned(tokens: pl.Series, floats: Floats) -> tuple[pl.Series, int]:
     given, is_whole = layout.Layout(tokens), np.empty(len(tokens), np.bool_)
     content, wholes = allocate(len(tokens), np.int64)
     left = number_scan.scan(given.table, floats, wholes, is_whole)
-    return pl.Series(tokens.name, layout.array_of(pa.int64(), is_whole, content)), left
+    return layout.series(layout.array_of(pa.int64(), is_whole, content), tokens.name), left
 
 
 def _parse(column: pl.Series) -> tuple[Floats, pl.Series, Flags]:
@@ -197,7 +204,7 @@ def to_json(column: pl.Series) -> pl.Series:
     if (values := writable(column)).dtype == JSON:
         return values
     made = json_writer.written([values], [b"", b""], len(column))
-    return pl.Series(column.name, layout.array_of(pa.large_binary(), *made))
+    return layout.series(layout.array_of(pa.large_binary(), *made), column.name)
 
 
 def writable(column: pl.Series) -> pl.Series:
@@ -251,7 +258,7 @@ _KIND_OF_BYTE[[0, *b'"tf{[']] = NULL, TEXT, BOOLEAN, BOOLEAN, OBJECT, ARRAY
 
 def kinds(column: pl.Series, missing: Sequence[str] = ()) -> Ints:
     """The kind of each value of a JSON or String column. Texts in `missing` count as null."""
-    found: Ints = _KIND_OF_BYTE[to_json(column).bin.get(0).fill_null(0).to_numpy()]
+    found: Ints = _KIND_OF_BYTE[initials(to_json(column))]
     if (found == FRACTION).any():
         found[column.cast(pl.String).cast(pl.Int64, strict=False).is_not_null().to_numpy()] = WHOLE
     if (quoted := found == TEXT).any():
@@ -347,5 +354,5 @@ def _as_base64(values: pl.Expr, dtype: Any) -> pl.Expr:
 
 def detached(rows: pl.DataFrame) -> pl.DataFrame:
     """The frame in memory of its own, so that the batches that its text came in can be freed."""
-    own = (pl.Series(c.name, c.to_arrow()) if c.dtype in (pl.String, JSON) else c for c in rows)
+    own = (layout.series(c.to_arrow(), c.name) if c.dtype in (pl.String, JSON) else c for c in rows)
     return frame(own, len(rows))

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streamjoin.data import columns, json_writer
+from streamjoin.data import columns, json_writer, layout
 from streamjoin.kernels.arrays import Bytes
 
 _quoted = json.JSONEncoder(ensure_ascii=False).encode
@@ -15,7 +15,7 @@ _quoted = json.JSONEncoder(ensure_ascii=False).encode
 
 def encode(rows: pl.DataFrame) -> pl.Series:
     """Each row as a JSON object."""
-    return pl.Series(objects(rows))
+    return layout.series(objects(rows))
 
 
 def encode_lines(rows: pl.DataFrame) -> Bytes:

@@ -7,10 +7,11 @@ import numpy as np
 from streamjoin.kernels import bytewise
 from streamjoin.kernels.arrays import Bytes, Flags, Ints
 from streamjoin.kernels.compiling import called, inlined, kernel
-from streamjoin.kernels.instructions import BLOCK, equals, memory, move_block, seldom, unchecked
+from streamjoin.kernels.instructions import memory, out_of_line
 
 _QUOTE, _BACKSLASH, _SPACE, _U, _NINE = b'"\\ u9'
 _LETTERS, _CONTROLS = tuple(b"bfnrt"), tuple(b"\b\f\n\r\t")
+_next_backslash = bytewise.searcher(b"\\")
 
 # In any letter case.
 MISSING = [
@@ -23,27 +24,42 @@ MISSING_WORDS = tuple(int.from_bytes(text.encode(), "little") for text in MISSIN
 
 
 @kernel
-def unquote(layout: Ints, views: Ints, valid: Flags, padded: Bytes) -> int:
-    """Strings lose their quotes and escapes, and other values stay. None grows."""
-    out, used = unchecked(padded), 0
+def unquote(layout: Ints, views: Ints, valid: Flags, out: Bytes) -> int:
+    """Strings lose their quotes and escapes, and other values stay. None grows.
+
+    Only a string with an escape is copied, to `out`. The column's own buffers count after that.
+    """
+    used = 0
     for row in range(len(valid)):
         address, room, end = bytewise.located(layout, 0, row)
         if end < 0:
             continue
-        data, n = memory(address, room), used
-        quoted = end >= 2 and bytewise.byte_at(data, 0) == _QUOTE
-        at, end = int(quoted), end - quoted
-        while at < end:
-            run = bytewise.run_before(equals(data, at, _BACKSLASH)) if quoted else BLOCK
-            run = min(run, end - at)
-            move_block(data, at, out, n)
-            at, n = at + run, n + run
-            if at < end and run < BLOCK:
-                at, n = _unescape(data, at, end, out, n)
-        head, tail = bytewise.viewed(out, used, n - used, used)
-        views[np.uint64(2 * row)], views[np.uint64(2 * row + 1)] = head, tail
-        valid[row], used = True, n if n - used > bytewise.SHORT else used
+        data = memory(address, room)
+        quoted = int(end >= 2 and bytewise.byte_at(data, 0) == _QUOTE)
+        if quoted and _next_backslash(data, 1, end) < end:
+            start, used = used, _unescaped(data, end - 1, out, used)
+            head, tail = bytewise.viewed(out, start, used - start, start)
+        else:
+            (offset, buffer), length = bytewise.whereabouts(layout, row), end - 2 * quoted
+            head, tail = bytewise.viewed(data, quoted, length, offset + quoted)
+            tail |= buffer + 1 if length > bytewise.SHORT else 0
+        views[np.uint64(2 * row)], views[np.uint64(2 * row + 1)], valid[row] = head, tail, True
     return used
+
+
+@called
+def _unescaped(data: Bytes, end: int, out: Bytes, n: int) -> int:
+    out_of_line()
+    at = 1
+    while at < end:
+        plain = _next_backslash(data, at, end)
+        at, n = plain, bytewise.append(data, at, plain - at, out, n)
+        if at + 1 < end:
+            at, n = _unescape(data, at, end, out, n)
+        elif at < end:
+            out[n] = _BACKSLASH
+            at, n = end, n + 1
+    return n
 
 
 @inlined
@@ -57,9 +73,8 @@ def _code(data: Bytes, at: int, end: int) -> int:
     return code
 
 
-@called
+@inlined
 def _unescape(data: Bytes, at: int, end: int, out: Bytes, n: int) -> tuple[int, int]:
-    seldom()
     code, after = _code(data, at, end), at + 6
     if code < 0:
         out[n] = data[at + 1]

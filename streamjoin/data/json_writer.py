@@ -10,32 +10,30 @@ import polars as pl
 from streamjoin.data.layout import Layout, allocate
 from streamjoin.data.number_scan import LEAST_POWER, POWERS
 from streamjoin.kernels import bytewise
-from streamjoin.kernels.arrays import Bytes, Flags, Ints, Ints2D
-from streamjoin.kernels.bytewise import append, byte_at, run_before
+from streamjoin.kernels.arrays import PADDING, Bytes, Flags, Ints
+from streamjoin.kernels.bytewise import append, byte_at
 from streamjoin.kernels.compiling import called, inlined, kernel
 from streamjoin.kernels.instructions import (
-    BLOCK,
     high_product,
-    marker,
     memory,
     move_block,
     out_of_line,
+    prefetch,
     seldom,
     store,
     trailing_zeros,
+    unchecked,
 )
 
 _JSON, _TEXT, _WHOLE, _FLOAT = range(4)
 _KINDS = {pl.Binary: _JSON, pl.String: _TEXT, pl.Int64: _WHOLE, pl.Float64: _FLOAT}
-# Beyond its own text, no value needs more room, unless it has escapes.
-_ROOM = 26
 _QUOTE, _BACKSLASH, _SPACE, _MINUS, _PLUS, _DOT, _E, _U = b'"\\ -+.eu'
 _LETTERS, _CONTROLS, _HEX = tuple(b"bfnrt"), tuple(b"\b\f\n\r\t"), tuple(b"0123456789abcdef")
 _NULL, _ZEROS, _NO_FRACTION, _NO_WHOLE = (
     np.uint64(int.from_bytes(text, "little")) for text in (b"null", b"0" * 8, b".0", b"0.000000")
 )
 _ONE, _TWO, _TEN, _EIGHT_DIGITS = np.uint64(1), np.uint64(2), np.uint64(10), np.uint64(10**8)
-_needs_escape = marker(b"\x00\x1f", b'"', b"\\")
+_next_escape = bytewise.searcher(b"\x00\x1f", b'"', b"\\")
 
 
 def written(
@@ -48,11 +46,13 @@ def written(
     layouts, kinds = list(map(Layout, values)), [_KINDS[type(each.dtype)] for each in values]
     tables = np.concatenate([np.empty(0, np.int64), *(each.table for each in layouts)])
     bases = [*accumulate((len(each.table) for each in layouts), initial=0)]
-    label_ends = list(accumulate(map(len, labels), initial=0))
-    plan = np.array([*zip([*kinds, 0], bases, label_ends, label_ends[1:], strict=False)], np.int64)
-    text = np.frombuffer(bytearray(b"".join(labels) + bytes(BLOCK)), np.uint8)
+    sizes = list(map(len, labels))
+    plan = np.array(
+        [*zip([*kinds, 0], bases, accumulate([0, *sizes]), sizes, strict=False)], np.int64
+    ).ravel()
+    text = np.frombuffer(bytearray(b"".join(labels) + bytes(PADDING)), np.uint8)
     # A guess that is seldom too small: most numbers are short, and most text has no escapes.
-    room = length * label_ends[-1] + len(text) + 2 * _ROOM
+    room = length * sum(sizes) + PADDING
     for layout, kind in zip(layouts, kinds, strict=True):
         room += layout.text_size() + 4 * length if kind <= _TEXT else 20 * length
     ends, offsets = allocate(length + 1, np.int64)
@@ -66,29 +66,34 @@ def written(
 
 @kernel
 def _write(
-    plan: Ints2D,
-    layouts: Ints,
-    labels: Bytes,
-    first: int,
-    out: Bytes,
-    offsets: Ints,
-    complete: Flags,
+    plan: Ints, layouts: Ints, text: Bytes, first: int, room: Bytes, offsets: Ints, complete: Flags
 ) -> int:
-    """From the `first` row on. Returns the one that `out` has no room for."""
-    n, last = offsets[first], len(plan) - 1
+    """From the `first` row on. Returns the one that there is no room for.
+
+    `plan` has a column's kind, its place in `layouts`, and its label's start and length in `text`.
+    """
+    labels, out, limit = unchecked(text), unchecked(room), len(room) - PADDING
+    n, last = offsets[first], np.uint64(len(plan) - 4)
     for row in range(first, len(complete)):
-        for column in range(last):
-            kind, base = plan[column, 0], plan[column, 1]
-            n = append(labels, plan[column, 2], plan[column, 3] - plan[column, 2], out, n)
-            if n + _ROOM > len(out):
+        at = np.uint64(0)
+        while True:
+            size = plan[at + np.uint64(3)]
+            if n + size > limit:
                 return row
+            prefetch(out, n + 1_024)
+            n = append(labels, plan[at + _TWO], size, out, n)
+            if at == last:
+                break
+            kind, base, at = plan[at], plan[at + _ONE], at + np.uint64(4)
             if kind <= _TEXT:
-                address, room, end = bytewise.located(layouts, base, row)
-                data, present = memory(address, room), end >= 0
+                address, readable, end = bytewise.located(layouts, base, row)
+                data, present = memory(address, readable), end >= 0
+                if n + end > limit:
+                    return row
                 if present and kind == _JSON:
                     n = append(data, 0, end, out, n)
                 elif present:
-                    n = _quoted(data, end, out, n)
+                    n = _quoted(data, end, out, n, limit)
             else:
                 bits, present = bytewise.fixed(layouts, base, row)
                 present = present and (kind == _WHOLE or bits >> 52 & 0x7FF != 0x7FF)
@@ -100,26 +105,24 @@ def _write(
             if not present:
                 store(_NULL, out, n)
                 n, complete[row] = n + 4, False
-        n = append(labels, plan[last, 2], plan[last, 3] - plan[last, 2], out, n)
-        if n > len(out):
-            return row
         offsets[np.uint64(row + 1)] = n
     return len(complete)
 
 
 @inlined
-def _quoted(data: Bytes, end: int, out: Bytes, n: int) -> int:
-    """Like `append`, it may count past the end of `out`, but does not write there."""
-    store(np.uint64(_QUOTE), out, n)
+def _quoted(data: Bytes, end: int, out: Bytes, n: int, limit: int) -> int:
+    """If its escapes would take it past the limit, it stops, and returns a place beyond that."""
+    out[np.uint64(n)] = _QUOTE
     at, n = 0, n + 1
-    while at < end:
-        run = min(run_before(_needs_escape(data, at)), end - at)
-        move_block(data, at, out, n)
-        at, n = at + run, n + run
-        if at < end and run < BLOCK:
-            at, n = at + 1, _escape(int(np.int64(byte_at(data, at))), out, n)
-    store(np.uint64(_QUOTE), out, n)
-    return n + 1
+    while True:
+        plain = _next_escape(data, at, end)
+        n = append(data, at, plain - at, out, n)
+        if plain == end:
+            out[np.uint64(n)] = _QUOTE
+            return n + 1
+        at, n = plain + 1, _escape(int(np.int64(byte_at(data, plain))), out, n)
+        if n + end - at > limit:
+            return limit + 1
 
 
 @called
@@ -164,9 +167,10 @@ def put_digits(value: Any, out: Bytes, n: int) -> int:
 
 
 @called
-def _float(bits: int, out: Bytes, n: int) -> int:
+def _float(bits: int, room: Bytes, n: int) -> int:
     """A finite float without its sign, as Polars spells it: 21.0, 0.00001, 1e-6 or 1.5e+16."""
     out_of_line()
+    out = unchecked(room)
     digits, power = _shortest(bits >> 52 & 0x7FF, bits & (1 << 52) - 1)
     end = put_digits(digits, out, n)
     point = end - n + power

@@ -9,11 +9,12 @@ import polars as pl
 
 from streamjoin.data import columns, layout
 from streamjoin.data.json_writer import put_digits
+from streamjoin.data.layout import Layout
 from streamjoin.data.numbers import NUMBER
 from streamjoin.kernels import bytewise
 from streamjoin.kernels.arrays import Bytes, Flags, Ints, grown
 from streamjoin.kernels.compiling import inlined, kernel
-from streamjoin.kernels.instructions import BLOCK, marker, memory, move_block
+from streamjoin.kernels.instructions import BLOCK, marker, memory, move_block, prefetch
 from streamjoin.windows.durations import UNITS
 
 _SEPARATOR, _BACKSLASH, _MINUS = b"\x1f\\-"
@@ -21,6 +22,7 @@ _needs_escape = marker(b"\x1f", b"\\")
 # The most that a whole number takes, with its sign and a separator.
 _DIGITS = 21
 _NULL = "\0"
+_LOW, _CACHED_SLOTS = 0xFFFFFFFF, 1 << 15
 # Replaced by "$1", it leaves a decimal's text the same whatever its scale.
 SPARE_ZEROS = r"(\.\d*[1-9])0+$|\.0+$"
 
@@ -69,7 +71,7 @@ def _text(part: pl.Series) -> pl.Series:
 def _whole_if_it_can_be(part: pl.Series, text: pl.Series) -> pl.Series:
     """The number 7.0 as 7. The text "7.0" stays."""
     if part.dtype == columns.JSON:
-        if (quoted := part.bin.starts_with(b'"')).all():
+        if (quoted := columns.initials(part) == ord('"')).sum() + part.null_count() == len(part):
             return text
     elif not (part.dtype.is_float() or part.dtype in (NUMBER, pl.Decimal)):
         return text
@@ -82,7 +84,7 @@ def _whole_if_it_can_be(part: pl.Series, text: pl.Series) -> pl.Series:
         floats.set(~exponent.fill_null(False), None).cast(pl.Int128, strict=False).cast(pl.String)
     )
     whole = whole.fill_null(text.str.replace(r"^(-?\d+)\.0+$", "$1")).replace("-0", "0")
-    return text.zip_with(quoted.fill_null(True), whole) if part.dtype == columns.JSON else whole
+    return text.zip_with(pl.Series(quoted), whole) if part.dtype == columns.JSON else whole
 
 
 def _joined(parts: Sequence[pl.Series]) -> pl.Series:
@@ -147,14 +149,14 @@ class Keys:
         self._bytes = np.zeros(0, np.uint8)
 
     def number(self, texts: pl.Series) -> Ints:
-        offsets, data = columns.buffers(texts)
+        given = Layout(texts)
         most = self.count + len(texts)
         self._ends = grown(self._ends, most + 1)
-        self._bytes = grown(self._bytes, int(self._ends[self.count] + offsets[-1] - offsets[0]))
+        self._bytes = grown(self._bytes, int(self._ends[self.count]) + given.text_size())
         numbers, done = np.empty(len(texts), np.int64), 0
         while True:
             done, self.count = _number(
-                self._table, self._ends, self._bytes, self.count, offsets, data, done, numbers
+                self._table, self._ends, self._bytes, self.count, given.table, done, numbers
             )
             if done == len(texts):
                 return numbers
@@ -181,32 +183,48 @@ def _number(
     ends: Ints,
     known: Bytes,
     count: int,
-    offsets: Ints,
-    data: Bytes,
+    layout: Ints,
     start: int,
     numbers: Ints,
 ) -> tuple[int, int]:
-    """Number rows from `start` until the table is half full. A slot is hash << 32 | number + 1."""
-    mask = len(table) - 1
+    """Number rows from `start` until the table is half full. A slot is hash << 32 | number + 1.
+
+    Until then `numbers` has a row's hash, by which its slot and key are fetched ahead of time.
+    """
+    mask, last = len(table) - 1, len(numbers) - 1
+    for row in range(0 if start else len(numbers)):
+        address, room, length = bytewise.located(layout, 0, row)
+        numbers[row] = bytewise.digest(memory(address, room), 0, max(length, 0))
     for row in range(start, len(numbers)):
-        at, length = offsets[row], offsets[row + 1] - offsets[row]
-        mixed = bytewise.digest(data, at, length)
+        if mask > _CACHED_SLOTS and row + 24 <= last:
+            prefetch(table, _at(numbers, row + 24) & mask)
+            prefetch(ends, _at(table, _at(numbers, row + 16) & mask) & _LOW)
+            prefetch(known, _at(ends, _at(table, _at(numbers, row + 8) & mask) & _LOW) - 1)
+        address, room, length = bytewise.located(layout, 0, row)
+        data, length, mixed = memory(address, room), max(length, 0), _at(numbers, row)
         slot = mixed & mask
-        while table[slot]:
-            number = (table[slot] & 0xFFFFFFFF) - 1
-            alike = table[slot] >> 32 == mixed and ends[number + 1] - ends[number] == length
-            if alike and bytewise.same(known, ends[number], data, at, length):
-                break
+        while _at(table, slot):
+            number = (_at(table, slot) & _LOW) - 1
+            if _at(table, slot) >> 32 == mixed:
+                at = _at(ends, number)
+                alike = _at(ends, number + 1) - at == length
+                if alike and bytewise.same(known, at, data, 0, length):
+                    break
             slot = (slot + 1) & mask
         else:
             if count * 2 > mask:
                 return row, count
             number = count
-            ends[count + 1] = bytewise.copy(data, at, length, known, ends[count])
+            ends[count + 1] = bytewise.copy(data, 0, length, known, ends[count])
             count += 1
             table[slot] = mixed << 32 | count
-        numbers[row] = number
+        numbers[np.uint64(row)] = number
     return len(numbers), count
+
+
+@inlined
+def _at(array: Ints, place: int) -> int:
+    return int(array[np.uint64(place)])
 
 
 @kernel

@@ -1,6 +1,6 @@
 """Arrow's memory: where a Polars column's values lie, and new arrays over what a kernel wrote."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from streamjoin.errors import RunError
 from streamjoin.kernels.arrays import PADDING, Bytes, Flags, Ints
+from streamjoin.kernels.compiling import kernel
 
 # The allocator that NumPy uses, so that each can have what the other has freed.
 _POOL = pa.system_memory_pool()
@@ -23,18 +24,43 @@ class Layout:
 
     def __init__(self, column: pl.Series) -> None:
         self._array = array = column.to_arrow(compat_level=_AS_IT_IS)
-        validity, self._values, *others = array.buffers()
+        validity, self._values, *self.buffers = array.buffers()
         table = [validity.address if validity and array.null_count else 0, array.offset]
-        for each in (self._values, *others):
+        for each in (self._values, *self.buffers):
             table += (each.address, each.size) if each else (0, 0)
         self.table = np.array(table, np.int64)
 
+    def _views(self) -> Ints:
+        count, first = len(self._array), self._array.offset
+        return np.frombuffer(
+            self._values if count else b"", np.int64, 2 * count, 16 * first * bool(count)
+        )
+
     def text_size(self) -> int:
         """The bytes that a column of text holds."""
-        if not (count := len(self._array)):
-            return 0
-        views = np.frombuffer(self._values, np.uint32, 4 * count, 16 * self._array.offset)
-        return int(views[::4].sum(dtype=np.int64))
+        return _text_size(self._views())
+
+    def initials(self) -> Bytes:
+        """The first byte of each text. It is 0 for an empty one, and may be any for null."""
+        return self._views().view(np.uint8)[4::16]
+
+
+@kernel
+def _text_size(views: Ints) -> int:
+    size = 0
+    for row in range(len(views) // 2):
+        size += views[2 * row] & 0xFFFFFFFF
+    return size
+
+
+class _Exported:
+    def __init__(self, array: Any) -> None:
+        self.__arrow_c_array__ = array.__arrow_c_array__
+
+
+def series(array: Any, name: str = "") -> pl.Series:
+    """Given the Arrow array itself, Polars would import `pyarrow.compute`, which is slow."""
+    return pl.Series(_Exported(array)).alias(name)
 
 
 def allocate(length: int, dtype: type[np.generic]) -> tuple[Any, Any]:
@@ -53,11 +79,16 @@ def array_of(kind: Any, valid: Flags, *buffers: Any) -> Any:
 
 
 def placed(
-    length: int, room: int, place: Callable[[Ints, Flags, Bytes], int], *, as_text: bool = False
+    length: int,
+    room: int,
+    place: Callable[[Ints, Flags, Bytes], int],
+    *,
+    as_text: bool = False,
+    others: Sequence[Any] = (),
 ) -> pl.Series:
     """A column from a kernel that writes views in any order, and returns how much room it used.
 
-    A view is two words, and the room has PADDING after it.
+    A view is two words, and the room has PADDING after it. Views may point into `others` too.
     """
     if room >= 1 << 31:
         raise RunError("a batch of messages is over 1.5 GiB")
@@ -70,4 +101,4 @@ def placed(
         content, smaller = allocate(used, np.uint8)
         smaller[:] = out[:used]
     kind = pa.string_view() if as_text else pa.binary_view()
-    return pl.Series(array_of(kind, valid, words, content[:used]))
+    return series(array_of(kind, valid, words, content[:used], *others))

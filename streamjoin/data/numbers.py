@@ -14,7 +14,7 @@ EXACT_FLOATS = 2**53
 
 def of(floats: pl.Series, wholes: pl.Series) -> pl.Series:
     """A `number` column from its floats and integers. It has the name and the nulls of `floats`."""
-    made = pl.DataFrame({_FLOAT: floats, _WHOLE: wholes}).to_struct(floats.name)
+    made = floats.to_frame(_FLOAT).hstack([wholes.alias(_WHOLE)]).to_struct(floats.name)
     return made.zip_with(floats.is_not_null(), made.clear(1)) if floats.has_nulls() else made
 
 
@@ -26,12 +26,12 @@ def from_typed(column: pl.Series) -> pl.Series:
 
 
 def floats(column: pl.Series) -> pl.Series:
-    return column.struct.field(_FLOAT).alias(column.name)
+    return column.struct.unnest()[_FLOAT].alias(column.name)
 
 
 def wholes(column: pl.Series) -> pl.Series:
     """Null where a value is not a whole number."""
-    return column.struct.field(_WHOLE).alias(column.name)
+    return column.struct.unnest()[_WHOLE].alias(column.name)
 
 
 def narrowed(column: pl.Series) -> pl.Series:

@@ -138,7 +138,7 @@ def _with_line_feeds(
 
 
 def _lines(data: Bytes, last: bool) -> tuple[Ints, Ints]:
-    offsets = np.concatenate([[0], np.flatnonzero(data == ord("\n")) + 1])
+    offsets = np.concatenate([[0], json_split.line_ends(data)[:-1] + 1])
     offsets = np.append(offsets, len(data)) if last and offsets[-1] < len(data) else offsets
     return offsets, np.arange(len(offsets))
 

@@ -15,7 +15,8 @@ Ints3D = Annotated[Ints, 3]
 Floats2D = Annotated[Floats, 2]
 Flags2D = Annotated[Flags, 2]
 
-PADDING = 64
+# How far past the end of their bytes kernels may read or write, where they do not check.
+PADDING = 256
 
 _Array = TypeVar("_Array", bound=NDArray[Any])
 

@@ -1,5 +1,6 @@
 """What kernels do to bytes, a word or a block at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ _TENS = 10 ** np.arange(9)
 # The longest value that an Arrow view holds itself.
 SHORT = 12
 prefetch = instructions.prefetch
-not_plain = instructions.marker(b"\x80\x1f", b'"', b"\\")
+# Beyond a first block, text goes three at a time: most values then take the same number of turns,
+# and the processor foresees where the loop ends.
+_STRIDE = 3 * BLOCK
 
 
 @inlined
@@ -49,12 +52,13 @@ def copy(data: Bytes, start: int, length: int, out: Bytes, at: int) -> int:
 
 @inlined
 def append(data: Bytes, start: int, length: int, out: Bytes, at: int) -> int:
-    """A faster `copy` for what is written in order: it spoils up to a block of `out` after it."""
+    """A faster `copy` for what is written in order: it spoils some blocks of `out` after it."""
     instructions.move_block(data, start, out, at)
     done = BLOCK
     while done < length:
-        instructions.move_block(data, start + done, out, at + done)
-        done += BLOCK
+        for block in (0, BLOCK, 2 * BLOCK):
+            instructions.move_block(data, start + done + block, out, at + done + block)
+        done += _STRIDE
     return at + length
 
 
@@ -103,6 +107,13 @@ def located(layouts: Ints, base: int, row: int) -> tuple[int, int, int]:
 
 
 @inlined
+def whereabouts(layout: Ints, row: int) -> tuple[int, int]:
+    """Of text that is not SHORT: its offset, and the number of its buffer."""
+    view = memory(_entry(layout, 2) + 16 * (row + _entry(layout, 1)), 16)
+    return int(np.int64(load(view, 8) >> np.uint64(32))), int(np.int64(load(view, 8))) & 0xFFFFFFFF
+
+
+@inlined
 def run_before(marks: Any) -> int:
     """How many bytes of a block come before the first that is marked."""
     return trailing_zeros(marks | np.uint64(1 << BLOCK))
@@ -117,16 +128,28 @@ def same(data: Bytes, at: int, other: Bytes, start: int, length: int) -> bool:
     return run >= length
 
 
-@inlined
-def find(data: Bytes, at: int, byte: int) -> int:
-    """The next place of a byte, or the end."""
-    while at < len(data):
-        marks = instructions.equals(data, at, byte)
-        marks |= instructions.equals(data, at + BLOCK, byte) << np.uint64(BLOCK)
-        if marks:
-            return min(at + trailing_zeros(marks), len(data))
-        at += 2 * BLOCK
-    return len(data)
+def searcher(*ranges: bytes) -> Callable[[Bytes, int, int], int]:
+    """Makes a part of kernels that gives the next place of a byte in these ranges, or `end`."""
+    marked = instructions.marker(*ranges)
+
+    def search(data: Bytes, at: int, end: int) -> int:
+        marks = marked(data, at)
+        if (marks != 0) | (at + BLOCK >= end):
+            return min(at + trailing_zeros(marks), end)
+        at += BLOCK
+        while True:
+            marks = marked(data, at) | marked(data, at + BLOCK) << np.uint64(BLOCK)
+            later = trailing_zeros(marked(data, at + 2 * BLOCK)) & -int(marks == 0)
+            run = trailing_zeros(marks) + later
+            if (run < _STRIDE) | (at + _STRIDE >= end):
+                return min(at + run, end)
+            at += _STRIDE
+
+    return inlined(search)
+
+
+# The end of a run of printable ASCII that has no quote or backslash.
+plain_end = searcher(b"\x80\x1f", b'"', b"\\")
 
 
 @inlined
@@ -142,17 +165,6 @@ def digits_end(data: Bytes, at: int, end: int) -> int:
         if run < 8:
             return min(at + run, end)
         at += 8
-    return end
-
-
-@inlined
-def plain_end(data: Bytes, at: int, end: int) -> int:
-    """The end of a run of printable ASCII that has no quote or backslash."""
-    while at < end:
-        marks = not_plain(data, at)
-        if marks:
-            return min(at + trailing_zeros(marks), end)
-        at += BLOCK
     return end
 
 

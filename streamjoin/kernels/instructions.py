@@ -114,16 +114,6 @@ def marker(*ranges: bytes) -> Callable[[Bytes, int], Any]:
     return made
 
 
-def _equals(_: Any, data: Any, at: Any, byte: Any) -> Any:
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        block = _access(context, builder, data, values[0], values[1], _BLOCK)
-        one = builder.insert_element(_BLOCK(None), values[2], _SMALL(0))
-        each = builder.shuffle_vector(one, one, ir.VectorType(_SMALL, BLOCK)(None))
-        return _bits(builder, builder.icmp_unsigned("==", block, each))
-
-    return types.uint64(data, types.int64, types.uint8), emit
-
-
 def _differences(_: Any, data: Any, at: Any, other: Any, start: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         first = _access(context, builder, data, values[0], values[1], _BLOCK)
@@ -199,8 +189,7 @@ store: Callable[[Any, Bytes, int], None] = intrinsic(_store)
 move_block: Callable[[Bytes, int, Bytes, int], None] = intrinsic(_move_block)
 # The exception: this is memcpy, and checks nothing.
 move: Callable[[Bytes, int, int, Bytes, int], None] = intrinsic(_move)
-# A bit for each byte of a block, the first lowest.
-equals: Callable[[Bytes, int, int], Any] = intrinsic(_equals)
+# A bit for each byte in which two blocks differ, the first lowest.
 differences: Callable[[Bytes, int, Bytes, int], Any] = intrinsic(_differences)
 # Both are 64 for zero.
 trailing_zeros: Callable[[Any], int] = intrinsic(_trailing_zeros)

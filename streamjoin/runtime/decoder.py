@@ -228,7 +228,7 @@ def _raw_of(
 ) -> pl.Series | Unwritten:
     """Each row's message. A long one of many rows is not repeated for each: it has its own text."""
     if not (message[1:] == message[:-1]).any():
-        return Unwritten(lambda some: texts()[some], columns.index(message))
+        return Unwritten(lambda some: texts()[some], message)
     raw = texts()
     shared = (np.bincount(message) > 1)[message]
     long = (raw.bin.size()[message] > _LONGEST_REPEATED) & pl.Series(shared)

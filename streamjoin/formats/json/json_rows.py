@@ -211,15 +211,9 @@ def _element(parent: pl.Series, path: str) -> pl.DataFrame:
 
 def _starting_with(values: pl.Series, empty: bytes) -> tuple[Ints, Bytes]:
     """`empty` takes the place of each other value, and of each null, which may have bytes too."""
-    offsets, data = columns.buffers(values)
-    if (
-        values.has_nulls()
-        or not len(data)
-        or (data.take(offsets[:-1], mode="clip") != empty[0]).any()
-    ):
-        fits = values.bin.starts_with(empty[:1]).fill_null(False)
-        return columns.buffers(values.zip_with(fits, pl.Series([empty])))
-    return offsets, data
+    fits = columns.initials(values) == empty[0]
+    alike = values if fits.all() else values.zip_with(pl.Series(fits), pl.Series([empty]))
+    return columns.buffers(alike)
 
 
 def _fields(parent: pl.Series, path: str) -> pl.DataFrame:

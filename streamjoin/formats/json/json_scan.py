@@ -17,8 +17,6 @@ from streamjoin.kernels.arrays import Bytes, Flags, Ints
 from streamjoin.kernels.bytewise import byte_at, space_end
 from streamjoin.kernels.compiling import called, inlined, kernel
 from streamjoin.kernels.instructions import (
-    BLOCK,
-    equals,
     marker,
     out_of_line,
     prefetch,
@@ -54,25 +52,21 @@ _TRUE, _FALSE, _NULL, _NAN, _INFINITY = (
 
 _no_digit, _no_letter = marker(b":/"), marker(b"{@", b"[`")
 # Outside a string, each is a space or starts NaN or Infinity.
-_untidy = marker(b"\x00 ", b"N", b"I")
+_next_untidy, _next_quote = bytewise.searcher(b"\x00 ", b"N", b"I"), bytewise.searcher(b'"')
 
 
 @inlined
 def _string(data: Bytes, at: int, end: int) -> int:
     """`at` is just after the opening quote."""
-    while at < end:
-        marks = bytewise.not_plain(data, at)
-        if not marks:
-            at += BLOCK
-            continue
-        at += trailing_zeros(marks)
-        if at < end:
-            if byte_at(data, at) == _QUOTE:
-                return at + 1
-            at = _specials(data, at, end)
-            if at < 0:
-                return at
-    return NOT_JSON
+    while True:
+        at = bytewise.plain_end(data, at, end)
+        if at == end:
+            return NOT_JSON
+        if byte_at(data, at) == _QUOTE:
+            return at + 1
+        at = _specials(data, at, end)
+        if at < 0:
+            return at
 
 
 @called
@@ -430,15 +424,11 @@ def _copy_nested(padded: Bytes, at: int, end: int, room: Bytes, n: int) -> int:
     out_of_line()
     data, out = unchecked(padded), unchecked(room)
     # Up to `parsed`, no string is open.
-    parsed = search = at
+    parsed, search = at, _next_untidy(data, at, end)
     while search < end:
-        run = bytewise.run_before(_untidy(data, search))
-        search += run
-        if run == BLOCK or search >= end:
-            continue
         while parsed < search:
-            parsed += min(bytewise.run_before(equals(data, parsed, _QUOTE)), search - parsed)
-            if parsed < search and byte_at(data, parsed) == _QUOTE:
+            parsed = _next_quote(data, parsed, search)
+            if parsed < search:
                 parsed = _string(data, parsed + 1, end)
         if parsed == search:
             is_space = byte_at(data, search) <= _SPACE
@@ -450,5 +440,5 @@ def _copy_nested(padded: Bytes, at: int, end: int, room: Bytes, n: int) -> int:
                 store(np.uint64(_NULL), out, n)
                 at = parsed = search + (3 if byte_at(data, search) == _NAN & 0xFF else 8)
                 n += 4
-        search = parsed
+        search = _next_untidy(data, parsed, end)
     return bytewise.append(data, at, end - at, out, n)

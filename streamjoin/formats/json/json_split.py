@@ -6,16 +6,46 @@ damaged message never takes its neighbours with it.
 
 import numpy as np
 
-from streamjoin.kernels import bytewise
 from streamjoin.kernels.arrays import Bytes, Ints, Ints2D, grown
-from streamjoin.kernels.bytewise import space_end
-from streamjoin.kernels.compiling import inlined, kernel
+from streamjoin.kernels.bytewise import byte_at, space_end
+from streamjoin.kernels.compiling import called, inlined, kernel
+from streamjoin.kernels.instructions import BLOCK, marker, out_of_line, prefetch, trailing_zeros
 
 _QUOTE, _BACKSLASH, _COLON, _COMMA, _SPACE, _NEWLINE = b'"\\:, \n'
 _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b"{}[]"
 _BROKEN, _CUT_SHORT = -1, -2
 # Deeper than any message may be. It bounds how far a run of broken lines is followed.
 _DEEPEST_SPREAD = 100
+_is_newline = marker(b"\n")
+
+
+def line_ends(data: Bytes) -> Ints:
+    """The place of each line feed, and then the end."""
+    for room in (len(data) // 32, len(data)):
+        ends = np.empty(room + 2 * BLOCK + 1, np.int64)
+        if (count := _line_ends(data, ends)) >= 0:
+            break
+    ends[count] = len(data)
+    return ends[: count + 1]
+
+
+@kernel
+def _line_ends(data: Bytes, ends: Ints) -> int:
+    """Returns how many there are, or -1 if `ends` is too short."""
+    count = 0
+    for at in range(0, len(data), 2 * BLOCK):
+        if count + 2 * BLOCK >= len(ends):
+            return -1
+        prefetch(data, at + 2_048)
+        marks = _is_newline(data, at) | _is_newline(data, at + BLOCK) << np.uint64(BLOCK)
+        while True:
+            # Two are written whether or not they are there, which beats guessing wrong.
+            for _ in range(2):
+                ends[np.uint64(count)] = at + trailing_zeros(marks)
+                count, marks = count + (marks != 0), marks & marks - np.uint64(1)
+            if not marks:
+                break
+    return count
 
 
 def split(data: Bytes, last: bool, *, whole_arrays: bool = False) -> tuple[Ints, Ints]:
@@ -23,9 +53,10 @@ def split(data: Bytes, last: bool, *, whole_arrays: bool = False) -> tuple[Ints,
 
     Unless it keeps `whole_arrays`, the commas and brackets between members become spaces.
     """
-    found, count, at, line = np.empty((len(data) // 32 + 2, 2), np.int64), 0, 0, 0
+    ends = line_ends(data)
+    found, count, at, line = np.empty((len(ends) + 2, 2), np.int64), 0, 0, 0
     while True:
-        count, at, line = _split(data, last, whole_arrays, found, count, at, line)
+        count, at, line = _split(data, ends, last, whole_arrays, found, count, at, line)
         if count < len(found):
             return found[: count + 1, 0], found[: count + 1, 1]
         found = grown(found, 2 * count)
@@ -33,32 +64,41 @@ def split(data: Bytes, last: bool, *, whole_arrays: bool = False) -> tuple[Ints,
 
 @kernel
 def _split(
-    data: Bytes, last: bool, whole_arrays: bool, found: Ints2D, count: int, at: int, line: int
+    data: Bytes,
+    ends: Ints,
+    last: bool,
+    whole_arrays: bool,
+    found: Ints2D,
+    count: int,
+    at: int,
+    line: int,
 ) -> tuple[int, int, int]:
     """Goes on from this message, place and line while `found` has room, and returns the next."""
-    end = bytewise.find(data, at, _NEWLINE)
+    end = ends[line]
     while count < len(found):
-        found[count, 0], found[count, 1] = min(at, len(data)), line
+        prefetch(data, ends[np.uint64(min(line + 16, len(ends) - 1))])
+        found[np.uint64(count), 0], found[np.uint64(count), 1] = min(at, len(data)), line
         if at >= len(data):
             break
         first = space_end(data, at, end)
-        closer = end - 1 - (first < end and data[end - 1] <= _SPACE)
-        opens = first < end and data[first] == _OPEN_OBJECT
+        closer = end - 1 - (first < end and byte_at(data, end - 1) <= _SPACE)
+        opens = first < end and byte_at(data, first) == _OPEN_OBJECT
         if (opens or first == end) and end == len(data) and not last:
             break
-        regular = first == end or (opens and data[closer] == _CLOSE_OBJECT)
+        regular = first == end or (opens and byte_at(data, closer) == _CLOSE_OBJECT)
         stop = end if regular else _irregular(data, first, end, last, whole_arrays)
         if stop < 0:
             break
-        at, count = stop + (stop < len(data) and data[stop] == _NEWLINE), count + 1
+        at, count = stop + (stop < len(data) and byte_at(data, stop) == _NEWLINE), count + 1
         while end < min(at, len(data)):
-            end, line = bytewise.find(data, end + 1, _NEWLINE), line + 1
+            end, line = ends[np.uint64(line + 1)], line + 1
     return count, at, line
 
 
-@inlined
+@called
 def _irregular(data: Bytes, first: int, end: int, last: bool, whole_arrays: bool) -> int:
     """Where the message at `first` stops. `end` is that of its line."""
+    out_of_line()
     size, byte = len(data), data[first]
     start, following = space_end(data, first + 1, end), space_end(data, first + 1, size)
     if following == size and not last:
