@@ -189,4 +189,4 @@ async def test_an_alert_that_has_nothing_to_tell_is_not_said_to_wait():
     async with sj.in_memory(sj.Job("alarms", {"out": alarms}), now=NOON) as topics:
         await topics.send("a", rows(0, 100))
         ((cause, text),) = await why(topics)
-        assert cause == "window" and "has had no event" in text
+        assert cause == "window" and "has no new event" in text

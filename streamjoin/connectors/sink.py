@@ -56,7 +56,7 @@ class Sink(ABC):
         """Fail if it cannot be written. A place that has to be made gets so many partitions."""
 
     def within(self, transaction: Writer | None) -> "Sink":
-        """The sink for one task, whose messages go through that task's `writer`."""
+        """The sink for one task, whose messages go in that task's `transaction`."""
         return self
 
     def among(self, partitions: int | None) -> "Sink":

@@ -228,7 +228,7 @@ class Diagnosis:
         if operator.pending() > operator.watermark:
             wait = self._wait(step)
             if isinstance(node, Events) and wait.cause == "window":
-                return Reason("window", f"{step} has had no event up to the watermark")
+                return Reason("window", f"{step} has no new event up to the watermark")
             return wait
         if isinstance(node, Join):
             return Reason("condition", f"keys are in common, but no rows meet {step}")

@@ -125,10 +125,7 @@ class SegmentLog:
                         self.remember(run[at], location)
 
     async def release(self, obsolete: Collection[Location], kept: Iterable[Location]) -> None:
-        """Delete the segments other than `kept`.
-
-        Call it only once a snapshot that lists those is committed.
-        """
+        """Delete `obsolete` segments, once a snapshot that lists just the `kept` is committed."""
         if not obsolete:
             return
         async with self._writing:

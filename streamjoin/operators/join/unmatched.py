@@ -70,9 +70,9 @@ class Unmatched(Join):
             yield self._rest(rows)
 
     def _rest(self, rows: pl.DataFrame) -> Batch:
-        """Emit the unmatched rows.
+        """Unmatched rows as results. Their time column is null, but their event time is not.
 
-        Their time column is null, but their event time is the input's last.
+        Later steps see them at the input's last time.
         """
         name, (key, own_key) = self._plan.names[1], self._plan.keys
         front = [json_rows.column(rows, a).alias(b) for a, b in zip(own_key, key, strict=True)]
