@@ -27,7 +27,14 @@ Fill = Callable[[Bytes, Ints, Flags], None]
 
 def arrow(column: Any) -> Any:
     """A Polars or Arrow column as an Arrow array. Converting text copies it, so do it once."""
-    return column.to_arrow() if isinstance(column, pl.Series) else column
+    if not isinstance(column, pl.Series):
+        return column
+    if type(column.dtype) not in (JSON, pl.String):
+        return column.to_arrow()
+    # Polars' own copy is slower, is not padded, and may keep bytes under a null.
+    given = layout.Layout(column)
+    as_text = column.dtype == pl.String
+    return filled_array(len(column), given.text_size(), given.copy, as_text=as_text)
 
 
 def buffers(column: Any) -> tuple[Ints, Bytes]:
@@ -354,5 +361,5 @@ def _as_base64(values: pl.Expr, dtype: Any) -> pl.Expr:
 
 def detached(rows: pl.DataFrame) -> pl.DataFrame:
     """The frame in memory of its own, so that the batches that its text came in can be freed."""
-    own = (layout.series(c.to_arrow(), c.name) if c.dtype in (pl.String, JSON) else c for c in rows)
+    own = (layout.series(arrow(c), c.name) if c.dtype in (pl.String, JSON) else c for c in rows)
     return frame(own, len(rows))

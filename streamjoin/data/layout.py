@@ -8,8 +8,10 @@ import polars as pl
 import pyarrow as pa
 
 from streamjoin.errors import RunError
+from streamjoin.kernels import bytewise
 from streamjoin.kernels.arrays import PADDING, Bytes, Flags, Ints
 from streamjoin.kernels.compiling import kernel
+from streamjoin.kernels.instructions import memory, unchecked
 
 # The allocator that NumPy uses, so that each can have what the other has freed.
 _POOL = pa.system_memory_pool()
@@ -44,12 +46,28 @@ class Layout:
         """The first byte of each text. It is 0 for an empty one, and may be any for null."""
         return self._views().view(np.uint8)[4::16]
 
+    def copy(self, out: Bytes, offsets: Ints, valid: Flags) -> None:
+        """Its texts end to end. `out` has PADDING after them."""
+        _copy(self.table, out, offsets, valid)
+
+
+@kernel
+def _copy(layout: Ints, padded: Bytes, offsets: Ints, valid: Flags) -> None:
+    out = unchecked(padded)
+    n = offsets[0] = 0
+    for row in range(len(valid)):
+        address, room, length = bytewise.located(layout, 0, row)
+        if length > 0:
+            n = bytewise.append(memory(address, room), 0, length, out, n)
+        offsets[np.uint64(row + 1)], valid[row] = n, length >= 0
+
 
 @kernel
 def _text_size(views: Ints) -> int:
     size = 0
-    for row in range(len(views) // 2):
-        size += views[2 * row] & 0xFFFFFFFF
+    for at in range(len(views)):
+        # Reading only every other word would make LLVM gather them, which is slower.
+        size += views[np.uint64(at)] & 0xFFFFFFFF & (at & 1) - 1
     return size
 
 

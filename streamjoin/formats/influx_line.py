@@ -13,7 +13,7 @@ import numpy as np
 
 from streamjoin.data import columns
 from streamjoin.formats.decoded import Decoded
-from streamjoin.formats.json import json_rows, json_scan
+from streamjoin.formats.json import json_grammar, json_rows, json_scan
 from streamjoin.kernels import bytewise
 from streamjoin.kernels.arrays import Bytes, Flags, Ints
 from streamjoin.kernels.bytewise import byte_at, digits_end
@@ -42,7 +42,7 @@ def decode(messages: Any, stamps: Ints | None, only: Collection[str] | None) -> 
     room = _GROWTH * int(offsets[-1] - offsets[0]) + 64 * len(messages)
     texts = columns.filled_array(len(messages), room, partial(_respell, offsets, data, stamps))
     decoded = json_rows.decode(*columns.buffers(texts), only)
-    renamed = {json_scan.REASONS[json_scan.NOT_JSON]: "not line protocol"}
+    renamed = {json_scan.REASONS[json_grammar.NOT_JSON]: "not line protocol"}
     unreadable = {renamed.get(why, why): which for why, which in decoded.unreadable.items()}
     return replace(decoded, unreadable=unreadable)
 

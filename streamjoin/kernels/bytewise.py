@@ -133,17 +133,18 @@ def searcher(*ranges: bytes) -> Callable[[Bytes, int, int], int]:
     marked = instructions.marker(*ranges)
 
     def search(data: Bytes, at: int, end: int) -> int:
-        marks = marked(data, at)
-        if (marks != 0) | (at + BLOCK >= end):
-            return min(at + trailing_zeros(marks), end)
+        run = trailing_zeros(marked(data, at))
+        if run < min(end - at, BLOCK):
+            return at + run
         at += BLOCK
-        while True:
+        while at < end:
             marks = marked(data, at) | marked(data, at + BLOCK) << np.uint64(BLOCK)
             later = trailing_zeros(marked(data, at + 2 * BLOCK)) & -int(marks == 0)
             run = trailing_zeros(marks) + later
-            if (run < _STRIDE) | (at + _STRIDE >= end):
-                return min(at + run, end)
+            if run < min(end - at, _STRIDE):
+                return at + run
             at += _STRIDE
+        return end
 
     return inlined(search)
 

@@ -73,7 +73,8 @@ def open_files(source: Sequence[Path], reading: Reading, cleanup: ExitStack) -> 
         for number, (path, each) in enumerate(zip(source, opened, strict=True)):
             with _explained(path, reading):
                 for chunk in ((in_bulk and each.read_in_bulk) or each.read)(only):
-                    yield replace(chunk, lines=chunk.lines | number << OFFSET_BITS)
+                    first = number << OFFSET_BITS
+                    yield replace(chunk, lines=chunk.lines | first) if first else chunk
         if only is not None:
             census.settle()
 

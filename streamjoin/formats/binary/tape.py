@@ -18,7 +18,7 @@ from streamjoin.formats.binary import scan
 from streamjoin.formats.binary.fields import Field, Schema
 from streamjoin.formats.decoded import Decoded
 from streamjoin.formats.json import json_rows
-from streamjoin.formats.json.json_scan import DEEPEST
+from streamjoin.formats.json.json_grammar import DEEPEST
 from streamjoin.kernels.arrays import Bytes, Flags, Ints, grown
 
 DECIMAL_BYTES = 32

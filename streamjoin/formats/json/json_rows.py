@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from streamjoin.data import columns, layout, slices
 from streamjoin.errors import RunError
 from streamjoin.formats.decoded import Decoded
-from streamjoin.formats.json import json_scan
+from streamjoin.formats.json import json_grammar, json_scan
 from streamjoin.kernels.arrays import Bytes, Ints, grown, padded
 
 Cells = NDArray[np.int32]
@@ -54,7 +54,8 @@ def decode(offsets: Ints, data: Bytes, only: Collection[str] | None = None) -> D
         slots, length = {name: i for i, name in enumerate(names)}, stop - start
         slot_of = np.array([slots[n] * length if n in slots else -1 for n in spelt], np.int64)
         some = cells_of(start, stop)
-        size = int(some[:, json_scan.CELL_LENGTH].sum(dtype=np.int64))
+        # Whole words add up faster, and the starts in their lower halves add next to nothing.
+        size = int(_words(some)[1::2].sum()) >> 32
         place = partial(json_scan.place, data, _words(some), slot_of, start)
         values = layout.placed(len(names) * length, size * 4 // 3 + 1, place)
         made = [values.slice(slot * length, length).alias(name) for name, slot in slots.items()]
@@ -76,8 +77,7 @@ def decode(offsets: Ints, data: Bytes, only: Collection[str] | None = None) -> D
 
 def _tokens(paths: Collection[str] | None) -> Bytes:
     """The fields that the paths may be in, each in quotes. Empty stands for all."""
-    fields = (".".join(p.split(".")[:n]) for p in paths or () for n in range(1, p.count(".") + 2))
-    text = "".join(f'"{each}"' for each in fields)
+    text = "".join(f'"{each}"' for each in _prefixes(paths or ()))
     # With a backslash, `_name` may have respelt it.
     return np.frombuffer(bytearray(b"" if "\\" in text else text.encode()), np.uint8)
 
@@ -94,9 +94,11 @@ def _scan(
         raise RunError("a batch of messages is over 2 GiB")
     wanted, size = _tokens(only), int(offsets[-1] - offsets[0])
     spare = 2 * size // max(len(faults), 1) + 64
-    likely = min(size // 10, len(faults) * len(only) if only else size)
+    likely = min(size // 6, len(faults) * _width(data, offsets, only))
     cells = np.empty((likely + spare, len(json_scan.CELL_FIELDS)), np.int32)
     message = np.empty(len(faults) + spare, np.int64)
+    hints = np.zeros(json_grammar.HINTS, np.int64)
+    text = data.data
     spelt: list[str] = []
     first = rows = count = 0
     while first < len(faults):
@@ -104,15 +106,22 @@ def _scan(
         cells = grown(cells, count + longest // json_scan.SHORTEST_FIELD + 1)
         message = grown(message, rows + longest // json_scan.SHORTEST_ROW + 1)
         spans = np.zeros((json_scan.MOST_COLUMNS + 1, json_scan.ENTRY), np.int64)
-        room = spans.reshape(-1), _words(cells[count:]), message[rows:], faults[first:]
+        room = spans.reshape(-1), hints, _words(cells[count:]), message[rows:], faults[first:]
         read, new_rows, named, new_cells = json_scan.scan(data, offsets[first:], wanted, *room)
         if first:
             message[rows : rows + new_rows] += first
             cells[count : count + new_cells, json_scan.CELL_ROW] += rows
             cells[count : count + new_cells, json_scan.CELL_COLUMN] += len(spelt)
-        spelt += (_name(data[at : at + n].tobytes()) for at, n in spans[:named, :2].tolist())
+        spelt += [_name(text[at : at + n].tobytes()) for at, n in spans[:named, :2].tolist()]
         first, rows, count = first + read, rows + new_rows, count + new_cells
     return spelt, message[:rows], cells[:count]
+
+
+def _width(data: Bytes, offsets: Ints, only: Collection[str] | None) -> int:
+    """About how many cells a message has."""
+    if only:
+        return len(only)
+    return int(np.count_nonzero(data[offsets[0] : offsets[:2][-1]] == ord(":")))
 
 
 def _words(cells: Cells) -> Ints:
@@ -167,7 +176,17 @@ def spread(outer: Decoded, field: str) -> Decoded:
 
 def roots(names: Iterable[str], paths: Collection[str]) -> list[str]:
     """Those of the names that these columns, or paths such as `device.id`, may be in."""
-    return [name for name in names if any(f"{path}.".startswith(f"{name}.") for path in paths)]
+    outer = _prefixes(paths)
+    return [name for name in names if name in outer]
+
+
+def _prefixes(paths: Collection[str]) -> set[str]:
+    """Each path, and each part of it that ends before a dot."""
+    found = set(paths)
+    for path in paths:
+        while "." in path:
+            found.add(path := path.rpartition(".")[0])
+    return found
 
 
 def either(first: pl.Series, second: pl.Series) -> pl.Series:
@@ -204,13 +223,14 @@ def _element(parent: pl.Series, path: str) -> pl.DataFrame:
         return pl.DataFrame()
     offsets, data = _starting_with(parent, b"[]")
     starts, lengths = np.empty((2, len(parent)), np.int64)
-    if not json_scan.elements(padded(data, offsets[-1]), offsets, int(index), starts, lengths):
+    hints = np.zeros(json_grammar.HINTS, np.int64)
+    if not json_scan.elements(data, offsets, int(index), hints, starts, lengths):
         return pl.DataFrame()
     return pl.Series(slices.gathered(data, starts, lengths)).to_frame(index)
 
 
 def _starting_with(values: pl.Series, empty: bytes) -> tuple[Ints, Bytes]:
-    """`empty` takes the place of each other value, and of each null, which may have bytes too."""
+    """`empty` takes the place of each other value, and of each null."""
     fits = columns.initials(values) == empty[0]
     alike = values if fits.all() else values.zip_with(pl.Series(fits), pl.Series([empty]))
     return columns.buffers(alike)

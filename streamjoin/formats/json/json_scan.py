@@ -8,28 +8,32 @@ Every helper takes a position and returns the one after what it read, or a negat
 kernels' `data` must be `padded`, since they look at whole blocks of it.
 """
 
-from typing import Any
-
 import numpy as np
 
+from streamjoin.formats.json.json_grammar import (
+    DEEPEST,
+    NOT_JSON,
+    NOT_UTF8,
+    TOO_DEEP,
+    colon_end,
+    copy_nested,
+    is_missing,
+    name_end,
+    nested_end,
+    number_end,
+    repeats,
+    scalar_end,
+    string_end,
+)
 from streamjoin.kernels import bytewise
 from streamjoin.kernels.arrays import Bytes, Flags, Ints
 from streamjoin.kernels.bytewise import byte_at, space_end
 from streamjoin.kernels.compiling import called, inlined, kernel
-from streamjoin.kernels.instructions import (
-    marker,
-    out_of_line,
-    prefetch,
-    seldom,
-    store,
-    trailing_zeros,
-    unchecked,
-)
+from streamjoin.kernels.instructions import prefetch, seldom, unchecked
 
-DEEPEST = 62
 MOST_COLUMNS = 2_000
 
-NOT_JSON, NOT_OBJECT, NOT_UTF8, TOO_DEEP, TOO_WIDE, FRAMED = range(-1, -7, -1)
+NOT_OBJECT, TOO_WIDE, FRAMED = -2, -5, -6
 REASONS = {
     NOT_JSON: "not JSON",
     NOT_OBJECT: "not a JSON object",
@@ -39,161 +43,9 @@ REASONS = {
     FRAMED: "not JSON: for Avro or Protobuf, give --schema-registry",
 }
 BLANK = 1
+_LOW = 0xFFFFFFFF
 
-_QUOTE, _BACKSLASH, _COLON, _COMMA, _MINUS, _PLUS, _DOT, _ZERO, _NINE = b'"\\:,-+.09'
-_OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY, _SPACE = b"{}[] "
-_ESCAPES = tuple(b'"\\/bfnrt')
-_A, _E, _F, _U = b"aefu"
-# Python writes NaN and Infinity, which JSON lacks. They are read as missing, like null.
-_TRUE, _FALSE, _NULL, _NAN, _INFINITY = (
-    int.from_bytes(word, "little") for word in (b"true", b"false", b"null", b"NaN", b"Infinity")
-)
-
-
-_no_digit, _no_letter = marker(b":/"), marker(b"{@", b"[`")
-# Outside a string, each is a space or starts NaN or Infinity.
-_next_untidy, _next_quote = bytewise.searcher(b"\x00 ", b"N", b"I"), bytewise.searcher(b'"')
-
-
-@inlined
-def _string(data: Bytes, at: int, end: int) -> int:
-    """`at` is just after the opening quote."""
-    while True:
-        at = bytewise.plain_end(data, at, end)
-        if at == end:
-            return NOT_JSON
-        if byte_at(data, at) == _QUOTE:
-            return at + 1
-        at = _specials(data, at, end)
-        if at < 0:
-            return at
-
-
-@called
-def _specials(data: Bytes, at: int, end: int) -> int:
-    """An escape, or a run of characters that are not ASCII."""
-    seldom()
-    at = _special(data, at + 1, end, byte_at(data, at))
-    while 0 <= at < end and byte_at(data, at) > 0x7F:
-        at = _special(data, at + 1, end, byte_at(data, at))
-    return at
-
-
-@inlined
-def _special(data: Bytes, at: int, end: int, byte: int) -> int:
-    if byte == _BACKSLASH and at < end:
-        if byte_at(data, at) in _ESCAPES:
-            return at + 1
-        if byte_at(data, at) != _U or at + 5 > end:
-            return NOT_JSON
-        for i in range(at + 1, at + 5):
-            if not (_ZERO <= byte_at(data, i) <= _NINE or _A <= byte_at(data, i) | 0x20 <= _F):
-                return NOT_JSON
-        return at + 5
-    if byte <= 0x7F:
-        return NOT_JSON
-    after = bytewise.character_end(data, at - 1, end)
-    return after if after >= 0 else NOT_UTF8
-
-
-@inlined
-def _digits(data: Bytes, base: int, marks: Any, start: int, end: int) -> int:
-    """`marks` has a bit for each byte from `start` on that is no digit, in the block at `base`."""
-    if marks:
-        return min(base + trailing_zeros(marks), end)
-    return _long_digits(data, start, end)
-
-
-@called
-def _long_digits(data: Bytes, at: int, end: int) -> int:
-    seldom()
-    return bytewise.digits_end(data, at, end)
-
-
-@inlined
-def _number(data: Bytes, base: int, end: int) -> int:
-    """Its parts all come from one look at the block, since each look must wait for the last."""
-    negative = byte_at(data, base) == _MINUS
-    start, marks = base + negative, _no_digit(data, base) ^ np.uint64(negative)
-    at = _digits(data, base, marks, start, end)
-    if at == start:
-        return _word(data, at, end, negative)
-    if (byte_at(data, start) == _ZERO) & (at > start + 1):
-        return start + 1
-    if byte_at(data, at) == _DOT and at < end:
-        start = at + 1
-        at = _digits(data, base, marks & marks - np.uint64(1), start, end)
-        if at == start:
-            return NOT_JSON
-    return _exponent(data, at + 1, end) if byte_at(data, at) | 0x20 == _E and at < end else at
-
-
-@called
-def _exponent(data: Bytes, at: int, end: int) -> int:
-    seldom()
-    start = at + (at < end and byte_at(data, at) in (_PLUS, _MINUS))
-    at = bytewise.digits_end(data, start, end)
-    return at if at > start else NOT_JSON
-
-
-@inlined
-def _word(data: Bytes, at: int, end: int, negative: bool) -> int:
-    length = min(trailing_zeros(_no_letter(data, at)), end - at, 8)
-    word = np.int64(bytewise.word(data, at, length))
-    known = (word == _TRUE) | (word == _FALSE) | (word == _NULL) | (word == _NAN)
-    return at + length if (word == _INFINITY) | known & (not negative) else NOT_JSON
-
-
-@inlined
-def _scalar(data: Bytes, at: int, end: int) -> int:
-    if at >= end:
-        return NOT_JSON
-    return _string(data, at + 1, end) if byte_at(data, at) == _QUOTE else _number(data, at, end)
-
-
-@inlined
-def _name(data: Bytes, at: int, end: int) -> int:
-    return _string(data, at + 1, end) if at < end and byte_at(data, at) == _QUOTE else NOT_JSON
-
-
-@inlined
-def _colon(data: Bytes, at: int, end: int) -> int:
-    if at < 0:
-        return at
-    at = space_end(data, at, end)
-    return space_end(data, at + 1, end) if at < end and byte_at(data, at) == _COLON else NOT_JSON
-
-
-@called
-def _nested(padded: Bytes, at: int, end: int) -> int:
-    """An object or array. Bit i of `objects` says which the container i levels up is."""
-    out_of_line()
-    data = unchecked(padded)
-    objects = depth = 0
-    while True:
-        if at < end and byte_at(data, at) | 0x20 == _OPEN_OBJECT:
-            if depth == DEEPEST:
-                return TOO_DEEP
-            objects, depth = objects << 1 | (byte_at(data, at) == _OPEN_OBJECT), depth + 1
-            at = space_end(data, at + 1, end)
-            more = not (at < end and byte_at(data, at) | 0x20 == _CLOSE_OBJECT)
-        else:
-            at, more = _scalar(data, at, end), False
-        while at >= 0 and not more:
-            at = space_end(data, at, end)
-            if at < end and byte_at(data, at) == _COMMA:
-                at, more = space_end(data, at + 1, end), True
-            elif at < end and byte_at(data, at) == (_CLOSE_OBJECT if objects & 1 else _CLOSE_ARRAY):
-                at, objects, depth = at + 1, objects >> 1, depth - 1
-                if not depth:
-                    return at
-            else:
-                return NOT_JSON
-        if at >= 0 and objects & 1:
-            at = _colon(data, _name(data, at, end), end)
-        if at < 0:
-            return at
-
+_QUOTE, _COMMA, _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY, _SPACE = b'",{}[] '
 
 # `names` has an entry for each field name met, and after them one that stands before a row's first.
 # Each says which entry last followed it, and the lead: the text from its value to that one's.
@@ -202,14 +54,8 @@ ENTRY = 8
 _FIRST = MOST_COLUMNS * ENTRY
 # A cell is four numbers of 32 bits, which the kernels take as two words.
 CELL_ROW, CELL_COLUMN, CELL_START, CELL_LENGTH = CELL_FIELDS = range(4)
-_LOW = 0xFFFFFFFF
 # No row, as `{},`, and no field, as `"":1,`, takes fewer bytes.
 SHORTEST_ROW, SHORTEST_FIELD = 3, 5
-
-
-@inlined
-def _repeats(data: Bytes, at: int, end: int, start: int, length: int) -> bool:
-    return 0 < length <= end - at and bytewise.same(data, at, data, start, length)
 
 
 @inlined
@@ -232,13 +78,13 @@ def _learn(
         if at == end or byte_at(data, at) != _COMMA:
             return NOT_JSON, named
         at = space_end(data, at + 1, end)
-    after, column = _name(data, at, end), 0
-    start = _colon(data, after, end)
+    after, column = name_end(data, at, end), 0
+    start = colon_end(data, after, end)
     if start < 0:
         return start, named
     while column < named:
         entry = column * ENTRY
-        if _repeats(data, at, after, names[entry + NAME_START], names[entry + NAME_LENGTH]):
+        if repeats(data, at, after, names[entry + NAME_START], names[entry + NAME_LENGTH]):
             break
         column += 1
     if column == MOST_COLUMNS:
@@ -266,6 +112,7 @@ def _object(
     wanted: Bytes,
     names: Ints,
     named: int,
+    hints: Ints,
     cells: Ints,
     count: int,
 ) -> tuple[int, int, int]:
@@ -277,7 +124,7 @@ def _object(
         length = _get(names, entry + LEAD_LENGTH)
         start = at + length
         if (
-            not _repeats(data, at, end - 1, _get(names, entry + LEAD_START), length)
+            not repeats(data, at, end - 1, _get(names, entry + LEAD_START), length)
             or byte_at(data, start) <= _SPACE
         ):
             close = space_end(data, at, end)
@@ -287,11 +134,11 @@ def _object(
             if not 0 <= start < end:
                 return min(start, NOT_JSON), named, count
         if byte_at(data, start) == _QUOTE:
-            at = _string(data, start + 1, end)
+            at = string_end(data, start + 1, end)
         elif byte_at(data, start) | 0x20 == _OPEN_OBJECT:
-            at = _nested(data, start, end)
+            at = nested_end(data, start, end, hints, 2 * entry)
         else:
-            at = _number(data, start, end)
+            at = number_end(data, start, end)
         if at < 0:
             return at, named, count
         entry = _get(names, entry + FOLLOWER)
@@ -307,6 +154,7 @@ def scan(
     offsets: Ints,
     wanted: Bytes,
     names: Ints,
+    hints: Ints,
     cells: Ints,
     message_of: Ints,
     faults: Ints,
@@ -334,10 +182,12 @@ def scan(
         more = not (many and at < end and byte_at(data, at) == _CLOSE_ARRAY)
         while more:
             if at == end or byte_at(data, at) != _OPEN_OBJECT:
-                at = NOT_OBJECT if many or _scalar(data, at, end) > 0 else NOT_JSON
+                at = NOT_OBJECT if many or scalar_end(data, at, end) > 0 else NOT_JSON
                 break
             message_of[np.uint64(rows)] = message
-            at, named, count = _object(data, at, end, rows, wanted, names, named, cells, count)
+            at, named, count = _object(
+                data, at, end, rows, wanted, names, named, hints, cells, count
+            )
             rows += 1
             at = space_end(data, at, end) if at >= 0 else at
             more = many and 0 <= at < end and byte_at(data, at) == _COMMA
@@ -378,11 +228,11 @@ def place(
         at = slot + (_get(cells, cell) & _LOW) - first
         start, length = _get(cells, cell + 1) & _LOW, _get(cells, cell + 1) >> 32
         head, tail = bytewise.viewed(data, start, length, n)
-        present = not _is_missing(data, start)
+        present = not is_missing(data, start)
         if not present:
             head = tail = 0
         elif byte_at(data, start) | 0x20 == _OPEN_OBJECT:
-            before, n = n, _copy_nested(data, start, start + length, out, n)
+            before, n = n, copy_nested(data, start, start + length, out, n)
             head, tail = bytewise.viewed(out, before, n - before, before)
         elif length > bytewise.SHORT:
             n = bytewise.append(data, start, length, out, n)
@@ -392,7 +242,9 @@ def place(
 
 
 @kernel
-def elements(data: Bytes, offsets: Ints, index: int, starts: Ints, lengths: Ints) -> int:
+def elements(
+    data: Bytes, offsets: Ints, index: int, hints: Ints, starts: Ints, lengths: Ints
+) -> int:
     """Locate that element of each value that is an array. Returns how many have one."""
     count = 0
     for row in range(len(starts)):
@@ -400,45 +252,13 @@ def elements(data: Bytes, offsets: Ints, index: int, starts: Ints, lengths: Ints
         for place in range(index + 1 if at < end and byte_at(data, at) == _OPEN_ARRAY else 0):
             start = space_end(data, at + 1, end)
             nested = start < end and byte_at(data, start) | 0x20 == _OPEN_OBJECT
-            stop = _nested(data, start, end) if nested else _scalar(data, start, end)
+            stop = (
+                nested_end(data, start, end, hints, 0) if nested else scalar_end(data, start, end)
+            )
             if stop >= 0 and place == index:
                 starts[row], count = start, count + 1
-                lengths[row] = -1 if _is_missing(data, start) else stop - start
+                lengths[row] = -1 if is_missing(data, start) else stop - start
             at = space_end(data, stop, end) if stop >= 0 else end
             if at == end or byte_at(data, at) != _COMMA:
                 break
     return count
-
-
-@inlined
-def _is_missing(data: Bytes, at: int) -> bool:
-    return byte_at(data, at + (byte_at(data, at) == _MINUS)) | 0x20 in (
-        _NULL & 0xFF,
-        _INFINITY & 0xFF | 0x20,
-    )
-
-
-@called
-def _copy_nested(padded: Bytes, at: int, end: int, room: Bytes, n: int) -> int:
-    """Without spaces, and with null for NaN and Infinity."""
-    out_of_line()
-    data, out = unchecked(padded), unchecked(room)
-    # Up to `parsed`, no string is open.
-    parsed, search = at, _next_untidy(data, at, end)
-    while search < end:
-        while parsed < search:
-            parsed = _next_quote(data, parsed, search)
-            if parsed < search:
-                parsed = _string(data, parsed + 1, end)
-        if parsed == search:
-            is_space = byte_at(data, search) <= _SPACE
-            kept = search - at - (not is_space and byte_at(data, search - 1) == _MINUS)
-            n = bytewise.append(data, at, kept, out, n)
-            if is_space:
-                at = parsed = space_end(data, search, end)
-            else:
-                store(np.uint64(_NULL), out, n)
-                at = parsed = search + (3 if byte_at(data, search) == _NAN & 0xFF else 8)
-                n += 4
-        search = _next_untidy(data, parsed, end)
-    return bytewise.append(data, at, end - at, out, n)
