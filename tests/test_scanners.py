@@ -4,9 +4,11 @@ They index raw memory, so after changing one, run `make bounds`.
 """
 
 import csv
+import ctypes
 import io
 import json
 import math
+import mmap
 import random
 import struct
 from datetime import UTC, datetime, timedelta, timezone
@@ -18,8 +20,9 @@ import pytest
 
 from streamjoin.data import columns, json_objects, numbers
 from streamjoin.formats import chunks, times
-from streamjoin.formats.json import json_rows
+from streamjoin.formats.json import json_rows, json_split
 from streamjoin.formats.source import Reading
+from streamjoin.kernels.arrays import PADDING
 from tests.reading import read, write
 
 TEXTS = [
@@ -101,6 +104,24 @@ def test_messages_are_read_as_python_reads_them(seed):
         for text, rows in zip(texts, found, strict=True):
             # Half a surrogate pair cannot be in a column's name.
             assert rows == python_reads(text) or (rows and b"\\ud" in text), text
+
+
+def test_no_kernel_reads_past_the_padding_or_heeds_what_is_in_it():
+    """Bounds checks do not reach these reads, so the page after the bytes is made unreadable."""
+    rng, size = random.Random(0), 16 * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    guard = ctypes.c_void_p(memory.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(guard, mmap.PAGESIZE, 0) == 0
+    for _ in range(100):
+        text = spelt(rng, record(rng))
+        text = text[: rng.choice([None, rng.randrange(1, len(text))])]
+        data = memory[size - len(text) - PADDING : size]
+        data[:] = list(text + bytes([rng.choice(b'1"}e.')]) * PADDING)
+        decoded = json_rows.decode(np.array([0, len(text)]), data)
+        found = [present(json.loads(row)) for row in json_objects.encode(decoded.rows)]
+        assert found == (python_reads(text) or [])
+        ends = [at for at, byte in enumerate(data) if byte == ord("\n")]
+        assert json_split.line_ends(data).tolist() == [*ends, len(data)]
 
 
 def test_text_is_quoted_and_unquoted_as_python_does_it():

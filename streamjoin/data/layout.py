@@ -118,5 +118,8 @@ def placed(
         # The column may be kept for long.
         content, smaller = allocate(used, np.uint8)
         smaller[:] = out[:used]
+    if any(others) and views.view(np.int32)[::4].max(initial=0) <= bytewise.SHORT:
+        # Short values, as most keys are, must not keep other columns' text alive.
+        others = ()
     kind = pa.string_view() if as_text else pa.binary_view()
     return series(array_of(kind, valid, words, content[:used], *others))
