@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 import polars as pl
 
-from streamjoin.kernels.arrays import Flags, Floats, Ints, grown
+from streamjoin.kernels.arrays import Flags, Floats, Ints, argsort, grown
 from streamjoin.windows import kernels as k
 from streamjoin.windows.durations import END, START
 from streamjoin.windows.grids import Grid
@@ -153,22 +153,25 @@ class GridWindows:
         self._earliest = min(self._earliest, int(first.min()))
         needed = self._count + len(keys)
         if needed * 4 > len(self._table) * 3:
-            self._rebuild(self._panes[: self._count], self._states[: self._count], needed)
+            self._keep(np.arange(self._count), needed)
         self._panes, self._states = grown(self._panes, needed), grown(self._states, needed)
-        return self._fold(keys, first, last, states) < 0
-
-    def _fold(self, keys: Ints, first: Ints, last: Ints, states: Floats) -> Ints:
         held = self._table, self._panes, self._states, self._count
         found = np.empty(len(keys), np.int64)
         self._count = k.fold(self._merging.rules(), *held, keys, first, last, states, found)
-        return found
+        return found < 0
 
-    def _rebuild(self, panes: Ints, states: Floats, room: int) -> None:
-        """Hold just these panes, which may be the present ones in place."""
+    def _keep(self, panes: Ints, room: int) -> None:
+        """Hold just these panes, with a table that has room for so many."""
         self._table = np.zeros(1 << (room * 3 // 2 + 1).bit_length(), np.int64)
-        keys, first, last = panes.T.copy()
-        self._count = 0
-        self._fold(keys, first, last, states)
+        k.keep_panes(panes, self._panes, self._states, self._table)
+        self._count = len(panes)
+
+    def drop(self, keys: Ints) -> None:
+        """Forget all of these keys' panes."""
+        dropped = np.isin(self._panes[: self._count, k.KEY], keys)
+        self._keep(np.flatnonzero(~dropped), self._count)
+        k.empty_queues(self._queued.current(), keys[keys < self._queued.key_count])
+        self._live = self._live[self._queued.queues.keys[self._live, k.HEAD] > 0]
 
     def _seal(self, until: int) -> tuple[Ints, Floats]:
         panes, states = self._panes[: self._count], self._states[: self._count]
@@ -176,10 +179,10 @@ class GridWindows:
             return panes[:0], states[:0]
         is_sealed = panes[:, k.FIRST] < until
         sealed, rest = np.flatnonzero(is_sealed), np.flatnonzero(~is_sealed)
-        sealed = sealed[np.argsort(panes[sealed, k.FIRST] + panes[sealed, k.LAST], kind="stable")]
+        sealed = sealed[argsort(panes[sealed, k.FIRST] + panes[sealed, k.LAST])]
         taken = panes.take(sealed, 0), states.take(sealed, 0)
-        self._earliest = int(panes[rest, k.FIRST].min(initial=END))
-        self._rebuild(panes.take(rest, 0), states.take(rest, 0), len(panes))
+        self._earliest = int(panes[:, k.FIRST].min(initial=END, where=~is_sealed))
+        self._keep(rest, len(panes))
         return taken
 
     def advance(self, watermark: int) -> Iterator[Closed]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streamjoin.kernels import bytewise
 from streamjoin.kernels.arrays import Bytes, Floats, Floats2D, Ints, Ints2D
 from streamjoin.kernels.compiling import called, inlined, kernel
 
@@ -254,6 +255,14 @@ def _copy(into: Floats, i: int, other: Floats, j: int) -> None:
 
 # A pane is a key's rows that share their first and their last window.
 KEY, FIRST, LAST = range(3)
+# How many rows ahead a pane is asked for.
+_AHEAD = 8
+
+
+@inlined
+def _slot(key: int, first: int, last: int, mask: int) -> int:
+    mixed = np.uint64(key) * np.uint64(0x2545F4914F6CDD1D) + np.uint64(first + last)
+    return int(np.int64(mixed * np.uint64(0x5851F42D4C957F2D) >> np.uint64(29)) & mask)
 
 
 @kernel
@@ -275,10 +284,10 @@ def fold(
     """
     mask = len(table) - 1
     for row in range(len(keys)):
-        mixed = np.uint64(keys[row]) * np.uint64(0x2545F4914F6CDD1D) + np.uint64(
-            first[row] + last[row]
-        )
-        slot = np.int64(mixed * np.uint64(0x5851F42D4C957F2D) >> np.uint64(29)) & mask
+        far, near = min(row + 2 * _AHEAD, len(keys) - 1), min(row + _AHEAD, len(keys) - 1)
+        bytewise.prefetch(table, _slot(keys[far], first[far], last[far], mask))
+        bytewise.prefetch(panes, 3 * table[_slot(keys[near], first[near], last[near], mask)] - 2)
+        slot = _slot(keys[row], first[row], last[row], mask)
         while True:
             pane = table[slot] - 1
             if pane < 0:
@@ -295,9 +304,27 @@ def fold(
             slot = (slot + 1) & mask
         found[row] = pane
     for row in range(len(keys)):
+        coming = found[min(row + _AHEAD, len(keys) - 1)] * states.shape[1]
+        bytewise.prefetch(states, coming)
+        bytewise.prefetch(states, coming + lifted.shape[1] - 1)
         if found[row] >= 0:
             merge(rules, states, found[row], lifted, row)
     return count
+
+
+@kernel
+def keep_panes(kept: Ints, panes: Ints2D, states: Floats2D, table: Ints) -> None:
+    """Move these panes, which are in order, to the front, and enter them in an empty table."""
+    mask = len(table) - 1
+    for at, pane in enumerate(kept):
+        if at != pane:
+            _copy(states, at, states, pane)
+            for field in range(3):
+                panes[at, field] = panes[pane, field]
+        slot = _slot(panes[at, KEY], panes[at, FIRST], panes[at, LAST], mask)
+        while table[slot]:
+            slot = (slot + 1) & mask
+        table[slot] = at + 1
 
 
 class Queues(NamedTuple):
@@ -494,6 +521,12 @@ def slide_rows(
     for key in closing:
         n = _close(queues, rule, key, out, totals, n)
     return n
+
+
+@kernel
+def empty_queues(queues: Queues, keys: Ints) -> None:
+    for key in keys:
+        _evict(queues, key, 2**63 - 1)
 
 
 @kernel

@@ -130,6 +130,10 @@ class Stateful(Operator):
     def evict(self) -> None:
         """Move all that it can of its hot part into its state tables."""
 
+    def swap(self, keys: pl.Series, state: State) -> bool:
+        """Hold this for these keys, if it can without saving and restoring all the others."""
+        return False
+
     def is_divisible(self) -> bool:
         """Whether copies of it, each with some of its keys, would emit at the same watermarks."""
         return False

@@ -9,7 +9,7 @@ import polars as pl
 from streamjoin.data import columns
 from streamjoin.data.batch import KEY, ORDER, OURS, TIME
 from streamjoin.data.keys import Keys
-from streamjoin.kernels.arrays import Flags, Ints, grown
+from streamjoin.kernels.arrays import Flags, Ints, argsort, grown
 
 # Spreads and correlations differ in later digits with the order in which rows were merged.
 _DIGITS = 12
@@ -55,7 +55,7 @@ class Multiset:
 
 
 def _earlier_equals(numbers: Ints) -> Ints:
-    order = np.argsort(numbers, kind="stable")
+    order = argsort(numbers)
     counts = np.empty_like(numbers)
     counts[order] = np.arange(len(numbers)) - np.searchsorted(numbers[order], numbers[order])
     return counts

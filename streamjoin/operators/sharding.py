@@ -17,7 +17,7 @@ import polars as pl
 from streamjoin.data import columns
 from streamjoin.data.batch import KEY, Batch, Rejects
 from streamjoin.data.keys import murmur2
-from streamjoin.kernels.arrays import Ints
+from streamjoin.kernels.arrays import Ints, argsort
 from streamjoin.operators.base import Output, State, Stateful
 from streamjoin.operators.corrections.base import Correcting, Floor, Remembering
 from streamjoin.state.history import History
@@ -173,7 +173,7 @@ def _joined(batches: Sequence[Batch], *, in_order: bool) -> Iterator[Batch]:
     batch = Batch.concat(batches)
     if in_order and (np.diff(batch.time) < 0).any():
         batch = replace(batch, rows=columns.rechunked(batch.rows))
-        batch = batch.take(np.argsort(batch.time, kind="stable"))
+        batch = batch.take(argsort(batch.time))
     yield batch
 
 

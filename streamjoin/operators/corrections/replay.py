@@ -9,6 +9,7 @@ import polars as pl
 
 from streamjoin.data import columns
 from streamjoin.data.batch import KEY, TIME, Batch, Rejects
+from streamjoin.kernels.arrays import argsort
 from streamjoin.operators.base import Output
 from streamjoin.operators.corrections import verdicts
 from streamjoin.operators.corrections.reach import Reach
@@ -152,7 +153,7 @@ class Replay:
                 list(again.process(port, header))
             if table is not None:
                 batch = history.batch(table)
-                batches[port] = batch.take(np.argsort(batch.time, kind="stable"))
+                batches[port] = batch.take(argsort(batch.time))
         return batches
 
     def _within(self, ranges: Ranges, batch: Batch) -> Batch:

@@ -78,6 +78,13 @@ class Instance:
 
     def replace(self, keys: pl.Series | None, hot: State, cold: State) -> None:
         """Replace the state of these keys, or of all, with a copy taken at the same watermark."""
+        if keys is None or not self.operator.swap(keys, hot):
+            self._replace_hot(keys, hot)
+        for selection in self._selections(keys).values():
+            selection.take(lambda rows: _among(rows, keys))
+        self._append(cold)
+
+    def _replace_hot(self, keys: pl.Series | None, hot: State) -> None:
         state = self._saved()
         for name, new in hot.items():
             old = state[name]
@@ -88,10 +95,7 @@ class Instance:
                 lacking = [column for column in old.clear(len(both)) if column.name not in both]
                 both = both.hstack(lacking)
             state[name] = both
-        for selection in self._selections(keys).values():
-            selection.take(lambda rows: _among(rows, keys))
         self.operator.restore(state)
-        self._append(cold)
 
     def _append(self, cold: State) -> None:
         for name, rows in cold.items():

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
-from streamjoin.data.batch import Batch, Rejects
+from streamjoin.data.batch import FORM, Batch, Rejects
 from streamjoin.data.numbers import NUMBER
 from streamjoin.errors import RunError
 from streamjoin.kernels.arrays import Floats, Ints
@@ -21,6 +21,7 @@ from streamjoin.operators.window.accumulators import set_unknown
 from streamjoin.operators.window.base import Engine, Spec, WindowFunction, timed
 from streamjoin.operators.window.kept import ROW_TIME
 from streamjoin.operators.window.ordered import OrderingWindows
+from streamjoin.plan.reductions import Reduction
 from streamjoin.state.table import key_spans
 from streamjoin.windows.durations import END, LATEST, START
 from streamjoin.windows.engines import Closed, CountedWindows, GridWindows
@@ -110,6 +111,18 @@ class TimeWindows(OrderingWindows):
         self._panes.add(keys, *windows, states)
         if self.function.keeps_rows:
             self.kept.add(keys, batch.time, batch.time, batch.order, kept, np.add(*windows))
+
+    def swap(self, keys: pl.Series, state: State) -> bool:
+        spec = self.spec
+        has_only_panes = isinstance(spec, Reduction) and spec.folds and not spec.fills_gaps
+        if not (has_only_panes and spec.window.kind == "time") or super().pending() > START:
+            return False
+        self._panes.drop(self.labels.known(keys))
+        for each in state["types"]:
+            self.accumulators.learn(each.name, each.dtype)
+        self.form = self.form or state["meta"][FORM][0]
+        self.load(state)
+        return True
 
     def _close(self, watermark: int) -> Iterator[Closed]:
         for batch, keys, states in self._in_order(watermark):

@@ -46,6 +46,11 @@ class Labels:
                 self._rows.add(columns.detached(columns.take(labels, columns.index(first))))
         return numbers
 
+    def known(self, texts: pl.Series) -> Ints:
+        """The numbers of those that it has met."""
+        own = self.keys.texts(np.arange(self.keys.count))
+        return np.flatnonzero(columns.flags(own.is_in(texts.implode())))
+
     def of(self, numbers: Ints) -> list[pl.Series]:
         if not (len(numbers) and self._names):
             return self._header
