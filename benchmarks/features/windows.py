@@ -56,17 +56,14 @@ def run(scale: float = 1.0) -> Rows:
         )
         trailing.append(took * 1e9 / results)
 
-    live = {
-        "a": _grid(int(1_000_000 * scale), 6, 1).with_columns(
-            ts=START_MS + (pl.col("ts") - START_MS) * 10
-        )
-    }
-    million = peak_megabytes(live, "reduce", "--window", "60s", "--slide", "10s", *AGG)
+    keys = int(1_000_000 * scale)
+    live = {"a": _grid(keys, 6, 1).with_columns(ts=START_MS + (pl.col("ts") - START_MS) * 10)}
+    peak = peak_megabytes(live, "reduce", "--window", "60s", "--slide", "10s", *AGG)
     found = [
         ("cost of a row at overlaps of 1, 10, 100 and 1,000 (50 rows a result)", _spread(per_row)),
         ("cost of a result at those overlaps (a row for each)", _spread(per_result)),
         ("a result for each row, over 10 and 100,000 rows, with min and max", _spread(trailing)),
-        ("peak memory for a million live keys, 60 s windows every 10 s", f"{million:.0f} MB"),
+        (f"peak memory for {keys:,} live keys, 60 s every 10 s", f"{peak:.0f} MB"),
     ]
     for kind, window in {
         "time windows": ["--window", "60s", "--slide", "10s"],
