@@ -97,7 +97,7 @@ def _python_job(peer: str) -> Callable[[Task], Command]:
     return lambda task: [python_of(peer), JOBS / f"{peer}_job.py", *task.arguments()]
 
 
-_FASTEST = {"rows": 20_000_000, "tidy_window_rows": 60_000_000}
+_FASTEST = {"rows": 15_000_000, "tidy_window_rows": 50_000_000}
 _IN_A_GROUP = {"shares_partitions": True, "has_commit_interval": True}
 ENGINES = {
     engine.name: engine

@@ -7,7 +7,7 @@ encoding run on threads and mostly without the GIL, so they overlap and heartbea
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from streamjoin.runtime.binding import Until
@@ -41,6 +41,18 @@ _LONGEST_UNSAVED_SECONDS = 240.0
 _MOST_ROWS_POSTPONED, _LONGEST_POSTPONED_SECONDS = 500_000, 0.7
 
 
+@dataclass
+class _Postponed:
+    """The steps that have left their corrections, and the watermark, to a later one."""
+
+    rows: int = 0
+    since: float = field(default_factory=time.monotonic)
+
+    def may_grow(self) -> bool:
+        waited = time.monotonic() - self.since
+        return self.rows < _MOST_ROWS_POSTPONED and waited < _LONGEST_POSTPONED_SECONDS
+
+
 def pull(emitted: Iterator[Emitted]) -> tuple[list[Emitted], bool]:
     """Run a step until it has made enough to hand over. Also returns whether it has ended."""
     made, rows = [], 0
@@ -72,8 +84,7 @@ class Agents:
         self._turn = 0
         # The feeds whose last fetch did not reach their end.
         self._behind: set[AnyFeed] = set()
-        self._postponed_since: float | None = None
-        self._rows_postponed = 0
+        self._postponed: _Postponed | None = None
         self.latest: Boundary | None = None
 
     def stop(self) -> None:
@@ -121,7 +132,7 @@ class Agents:
                     self._behind.discard(feed)
                     # Results wait for the commit anyway, and a step for each message would keep
                     # a core busy on a trickle.
-                    await asyncio.sleep(self.task.context.options.commit_seconds / 10)
+                    await asyncio.sleep(self.task.context.options.commit_seconds / 5)
         finally:
             await reader.close()
 
@@ -145,7 +156,7 @@ class Agents:
             if feed := self._next_feed():
                 arrival = await self._queues[feed].get_nowait()
                 await self._take(feed, arrival)
-            elif self._postponed_since:
+            elif self._postponed:
                 try:
                     await asyncio.wait_for(self._fetched.wait(), _LONGEST_POSTPONED_SECONDS / 4)
                 except TimeoutError:
@@ -175,9 +186,8 @@ class Agents:
         snapshot = not feed.unbounded and feed.finished
         marks = arrival.fetch.marks.items()
         more = any(mark.next < min(mark.end, feed.partitions[n].stop) for n, mark in marks)
-        await self._step(
-            step, taken, counts, recorded=recorded, snapshot=snapshot, more=more and feed.unbounded
-        )
+        more &= feed.unbounded
+        await self._step(step, taken, counts, recorded=recorded, snapshot=snapshot, more=more)
         self._size.took(feed.name, len(arrival.fetch.positions), time.monotonic() - began)
         self._warn_of_columns()
 
@@ -194,7 +204,7 @@ class Agents:
     ) -> None:
         """`more` says that its feed has a backlog."""
         task, began = self.task, time.monotonic()
-        self.stepping, may_correct = True, self._postponed_since is not None
+        self.stepping, may_correct = True, self._postponed is not None
         advanced = self._advance(step, task.coordinator.look(), task.context.clusters.now(), more)
         emitted = task.counting(step, chain(taken, advanced))
         ended = False
@@ -217,9 +227,11 @@ class Agents:
         checkpoint = task.checkpoint() | {"status": self._diagnosis.status()}
         task.context.stats.stepped(task.index)
         summary, ended = task.coordinator.summary, last and task.done
-        postponed = self._postponed_since is not None
+        postponed = self._postponed is not None
+        # An open transaction at a topic's end also leaves offsets unread, but brings no rows.
+        is_behind = more and step.rows["in"] >= _ROWS_AT_ONCE
         self.latest = Boundary(
-            step, counts, checkpoint, summary, moved, last, ended, postponed=postponed
+            step, counts, checkpoint, summary, moved, last, ended, postponed, is_behind
         )
         checkpointer = self.committer.checkpointer
         if checkpointer and not postponed and (snapshot or self._snapshot_due(checkpointer)):
@@ -232,18 +244,14 @@ class Agents:
             await checkpointer.keep_pace()
 
     def _advance(self, step: Step, own: Summary, now: int, more: bool) -> Iterator[Emitted]:
-        task, since = self.task, self._postponed_since or time.monotonic()
-        self._rows_postponed += step.rows["in"]
-        if (
-            more
-            and any(each.has_corrections for each in task.graph.horizon.steps.values())
-            and self._rows_postponed < _MOST_ROWS_POSTPONED
-            and time.monotonic() - since < _LONGEST_POSTPONED_SECONDS
-        ):
-            self._postponed_since = since
+        task, postponed = self.task, self._postponed or _Postponed()
+        postponed.rows += step.rows["in"]
+        corrects = any(each.has_corrections for each in task.graph.horizon.steps.values())
+        if more and corrects and postponed.may_grow():
+            self._postponed = postponed
             task.coordinator.postpone(own)
         else:
-            self._postponed_since, self._rows_postponed = None, 0
+            self._postponed = None
             yield from task.advance(step, own, now)
 
     def _warn_of_columns(self) -> None:

@@ -30,8 +30,11 @@ from streamjoin.runtime.stats import Counts
 from streamjoin.runtime.step_size import LongStepError
 from streamjoin.runtime.task import Step, Task
 
-_BATCHES_IN_HAND = 6
+# The operators wait once this many rows are queued. Even the smallest item counts for a share.
+_ROWS_IN_HAND, _LEAST_ROWS = 150_000, 5_000
 _SECONDS_BETWEEN_REPORTS = 1.0
+# In a backlog results are late anyway, so commits are at least this far apart.
+_BACKLOG_SECONDS = 0.3
 # How much of a transaction's time a step may use up, so that a snapshot still fits in the rest.
 _SHARE_OF_TIMEOUT = 0.5
 
@@ -49,9 +52,11 @@ class Boundary:
     # Whether the task stops here, and whether that is because its input has ended.
     last: bool = False
     ended: bool = False
-    snapshot: asyncio.Task[Stored] | None = None
     # Whether the step has left its corrections to a later one, and so must commit with that.
     postponed: bool = False
+    # Whether the task is working through a backlog.
+    is_behind: bool = False
+    snapshot: asyncio.Task[Stored] | None = None
 
 
 class _Pending(NamedTuple):
@@ -86,7 +91,8 @@ class Committer:
         self._sinks = {name: sink.within(writer) for name, sink in binding.outputs.items()}
         self._retractions = retractions.sinks(task.context, writer)
         self._rejects = binding.rejects.within(writer)
-        self._queue: asyncio.Queue[Boundary | _Pending] = asyncio.Queue(_BATCHES_IN_HAND)
+        self._queue: asyncio.Queue[tuple[Boundary | _Pending, int]] = asyncio.Queue()
+        self._rows_queued, self._taken = 0, asyncio.Event()
         self._held: list[_Pending] = []
         # Steps whose corrections were postponed. They commit together with the step that makes
         # those.
@@ -97,17 +103,34 @@ class Committer:
         self._told: Summary | None = None
         self._why: Json = {}
         self._commit_due = self._report_due = 0.0
+        # Once a commit is due: how many items that were then queued are still to go into it. They
+        # would otherwise wait for the whole of another.
+        self._overdue = -1
         self._reported: Mapping[tuple[str, int], int] = {}
         # The last boundary that has nothing uncommitted before it.
         self.settled: Boundary | None = None
 
     async def put(self, item: Emitted | Boundary) -> None:
+        while self._rows_queued >= _ROWS_IN_HAND:
+            self._taken.clear()
+            await self._taken.wait()
         if isinstance(item, Boundary):
-            await self._queue.put(item)
+            self._enqueue(item, 0)
         else:
             rows = item.rejects.raw if isinstance(item, Rejected) else item.batch.rows
             size = int(rows.estimated_size()) if self._holds else 0
-            await self._queue.put(_Pending(self.prepare(item), size))
+            self._enqueue(_Pending(self.prepare(item), size), len(rows))
+
+    def _enqueue(self, item: Boundary | _Pending, rows: int) -> None:
+        self._rows_queued += max(rows, _LEAST_ROWS)
+        self._queue.put_nowait((item, max(rows, _LEAST_ROWS)))
+
+    async def _next(self) -> Boundary | _Pending:
+        item, rows = await self._queue.get()
+        self._rows_queued -= rows
+        self._overdue -= self._overdue > 0
+        self._taken.set()
+        return item
 
     def prepare(self, item: Emitted) -> Callable[[], Awaitable[None]]:
         """Start encoding a batch on a thread. Returns the function that writes the result."""
@@ -183,9 +206,9 @@ class Committer:
             if boundary:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._commit_due - time.monotonic()):
-                        item = await self._queue.get()
+                        item = await self._next()
             else:
-                item = await self._queue.get()
+                item = await self._next()
             if isinstance(item, _Pending):
                 item = await self._take(item)
                 if item is None:
@@ -200,7 +223,10 @@ class Committer:
                 self._postponed = []
             assert boundary
             urgent = boundary.last or boundary.snapshot or not (self._open.dirty and self._writer)
-            if urgent or item is None or time.monotonic() >= self._commit_due:
+            if self._overdue < 0 and time.monotonic() >= self._commit_due:
+                self._overdue = self._queue.qsize()
+            if urgent or item is None or not self._overdue:
+                self._overdue = -1
                 await self._commit(boundary)
                 if boundary.last:
                     return
@@ -227,7 +253,7 @@ class Committer:
         with suppress(TimeoutError):
             while time.monotonic() < deadline:
                 async with asyncio.timeout(deadline - time.monotonic()):
-                    item = await self._queue.get()
+                    item = await self._next()
                 if isinstance(item, _Pending):
                     await item.write()
                 elif item.postponed:
@@ -262,7 +288,8 @@ class Committer:
         for sink in sinks:
             await sink.prepare(ended=boundary.ended)
         if writer and (self._open.dirty or offsets):
-            self._commit_due = began + self._context.options.commit_seconds
+            least = _BACKLOG_SECONDS if boundary.is_behind else 0
+            self._commit_due = began + max(self._context.options.commit_seconds, least)
             if task.count > 1 and boundary.summary != self._told:
                 await self._exchange(
                     exchange.pack_summary(boundary.summary, task.index, task.count)

@@ -98,7 +98,7 @@ class Options:
     spill_dir: str | Path | None = None
     # A Kafka client's properties, or the path of a file of them.
     client_config: Any = field(default=None, repr=False)
-    commit_seconds: float = 0.1
+    commit_seconds: float = 0.05
     # Where to serve /metrics, /healthz and the live page; and when the job counts as stuck.
     http: int | str | None = None
     stuck_after: Duration = "1m"

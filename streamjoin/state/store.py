@@ -18,6 +18,8 @@ _MOST_HOT_BYTES = 48 << 20
 _SMALL_HOT_BYTES = 16 << 20
 # How much more room rows take in arrays, with their indexes, than in a segment.
 _EXPANSION = 3
+# What stays hot for each row of a batch: enough for about ten batches.
+_HOT_BYTES_A_ROW, _LEAST_HOT_SHARE = 1_500, 0.25
 
 
 class HotPart(Protocol):
@@ -35,6 +37,7 @@ class StateStore:
         # A hot part of up to this size would only come back if it were evicted.
         self._floor = 0
         self._taken = 0
+        self._hot_share = 1.0
         # Whether the last call of `fit` took a while, so that the next should not.
         self._worked = False
 
@@ -68,12 +71,20 @@ class StateStore:
             # One batch needed most of it, as in a join without a key, and so will the next.
             self._floor = size * 5 // 4
         # What was taken back is in use.
-        too_large = size > self.most_hot_bytes + _EXPANSION * self._taken
+        too_large = size > self.most_hot_bytes * self._hot_share + _EXPANSION * self._taken
         if size > self._floor and (too_large or self.budget.is_crowded(self.usage)):
             self.evict(hot)
         elif self.usage.segments or any(self.tables.values()):
             self._worked = not self._worked and any(t.compact() for t in self.tables.values())
             self._spill()
+
+    def expect(self, rows: int) -> None:
+        """Small batches mean a live job, whose results should not wait for a large eviction.
+
+        Only for a step that seldom takes rows back.
+        """
+        needed = _HOT_BYTES_A_ROW * rows / self.most_hot_bytes
+        self._hot_share = min(max(needed, self._hot_share * 0.95, _LEAST_HOT_SHARE), 1)
 
     def segments(self) -> Iterator[Segment]:
         return (each for _, table in self.named_tables() for each in table.segments())

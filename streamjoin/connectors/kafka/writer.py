@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from aiokafka import AIOKafkaProducer, errors
+from aiokafka.producer import sender
 
 from streamjoin.connectors.base import (
     FencedError,
@@ -51,6 +52,8 @@ def _is_not_of_a_dead_producer(record: logging.LogRecord) -> bool:
 
 
 logging.getLogger("asyncio").addFilter(_is_not_of_a_dead_producer)
+# The wait when a transaction begins before the broker has finished the last, as ours often do.
+sender.BACKOFF_OVERRIDE = 0.004
 
 
 class KafkaWriter:

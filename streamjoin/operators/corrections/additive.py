@@ -48,6 +48,7 @@ class AdditiveJoin(Correcting):
             batch = yield from batch.without({"late": beyond}, max(self.watermark - earliest, 0))
             self.late_rows += int(np.count_nonzero(batch.time < self.watermark))
         self._front = int(batch.time.max()) if len(batch) else self._front
+        self._store.expect(len(batch))
         yield from self.inner.process(port, batch)
 
     def advance(self, watermark: int) -> Output:
