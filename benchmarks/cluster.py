@@ -30,6 +30,7 @@ PARTITIONS = TIDY.partitions
 SETTINGS = {"log.retention.ms": -1}
 # After the last reading, by more than a window's length and the lateness.
 CLOSING_MS = 130_000
+_OUTPUTS = count()
 
 
 class Cluster:
@@ -40,7 +41,6 @@ class Cluster:
         self._partitions = range(traffic.partitions)
         self._client = {"bootstrap.servers": address, "log_level": 2}
         self._admin = AdminClient(self._client)
-        self._numbers = count()
 
     def create(self, topic: str) -> None:
         self._admin.create_topics([NewTopic(topic, self.traffic.partitions, 1)])[topic].result()
@@ -52,7 +52,7 @@ class Cluster:
         return topic in self._admin.list_topics(timeout=30).topics
 
     def new_output(self) -> str:
-        topic = f"out-{next(self._numbers)}"
+        topic = f"out-{next(_OUTPUTS)}"
         self.create(topic)
         return topic
 

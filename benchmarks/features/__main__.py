@@ -9,6 +9,7 @@ PARTS = (
     "windows",
     "signals",
     "recovery",
+    "parallelism",
     "state",
     "corrections",
     "formats",

@@ -1,4 +1,4 @@
-"""What exactly-once, parallelism and a takeover cost, on a real broker."""
+"""What exactly-once and a takeover cost, on a real broker."""
 
 import json
 import statistics
@@ -53,21 +53,15 @@ def _costs(cluster: Cluster, rows: int) -> Rows:
     for _ in range(3):
         for name, options in settings.items():
             runs[name].append(_join(cluster, *options))
-    runs |= {tasks: [_join(cluster, "--parallelism", tasks)] for tasks in "24"}
     if len({run[2] for each in runs.values() for run in each}) > 1:
         raise RunError(f"the runs disagree: {runs}")
-    wall, cpu = (
-        {n: statistics.median(r[i] for r in each) - start_up[i] for n, each in runs.items()}
-        for i in (0, 1)
-    )
+    wall = {n: statistics.median(r[0] for r in each) - start_up[0] for n, each in runs.items()}
     rates = " against ".join(f"{2 * rows / wall[name] / 1e6:.2f}" for name in settings)
-    per_row = ", ".join(f"{cpu[tasks] / 2 / rows * 1e9:.0f}" for tasks in "124")
     return [
         (
             "throughput that exactly-once costs",
             f"{1 - wall['at-least-once'] / wall['1']:.0%} ({rates} M rows/s)",
         ),
-        ("CPU for an input row at parallelism 1, 2 and 4", f"{per_row} ns"),
     ]
 
 

@@ -132,7 +132,9 @@ class Agents:
                     self._behind.discard(feed)
                     # Results wait for the commit anyway, and a step for each message would keep
                     # a core busy on a trickle.
-                    await asyncio.sleep(self.task.context.options.commit_seconds / 5)
+                    await asyncio.sleep(self.task.context.options.commit_seconds / 3)
+                    # Nor is it worth queueing small fetches that one larger could stand for.
+                    await self._queues[feed].join()
         finally:
             await reader.close()
 
@@ -154,8 +156,9 @@ class Agents:
         while not (self.stopping or task.done):
             self._fetched.clear()
             if feed := self._next_feed():
-                arrival = await self._queues[feed].get_nowait()
-                await self._take(feed, arrival)
+                decoding = self._queues[feed].get_nowait()
+                self._queues[feed].task_done()
+                await self._take(feed, await decoding)
             elif self._postponed:
                 try:
                     await asyncio.wait_for(self._fetched.wait(), _LONGEST_POSTPONED_SECONDS / 4)
