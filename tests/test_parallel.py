@@ -160,3 +160,64 @@ async def test_inputs_that_are_placed_by_their_key_need_no_exchange(exchanged):
     near = pairs.filter((pl.col("ts") - pl.col("ts_right")).abs() <= 3_000)
     assert made == Counter(near.select("k", "v", "v_right").iter_rows())
     assert not sum(exchanged)
+
+
+def coded(count, key, code, start=0):
+    return [{"k": key, "ts": T + start + row, "code": code} for row in range(count)]
+
+
+@pytest.mark.parametrize("where", ["shard", "sender", "receiver", "replica"])
+async def test_a_broken_device_among_good_ones_does_not_stop_the_job(where, at_any_size):
+    total = sj.sum(pl.col("code").cast(pl.Int64))
+    totals = sj.source("a", key="k", time="ts", columns={"code": str}).reduce("10s", v=total)
+    options = {"shard": {"shards": 3}, "replica": {}}.get(where, {"parallelism": 2})
+    # The task that reads does not own this key.
+    key = next(k for k in "abcdef" if murmur2(pl.Series([k]))[0] % 2)
+    start = 20_000 if where == "replica" else 0
+    job = sj.Job("job", {"out": totals}, lateness="1s")
+    async with sj.in_memory(job, now=NOW, **options) as topics:
+        await topics.send("a", coded(10, key, "1", start))
+        if where == "receiver":
+            for _ in range(2):
+                await topics.send("a", coded(600, key, "?") + coded(1, key, "0"))
+        else:
+            await topics.send("a", coded(1_200, key, "?"))
+        await topics.restart(until_end=True)
+        await topics.finished()
+        assert [row["v"] for row in topics.latest("out")] == [10]
+        assert len(topics.rejects()) == 1_200
+
+
+@pytest.mark.parametrize("options", [{"shards": 3}, {"parallelism": 3}])
+async def test_a_rejected_pair_is_not_rejected_again_where_its_key_has_moved(options, monkeypatch):
+    a, b = (sj.source(name, key="k", time="ts", columns={"code": str}) for name in "ab")
+    same = pl.col("a_code").cast(pl.Int64) == pl.col("b_code").cast(pl.Int64)
+    pairs = sj.join(a, b, within="2s", how="left", where=same)
+
+    def each_key(code, start):
+        return [row for key in "abcdefgh" for row in coded(1, key, code, start)]
+
+    async with sj.in_memory(sj.Job("job", {"out": pairs}, lateness="1s"), now=NOW) as topics:
+        for start, code in ((0, "?"), (20_000, "1")):
+            await topics.send("a", each_key("1", start))
+            await topics.send("b", each_key(code, start))
+        for name, value in (("LARGE_STEP", 1), ("LEAST_ROWS", 0), ("_ROW_BYTES", 10**9)):
+            monkeypatch.setattr(sharding, name, value)
+        await topics.restart(**options)
+        await topics.send("a", each_key("1", 21_000))
+        await topics.send("b", each_key("1", 1))
+        await topics.restart(crash=True)
+        assert len(topics.rejects()) == 8
+
+
+async def test_shards_and_tasks_keep_a_duration_a_duration(at_any_size):
+    read = pl.col("code").str.to_datetime("%Y-%m-%d", time_zone="UTC")
+    days = sj.source("a", key="k", time="ts", columns={"code": str}).with_columns(day=read)
+    since = sj.max(pl.col("day") - pl.col("day").dt.truncate("1mo"))
+    job = sj.Job("job", {"out": days.reduce("10s", since=since)})
+    async with sj.in_memory(job, now=NOW, parallelism=2, shards=3) as topics:
+        await topics.send("a", [row for key in "abcdefgh" for row in coded(2, key, "2026-01-08")])
+        await topics.restart(parallelism=3)
+        await topics.restart(until_end=True)
+        await topics.finished()
+        assert [row["since"] for row in topics.latest("out")] == ["P7D"] * 8

@@ -53,6 +53,8 @@ class Rejects:
     # then retract them.
     judged_at: pl.DataFrame | None = None
     retracts: bool = False
+    # The text of each one's key, in a stream that has one.
+    keys: pl.Series | None = None
 
     def __len__(self) -> int:
         return len(self.raw)
@@ -181,7 +183,8 @@ class Batch:
                 unfit = _NO_NUMBER.search(reason)
                 words = self.rows.get_column(unfit[1] or unfit[2], default=None) if unfit else None
                 words = None if words is None else columns.text(words[rows])
-                yield Rejects(reason, self.origin, positions, raw, late_by, words=words)
+                keys = None if self.key is None else self.key[rows]
+                yield Rejects(reason, self.origin, positions, raw, late_by, words=words, keys=keys)
                 dropped |= flagged
         return dropped
 

@@ -59,6 +59,8 @@ class Setup:
     parts_since: Mapping[str, int] = field(default_factory=dict)
     # Whether it will be asked for early results.
     ticks: bool = True
+    # Whether it is a copy, which sees only some rows: all may be bad with no mistake in the job.
+    is_copy: bool = False
     state: StateStore = field(default_factory=StateStore)
 
     def times_of(self, batch: Batch) -> dict[str, Ints]:

@@ -35,6 +35,8 @@ class Top(Stateful):
             for each in node.by
             if not isinstance(each, str)
         }
+        for expression in self._expressions.values() if setup.is_copy else ():
+            expression.trusted()
         self._times = {name: each.time for name, each in schema.fields.items() if each.time}
         self._cold = setup.state.table("rows")
         self._header: Batch | None = None

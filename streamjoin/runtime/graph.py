@@ -159,7 +159,7 @@ class Graph:
 
     def another(self, node: Node, store: StateStore) -> Stateful:
         """A new operator for a stateful step."""
-        setup = replace(self._setups[node], state=store)
+        setup = replace(self._setups[node], state=store, is_copy=True)
         made = build(node, setup, self.plan, self._history_bytes, self.operators)
         assert isinstance(made, Stateful)
         return made

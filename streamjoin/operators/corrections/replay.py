@@ -41,8 +41,8 @@ class Replay:
     # The results that stand, and those of them that the base has made and no replica will.
     results: StreamHistory
     final: StreamHistory
-    # The results that were rejected, by their text, so that none is rejected twice; and the rejects
-    # that may be retracted, by their key.
+    # The results that were rejected, so that none is rejected twice; and the rejects that may be
+    # retracted. Both are kept under their key, and so go with it to another task or shard.
     rejects: History
     restart: Rule | None = None
 
@@ -63,9 +63,10 @@ class Replay:
         elif made.judged_at is not None:
             self.rejects.add(verdicts.table(made))
         elif made.origin is None:
-            texts = _texts(made)
-            time = np.full(len(texts), min(self.live.last.operator.watermark, END - 1))
-            self.rejects.add(pl.DataFrame({KEY: texts, TIME: time}))
+            # It is needed for as long as its rows are, which may be far ahead of the watermark.
+            latest = max(self.live.last.operator.watermark, *(h.latest() for h in self.inputs))
+            time = np.full(len(made), min(latest, END - 1))
+            self.rejects.add(pl.DataFrame({KEY: _keys(made), TIME: time, "raw": _texts(made)}))
 
     def correct(self, marked: Ranges) -> Output:
         for piece in self.pieces(marked):
@@ -163,11 +164,11 @@ class Replay:
         # An input row has no text here. It was rejected when it came.
         if not len(rejects) or rejects.raw.is_null().all():
             return
-        texts = _texts(rejects)
-        if (known := self.rejects.read(Ranges(texts.unique()))) is not None:
-            new = ~texts.is_in(known[KEY].implode())
+        if (known := self.rejects.read(Ranges(_keys(rejects).unique()))) is not None:
+            new = ~_texts(rejects).is_in(known["raw"].implode())
+            keys = _keys(rejects).filter(new)
             details = None if rejects.details is None else rejects.details.filter(new)
-            rejects = replace(rejects, raw=rejects.raw.filter(new), details=details)
+            rejects = replace(rejects, raw=rejects.raw.filter(new), details=details, keys=keys)
         if len(rejects):
             self.note(rejects)
             yield rejects
@@ -250,6 +251,11 @@ def _feed(again: Replica, batches: dict[int, Batch], stop: int) -> Output:
             some = batch.slice(at, min(at + _ROWS_AT_ONCE, cut))
             untold = columns.repeated(None, len(some), pl.String)
             yield from again.process(port, replace(some, raw=untold))
+
+
+def _keys(rejects: Rejects) -> pl.Series:
+    """Without a key, each is found soonest under its own text."""
+    return _texts(rejects) if rejects.keys is None else rejects.keys
 
 
 def _texts(rejects: Rejects) -> pl.Series:

@@ -113,7 +113,8 @@ def _times(batch: Batch) -> pl.DataFrame:
 
 
 def _probe(node: Node, setup: Setup) -> Operator:
-    return build(node, replace(setup, state=StateStore(), rolled_up=False, ticks=False))
+    own = replace(setup, state=StateStore(), rolled_up=False, ticks=False, is_copy=True)
+    return build(node, own)
 
 
 def _last_gap(gap: int, read: Ranges, rows: Batch, results: StreamHistory) -> pl.DataFrame:

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
+from streamjoin.data import columns
 from streamjoin.data.batch import KEY, TIME, Rejects
+from streamjoin.kernels.arrays import Flags
 from streamjoin.operators.multiset import Multiset
 from streamjoin.state.history import History, Ranges
 
@@ -21,7 +23,13 @@ def differences(stored: History, changed: Ranges, made: Sequence[Rejects]) -> It
     if new is not None:
         new = new.filter(changed.hold(new[KEY], new[TIME].to_numpy()))
     texts = Multiset(pl.Series(dtype=pl.String) if new is None else new["raw"])
-    if (old := stored.take(changed, lambda rows: ~texts.match(rows["raw"]))) is not None:
+
+    def is_gone(rows: pl.DataFrame) -> Flags:
+        # Those without a reason are other rejects, which are never retracted.
+        reasons = rows.get_column("reason", default=columns.repeated(None, len(rows)))
+        return columns.flags(reasons.is_not_null()) & ~texts.match(rows["raw"])
+
+    if (old := stored.take(changed, is_gone)) is not None:
         yield from _rejects(old, retracts=True)
     if new is not None:
         stored.add(new := new.filter(texts.unmatched()))

@@ -40,6 +40,8 @@ class Join(Stateful):
         self._where = (
             None if plan.where is None else Condition(plan.where, node.schema, setup.timezone)
         )
+        if self._where and setup.is_copy:
+            self._where.trusted()
         self._widths = [width * setup.ranked for width in setup.order_widths[: plan.streams]]
         self.order_width = (sum(self._widths) + len(plan.names)) * setup.ranked
         window = plan.window

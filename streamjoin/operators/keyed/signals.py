@@ -155,6 +155,8 @@ class Signals(KeyedOperator):
             for each in node.signals.values()
             if not isinstance(each.column, str)
         }
+        for expression in self._expressions.values() if setup.is_copy else ():
+            expression.trusted()
         super().__init__(setup)
 
     def _clear(self) -> None:

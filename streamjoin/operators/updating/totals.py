@@ -240,13 +240,12 @@ class Totals(UpdatingOperator):
         return own + sum(each.size() for each in self._distinct.values())
 
     def save(self) -> State:
-        # One row of nulls, since a change of parallelism drops a table without rows.
-        return super().save() | {"types": pl.DataFrame(schema=self._accumulators.types).clear(1)}
+        return super().save() | {"types": self._accumulators.saved_types()}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        known = (each for each in state["types"] if each.dtype != columns.JSON)
-        self._accumulators.types = {each.name: each.dtype for each in known}
+        self._accumulators.types = {}
+        self._accumulators.learn_saved(state["types"])
 
 
 def _told_apart(values: BatchValues, column: Column) -> pl.Series:

@@ -4,13 +4,14 @@ A value that floats cannot hold lies beside the states, which point to it. Point
 and rise as rows come, so they also settle what order leaves tied.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from streamjoin.data import columns
+from streamjoin.data.batch import OURS
 from streamjoin.data.keys import Keys
 from streamjoin.data.numbers import NUMBER
 from streamjoin.kernels.arrays import Flags, Floats, Floats2D, Ints
@@ -29,6 +30,7 @@ from streamjoin.windows.spans import canonical
 # The rest of an extreme that came as a float. No whole number or decimal has so small a one.
 FLOAT_MARK = 1e-300
 _LEAST_WORTH_COMPACTING = 200_000
+_OF_TYPE = f" {OURS}as "
 
 
 class States(NamedTuple):
@@ -171,6 +173,23 @@ class Accumulators:
         if common := _common(self.types.get(part) or dtype, dtype):
             self.types[part] = common
         return common is not None
+
+    def saved_types(self, rows: int = 1) -> pl.DataFrame:
+        """Nulls of each part's type. A rescale would drop a table without rows.
+
+        The names tell the types too, so that tasks' tables are joined with no type lost.
+        """
+        named = {f"{part}{_OF_TYPE}{dtype}": dtype for part, dtype in self.types.items()}
+        return pl.DataFrame(schema=named).clear(rows)
+
+    def learn_saved(self, types: Iterable[pl.Series]) -> list[str]:
+        """Returns a fault for each type that cannot be compared with its part's earlier ones."""
+        own, faults = set(map(self.layout.name, self.layout.merged)), []
+        for each in types:
+            part = each.name.partition(_OF_TYPE)[0]
+            if part in own and not self.learn(part, each.dtype):
+                faults.append(f"cannot compare: {part} is now {each.dtype}")
+        return faults
 
     def rank(self, slots: Floats, time: Ints, order: Ints) -> None:
         if self.layout.ranked:

@@ -139,6 +139,10 @@ class Aggregating(WindowFunction):
     def expect(self, header: list[pl.Series]) -> None:
         self._header = self._header or header
 
+    def trust(self) -> None:
+        for each in self._expressions.values():
+            each.trusted()
+
     def header(self) -> list[pl.Series]:
         if self._header is not None:
             return self._header

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import polars as pl
 
-from streamjoin.data import columns
 from streamjoin.data.batch import FORM, KEY, TIME, Batch, Rejects
 from streamjoin.formats import times
 from streamjoin.kernels.arrays import Flags, Floats, Ints
@@ -67,6 +66,9 @@ class WindowFunction(ABC):
     def expect(self, header: list[pl.Series]) -> None:  # noqa: B027
         """Its columns will be these."""
 
+    def trust(self) -> None:  # noqa: B027
+        """Rows that it fails on are no sign of a mistake in the job."""
+
     def size(self) -> int:
         return 0
 
@@ -94,6 +96,8 @@ class WindowOperator(Stateful):
         self.layout = spec.layout(setup.order_widths[0], setup.ranked)
         self.order_width = spec.order_width(setup.order_widths[0], setup.ranked)
         self.form: str | None = None
+        if setup.is_copy:
+            function.trust()
         self._whole = (*self.WHOLE, *function.tables)
         self._cold = {
             name: setup.state.table(name, by_key=name != "waiting")
@@ -283,14 +287,11 @@ class WindowOperator(Stateful):
         }
 
     def _types(self) -> State:
-        """The column types, as one row of nulls, since a rescale drops a table without rows."""
-        return {"types": pl.DataFrame(schema=self.accumulators.types).clear(1)}
+        return {"types": self.accumulators.saved_types()}
 
     def _learn_types(self, state: Mapping[str, pl.DataFrame]) -> None:
-        names = set(map(self.layout.name, self.layout.merged))
-        # Tasks that met different types leave JSON, and only numbers can be of different types.
-        known = (each for each in state["types"] if each.dtype != columns.JSON)
-        self.accumulators.types = {each.name: each.dtype for each in known if each.name in names}
+        self.accumulators.types = {}
+        self.accumulators.learn_saved(state["types"])
 
     def may_emit_from(self, time: int) -> None:
         self._passed = min(self._passed, time)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
-import polars as pl
 
 from streamjoin.data import columns
 from streamjoin.data.batch import Batch
@@ -38,7 +37,7 @@ def folding(node: Node, setup: Setup) -> Folding | None:
     def fold(batch: Batch, watermark: int) -> Sequence[Batch]:
         if len(batch) < _FEWEST_ROWS or watermark == END:
             return [batch]
-        own = replace(setup, state=StateStore())
+        own = replace(setup, state=StateStore(), is_copy=True)
         return _Folder(node.spec, own, Aggregating(node.spec, own)).fold(batch, watermark)
 
     return fold
@@ -77,6 +76,5 @@ class _Folder(TimeWindows):
         made = [json_rows.column(firsts.rows, name) for name in self.spec.key]
         made.append(columns.repeated(True, len(firsts)).alias(FOLDED))
         made += (each.alias(FOLDED + each.name) for each in self._by_part(self._panes.arrays()[0]))
-        for name, dtype in self.accumulators.types.items():
-            made.append(pl.Series(TYPE_OF + name, dtype=dtype).clear(len(firsts)))
+        made += (c.alias(TYPE_OF + c.name) for c in self.accumulators.saved_types(len(firsts)))
         return replace(firsts, rows=columns.frame(made, len(firsts)), raw=None)

@@ -13,7 +13,6 @@ import polars as pl
 
 from streamjoin.data import columns
 from streamjoin.data.batch import FORM, Batch, Rejects
-from streamjoin.data.numbers import NUMBER
 from streamjoin.errors import RunError
 from streamjoin.kernels.arrays import Floats, Ints
 from streamjoin.operators.base import Setup, State
@@ -51,7 +50,8 @@ class TimeWindows(OrderingWindows):
         if FOLDED not in batch.rows:
             return (yield from self._accept_rows(batch))
         is_pane = columns.flags(batch.rows[FOLDED])
-        if not is_pane.any():
+        # Read as rows, no panes would teach it the types of columns that are absent.
+        if len(batch) and not is_pane.any():
             return (yield from self._accept_rows(batch))
         accepted = [(yield from self._accept_panes(batch.take(np.flatnonzero(is_pane))))]
         if not is_pane.all():
@@ -60,13 +60,12 @@ class TimeWindows(OrderingWindows):
 
     def _accept_panes(self, batch: Batch) -> Generator[Rejects, None, Batch]:
         self.form = self.form or batch.form
+        # Its sender folds the good rows, so the function may see none but bad ones.
+        self.function.trust()
         first = self._grid.windows_of(batch.time)[0]
         faults = {"late": first < self._grid.first_open(self.watermark)}
-        for name, dtype in batch.rows.schema.items():
-            # In a history, numbers of different types have become JSON.
-            part, dtype = name.removeprefix(TYPE_OF), NUMBER if dtype == columns.JSON else dtype
-            if name.startswith(TYPE_OF) and not self.accumulators.learn(part, dtype):
-                faults[f"cannot compare: {part} is now {dtype}"] = np.ones(len(batch), np.bool_)
+        types = (c.alias(c.name[len(TYPE_OF) :]) for c in batch.rows if c.name.startswith(TYPE_OF))
+        faults |= dict.fromkeys(self.accumulators.learn_saved(types), np.ones(len(batch), np.bool_))
         batch = yield from batch.without(faults)
         own = (c.alias(c.name[len(FOLDED) :]) for c in batch.rows if c.name.startswith(FOLDED))
         table = columns.frame(own, len(batch))
@@ -118,8 +117,7 @@ class TimeWindows(OrderingWindows):
         if not (has_only_panes and spec.window.kind == "time") or super().pending() > START:
             return False
         self._panes.drop(self.labels.known(keys))
-        for each in state["types"]:
-            self.accumulators.learn(each.name, each.dtype)
+        self.accumulators.learn_saved(state["types"])
         self.form = self.form or state["meta"][FORM][0]
         self.load(state)
         return True
