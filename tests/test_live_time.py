@@ -10,6 +10,7 @@ import polars as pl
 import pytest
 
 import streamjoin as sj
+from streamjoin.runtime.coordination import Coordinator
 from tests.driver import assert_same
 from tests.support import T
 
@@ -299,3 +300,26 @@ async def test_outer_rows_have_every_column_and_the_first_inputs_time_on_any_tas
         await topics.advance("5m")
         alone = [(each["ts"], each["a_v"]) for each in topics.rows("out") if each["k"] != "k"]
         assert alone == [(T + 1_000, None)] * 9
+
+
+async def test_a_task_that_hears_of_a_silence_only_after_the_others_went_on_follows(monkeypatch):
+    hear, deaf = Coordinator.hear, set()
+
+    def miss_some(coordinator, summaries):
+        """As if each had come in one fetch with the next from its sender."""
+        missed = coordinator in deaf and {n for n, s in summaries.items() if n and s.silence > hour}
+        hear(coordinator, {n: each for n, each in summaries.items() if n not in (missed or ())})
+        if missed:
+            deaf.clear()
+
+    hour = 3_599 * 10**9
+    monkeypatch.setattr(Coordinator, "hear", miss_some)
+    counts = sj.source("a", key="k", time="ts").reduce("10m", n=sj.count())
+    job = sj.Job("job", {"out": counts})
+    async with sj.in_memory(job, now=NOW, partitions=2, parallelism=2) as topics:
+        for partition in range(2):
+            await topics.send("a", [row(1, f"k{n}", 0) for n in range(20)], partition=partition)
+        deaf.add(topics.worker.working[0].task.coordinator)
+        await topics.advance("1h")
+        assert not deaf
+        assert sum(each["n"] for each in topics.rows("out")) == 40

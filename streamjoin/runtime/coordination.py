@@ -141,7 +141,9 @@ class Coordinator:
         self, own: Summary, peers: Sequence[Summary], pending: int, watermark: int
     ) -> Summary:
         pending = pending if own.low == END else START
-        waiting = max([pending, *(each.pending for each in peers)]) > watermark
+        waits = max([pending, *(each.pending for each in peers)]) > watermark
+        # A peer may have missed the summaries by which this task went on.
+        waiting = waits or any(each.waits for each in peers)
         busy = waiting or any(each.low < END for each in (own, *peers))
         return replace(
             own,
@@ -149,6 +151,7 @@ class Coordinator:
             # A silence that nothing waits for would only keep the exchange busy.
             silence=own.silence if waiting or own.silence == END else self._idle,
             pending=pending,
+            waits=waits,
         )
 
     def _summaries(self) -> list[Summary]:

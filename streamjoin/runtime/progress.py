@@ -191,6 +191,8 @@ class Summary:
     heard: Mapping[str, int] = field(default_factory=dict)
     # The same of each source alone, in a job whose sources have their own watermarks.
     sources: Mapping[str, "Summary"] = field(default_factory=dict)
+    # Whether its watermark is still short of what any task has pending.
+    waits: bool = False
 
     def stored(self) -> dict[str, Any]:
         goal = {f"{feed}/{n}": at for (feed, n), at in self.goal.items()}
