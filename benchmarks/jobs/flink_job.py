@@ -116,8 +116,8 @@ def source_options(name: str, call: argparse.Namespace) -> dict[str, str]:
         "properties.isolation.level": "read_committed",
         "properties.enable.metrics.push": "false",
         "scan.startup.mode": "earliest-offset",
-        "scan.bounded.mode": "unbounded" if call.live else "latest-offset",
         # No partition runs far ahead and fills the state. This drift does not limit the rate.
+        # The source has no end, since the connector fails if it pauses a partition that has ended.
         "scan.watermark.alignment.group": "inputs",
         "scan.watermark.alignment.max-drift": "20 s",
         "scan.watermark.alignment.update-interval": "100 ms",
