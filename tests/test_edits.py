@@ -543,3 +543,39 @@ def test_a_dry_run_tells_and_two_workers_are_upgraded_in_turn(broker, unique, tm
         sorted(results)[:12]
         == [(0, 1, None)] * 4 + [(60_000, 1, None)] * 4 + [(120_000, 2, 270)] * 4
     )
+
+
+def whole(column):
+    coded = sj.source("a", key="k", time="ts", columns={"code": str})
+    return coded.with_columns(number=pl.col(column).cast(pl.Int64)).reduce("1m", n=sj.count())
+
+
+def coded(count, **fields):
+    return [{"k": "?", "ts": T, **fields}] * count
+
+
+@pytest.mark.parametrize("how", [{}, {"crash": True}, {"parallelism": 2}])
+async def test_bad_rows_after_a_restart_are_not_taken_for_a_mistake_in_the_job(how):
+    async with sj.in_memory(job(out=whole("code")), partitions=2, now=NOW) as topics:
+        await topics.send("a", coded(1, code="1"), partition=0)
+        await topics.restart(**how)
+        await topics.send("a", [{"noise": 1}] * 1_000, partition=1)
+        await topics.send("a", coded(1_000, code="?"), partition=1)
+        await topics.restart(crash=True)
+        assert len(topics.rejects()) == 2_000
+
+
+async def test_an_expression_that_an_edit_brings_is_still_checked():
+    with pytest.raises(sj.JobError, match="each of the first 1,000 rows"):
+        async with sj.in_memory(job(out=whole("code")), now=NOW) as topics:
+            await topics.send("a", coded(1, code="1"))
+            await topics.restart(job(out=whole("k")))
+            await topics.send("a", coded(1_000, code="1"))
+
+
+async def test_an_edit_is_logged_once(caplog):
+    caplog.set_level("INFO", "streamjoin")
+    async with sj.in_memory(job(out=A.presence("1m")), now=NOW) as topics:
+        await topics.restart(job(out=A.reduce("1m", n=sj.count())), accept_changes=True)
+    [told] = [each for each in caplog.messages if "presence" in each]
+    assert "is now reduce" in told and "drops the state of presence" in told

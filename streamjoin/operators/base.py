@@ -12,7 +12,7 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -30,6 +30,21 @@ State = dict[str, pl.DataFrame]
 # A mistake in a job shows in this many rows; in fewer, it may be the rows that are wrong.
 TRIAL_ROWS = 1_000
 _LEAST_WORTH_TIDYING = 200_000
+
+
+@dataclass
+class Trials:
+    """The expressions that have worked on a row, by digest: failures are then the rows' fault."""
+
+    # Those that had when the task was stored. None, for all, if its checkpoint does not say.
+    earlier: Collection[str] | None = ()
+    passed: set[str] = field(default_factory=set)
+
+    def has_passed(self, expression: str) -> bool:
+        return self.earlier is None or expression in self.earlier
+
+    def stored(self) -> list[str]:
+        return sorted(self.passed.union(self.earlier or ()))
 
 
 @dataclass(frozen=True)
@@ -59,8 +74,8 @@ class Setup:
     parts_since: Mapping[str, int] = field(default_factory=dict)
     # Whether it will be asked for early results.
     ticks: bool = True
-    # Whether it is a copy, which sees only some rows: all may be bad with no mistake in the job.
-    is_copy: bool = False
+    # None in a copy, which sees only some rows: all may be bad with no mistake in the job.
+    trials: Trials | None = field(default_factory=Trials)
     state: StateStore = field(default_factory=StateStore)
 
     def times_of(self, batch: Batch) -> dict[str, Ints]:

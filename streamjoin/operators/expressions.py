@@ -18,8 +18,9 @@ from streamjoin.errors import JobError
 from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Flags, Ints
 from streamjoin.operators import kinds
-from streamjoin.operators.base import TRIAL_ROWS
+from streamjoin.operators.base import TRIAL_ROWS, Trials
 from streamjoin.plan import overloads, selectors, terms, uses
+from streamjoin.plan.nodes import digest
 from streamjoin.plan.programs import Program
 from streamjoin.plan.schema import Field, Schema, Use
 
@@ -42,8 +43,10 @@ class Expression:
     # How its result is read.
     use: Use = "carried"
 
-    def __init__(self, expression: pl.Expr, schema: Schema, timezone: str) -> None:
-        """`schema` is that of its input."""
+    def __init__(
+        self, expression: pl.Expr, schema: Schema, timezone: str, trials: Trials | None = None
+    ) -> None:
+        """`schema` is that of its input. With `trials`, failing on all first rows stops the job."""
         self.term, self._schema, self._timezone = terms.parse(expression), schema, timezone
         self._copied = uses.copied(self.term)
         self._is_selection = expression.meta.is_column_selection(allow_aliasing=True)
@@ -52,7 +55,7 @@ class Expression:
         self._names = list(dict.fromkeys([*expression.meta.root_names(), *listed]))
         self._programs: dict[tuple[object, ...], Program] = {}
         self._readings: dict[tuple[object, ...], _Reading | str] = {}
-        self._failures: int | None = 0
+        self._trials, self._failures = trials, 0
 
     def evaluate(
         self, rows: pl.DataFrame, times: Mapping[str, Ints] = {}
@@ -161,14 +164,18 @@ class Expression:
 
     def trusted(self) -> None:
         """Never stop the job for this expression, however many rows it fails on."""
-        self._failures = None
+        if self._trials:
+            self._trials.passed.add(digest(str(self.term)))
+        self._trials = None
 
     def _judge(self, faults: dict[str, Flags], rows: int) -> None:
-        if self._failures is None or not rows:
+        if self._trials is None or not rows:
             return
         failed = bool(faults) and np.any(list(faults.values()), axis=0).all()
-        self._failures = self._failures + rows if failed else None
-        if self._failures and self._failures >= TRIAL_ROWS:
+        self._failures += rows
+        if not failed or self._trials.has_passed(digest(str(self.term))):
+            self.trusted()
+        elif self._failures >= TRIAL_ROWS:
             raise JobError(f"{next(iter(faults))} (on each of the first {self._failures:,} rows)")
 
 

@@ -49,7 +49,8 @@ class Condition(Expression):
 
 class Filter(Operator):
     def __init__(self, condition: pl.Expr, setup: Setup) -> None:
-        self._condition, self._setup = Condition(condition, setup.inputs[0], setup.timezone), setup
+        self._condition = Condition(condition, setup.inputs[0], setup.timezone, setup.trials)
+        self._setup = setup
 
     def process(self, port: int, batch: Batch) -> Output:
         passed = yield from self._condition.holds(batch, self._setup.times_of(batch))
@@ -59,7 +60,6 @@ class Filter(Operator):
 class Prefilter(Operator):
     def __init__(self, node: rowwise.Prefilter, setup: Setup) -> None:
         self._condition = Condition(node.condition, node.renamed, setup.timezone)
-        self._condition.trusted()
         self._columns = node.columns
 
     def process(self, port: int, batch: Batch) -> Output:
@@ -110,7 +110,8 @@ class Compute(Rekeying):
     def __init__(self, node: rowwise.WithColumns, setup: Setup) -> None:
         super().__init__(node.key, setup)
         self._expressions = [
-            Expression(each, setup.inputs[0], setup.timezone) for each in node.expressions
+            Expression(each, setup.inputs[0], setup.timezone, setup.trials)
+            for each in node.expressions
         ]
         self._together = Together(self._expressions, setup)
         self._keeps, self._changes_key = not isinstance(node, rowwise.Select), node.changes_key

@@ -35,9 +35,7 @@ class Together:
         if len({each.term.name for each in members}) < max(len(members), 2):
             return members, None
         fields = pl.struct(each.term.expression for each in members).alias("fields")
-        whole = Expression(fields, self._schema, self._timezone)
-        whole.trusted()
-        return members, whole
+        return members, Expression(fields, self._schema, self._timezone)
 
     def evaluate(
         self, rows: pl.DataFrame, times: Mapping[str, Ints]

@@ -31,12 +31,10 @@ class Top(Stateful):
         self._grid = node.window.grid(setup.timezone)
         self.order_width = node.order_width(setup.order_widths, setup.ranked)
         self._expressions = {
-            identity(each): Expression(each, schema, setup.timezone)
+            identity(each): Expression(each, schema, setup.timezone, setup.trials)
             for each in node.by
             if not isinstance(each, str)
         }
-        for expression in self._expressions.values() if setup.is_copy else ():
-            expression.trusted()
         self._times = {name: each.time for name, each in schema.fields.items() if each.time}
         self._cold = setup.state.table("rows")
         self._header: Batch | None = None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from streamjoin.data.batch import Batch, Rejects
-from streamjoin.operators.base import Operator, Output, Setup, State, Stateful
+from streamjoin.operators.base import Operator, Output, Setup, State, Stateful, Trials
 from streamjoin.operators.corrections.base import PREFIX, Correcting, Remembering
 from streamjoin.operators.corrections.build import build
 from streamjoin.operators.corrections.ledger import FinalRows
@@ -105,7 +105,7 @@ class Graph:
         self._trail: dict[Node, int] = {}
         self.stores = {name: StateStore(budget) for n, name in self.names.items() if n.stateful}
         self._setups: dict[Node, Setup] = {}
-        self._history_bytes = history_bytes
+        self._history_bytes, self.trials = history_bytes, Trials()
         self._build(job, bounded=bounded, is_first=not index)
         self._foldings = {
             node: folding(node, self._setups[node])
@@ -150,6 +150,7 @@ class Graph:
                 bounded=bounded,
                 since=job.added.get(self.names[node], START),
                 parts_since=job.added_parts.get(self.names[node], {}),
+                trials=self.trials,
                 state=self.stores.get(self.names[node]) or StateStore(),
             )
             operator = build(node, setup, job, self._history_bytes, self.operators)
@@ -159,7 +160,7 @@ class Graph:
 
     def another(self, node: Node, store: StateStore) -> Stateful:
         """A new operator for a stateful step."""
-        setup = replace(self._setups[node], state=store, is_copy=True)
+        setup = replace(self._setups[node], state=store, trials=None)
         made = build(node, setup, self.plan, self._history_bytes, self.operators)
         assert isinstance(made, Stateful)
         return made

@@ -188,6 +188,7 @@ async def check_record(context: Context, stored: Json | None, *, tell: bool = Fa
         log.warning("%s drops %s", name, printable(rows))
         await outbox.discard(cluster, topic)
     changes = outputs + _step_changes(stored["steps"], now["steps"])
+    changes += (f"it drops the state of {each}" for each in context.edit(stored).dropped)
     if stored["rejects"] != now["rejects"]:
         changes.append(f"its rejects went to {stored['rejects']}, and now go to {now['rejects']}")
     if tell and changes:

@@ -132,4 +132,10 @@ async def _checkpoint(context: Context, store: Store, old: Sequence[Task], known
     extents = await store.exchange_extents()
     partitions[ExchangeFeed.name] = placed({n: extent.end for n, extent in extents.items()})
     ended = bool(old) and all(task.coordinator.summary.ended for task in old)
-    return {"partitions": partitions, "peers": {}, "ended": ended}
+    return {
+        "partitions": partitions,
+        "peers": {},
+        "ended": ended,
+        "new": all(task.is_new for task in old),
+        "trials": sorted({each for task in old for each in task.graph.trials.stored()}),
+    }

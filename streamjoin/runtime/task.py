@@ -251,6 +251,8 @@ class Task:
             "peers": {str(task): summary.stored() for task, summary in peers.items()},
             "ended": self.coordinator.summary.ended,
             "lineage": sorted(self.graph.renewal.repeatable.values()),
+            "new": self.is_new,
+            "trials": self.graph.trials.stored(),
         }
 
     async def release(self, checkpoint: Json) -> None:
@@ -268,6 +270,7 @@ class Task:
         for stream in self.streams if checkpoint["ended"] else ():
             for partition in stream.partitions.values():
                 partition.stop = partition.position
-        self.is_new = not self.totals.rows_in.total()
+        self.is_new = checkpoint.get("new", True) and not self.totals.rows_in.total()
+        self.graph.trials.earlier = checkpoint.get("trials", () if self.is_new else None)
         if not self.is_new:
             self.graph.column_checks.clear()

@@ -145,8 +145,7 @@ class Worker:
             # First, since inputs are bound under the names that their positions are stored by.
             await context.clusters.open(binding.home, stack)
             record = await read_record(context.clusters[binding.home], context.job.name)
-            if (edit := context.adopt(record, opened=False)).changes_state:
-                log.info("%s has been edited: %s", context.job.name, "; ".join(edit.listed()))
+            context.adopt(record, opened=False)
             binding = context.binding
         binding.introduce(context.job.name)
         await binding.open(stack, repeatable=not (self._calls or context.stats.listeners))

@@ -49,7 +49,7 @@ def build(
 
     def replica(store: StateStore, rolled_up: bool) -> Stateful:
         own = replace(setup, state=store, watched=True, rolled_up=rolled_up, ticks=False)
-        made = build_plain(node, replace(own, late_gaps=False, is_copy=True))
+        made = build_plain(node, replace(own, late_gaps=False, trials=None))
         if isinstance(made, Join) and isinstance(inner, Join):
             made.borrow_tables(inner)
         assert isinstance(made, Stateful)

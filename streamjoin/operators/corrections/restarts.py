@@ -113,7 +113,7 @@ def _times(batch: Batch) -> pl.DataFrame:
 
 
 def _probe(node: Node, setup: Setup) -> Operator:
-    own = replace(setup, state=StateStore(), rolled_up=False, ticks=False, is_copy=True)
+    own = replace(setup, state=StateStore(), rolled_up=False, ticks=False, trials=None)
     return build(node, own)
 
 

@@ -38,10 +38,10 @@ class Join(Stateful):
         self._open = set(self._ports)
         self._outer = {"inner": (), "left": (0,), "full": self._ports}[plan.how]
         self._where = (
-            None if plan.where is None else Condition(plan.where, node.schema, setup.timezone)
+            None
+            if plan.where is None
+            else Condition(plan.where, node.schema, setup.timezone, setup.trials)
         )
-        if self._where and setup.is_copy:
-            self._where.trusted()
         self._widths = [width * setup.ranked for width in setup.order_widths[: plan.streams]]
         self.order_width = (sum(self._widths) + len(plan.names)) * setup.ranked
         window = plan.window

@@ -37,7 +37,9 @@ class Alert(EventOperator):
     def __init__(self, node: events.Alert, setup: Setup) -> None:
         self._node = node
         given = (each for each in (node.condition, node.clear) if each is not None)
-        self._conditions = [Condition(each, setup.inputs[0], setup.timezone) for each in given]
+        self._conditions = [
+            Condition(each, setup.inputs[0], setup.timezone, setup.trials) for each in given
+        ]
         super().__init__(node, setup)
 
     def _clear(self) -> None:

@@ -151,12 +151,12 @@ class Signals(KeyedOperator):
     def __init__(self, node: signals.Signals, setup: Setup) -> None:
         self._node = node
         self._expressions = {
-            identity(each.column): Expression(each.column, setup.inputs[0], setup.timezone)
+            identity(each.column): Expression(
+                each.column, setup.inputs[0], setup.timezone, setup.trials
+            )
             for each in node.signals.values()
             if not isinstance(each.column, str)
         }
-        for expression in self._expressions.values() if setup.is_copy else ():
-            expression.trusted()
         super().__init__(setup)
 
     def _clear(self) -> None:

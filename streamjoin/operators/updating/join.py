@@ -37,7 +37,9 @@ class RegularJoin(UpdatingOperator):
         self._sides = [Rows(setup.state.table(f"rows {port}")) for port in range(plan.streams)]
         self._outer = {"inner": (), "left": (0,), "full": (0, 1)}[plan.how]
         self._where = (
-            None if plan.where is None else Condition(plan.where, node.schema, setup.timezone)
+            None
+            if plan.where is None
+            else Condition(plan.where, node.schema, setup.timezone, setup.trials)
         )
 
     def take(self, port: int, batch: Batch) -> Output:

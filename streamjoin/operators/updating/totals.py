@@ -68,7 +68,7 @@ class Totals(UpdatingOperator):
         self._spec = spec = replace(spec, aggregates={**spec.aggregates, _ROWS: aggregates.count()})
         self._layout = spec.layout(setup.order_widths[0], ranked=False)
         self._expressions = {
-            identity(column): Expression(column, setup.inputs[0], setup.timezone)
+            identity(column): Expression(column, setup.inputs[0], setup.timezone, setup.trials)
             for column, _ in spec.reads
             if not isinstance(column, str)
         }

@@ -29,7 +29,7 @@ class Aggregating(WindowFunction):
         self._reduction = reduction
         self._used = {identity(column): column for column, _ in reduction.reads}
         self._expressions = {
-            name: Expression(column, setup.inputs[0], setup.timezone)
+            name: Expression(column, setup.inputs[0], setup.timezone, setup.trials)
             for name, column in self._used.items()
             if not isinstance(column, str)
         }

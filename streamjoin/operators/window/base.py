@@ -96,8 +96,6 @@ class WindowOperator(Stateful):
         self.layout = spec.layout(setup.order_widths[0], setup.ranked)
         self.order_width = spec.order_width(setup.order_widths[0], setup.ranked)
         self.form: str | None = None
-        if setup.is_copy:
-            function.trust()
         self._whole = (*self.WHOLE, *function.tables)
         self._cold = {
             name: setup.state.table(name, by_key=name != "waiting")

@@ -37,7 +37,7 @@ def folding(node: Node, setup: Setup) -> Folding | None:
     def fold(batch: Batch, watermark: int) -> Sequence[Batch]:
         if len(batch) < _FEWEST_ROWS or watermark == END:
             return [batch]
-        own = replace(setup, state=StateStore(), is_copy=True)
+        own = replace(setup, state=StateStore(), trials=None)
         return _Folder(node.spec, own, Aggregating(node.spec, own)).fold(batch, watermark)
 
     return fold
