@@ -51,14 +51,22 @@ def alarms(
 
 
 @kernel
-def presence(timeout: int, keys: Ints, times: Ints, due: Ints, out: Ints2D) -> int:
-    """A timer takes a key offline, and a row brings it online. It is online while it has one."""
+def presence(
+    timeout: int, watermark: int, keys: Ints, times: Ints, due: Ints, offline: Ints, out: Ints2D
+) -> int:
+    """A timer takes a key offline, and a row brings it online. It is online while it has one.
+
+    `offline` is the time of that event. A key that returns behind the watermark may have more
+    rows on their way, so until it has caught up its timer runs from the watermark instead.
+    """
     n = 0
     for row, key in enumerate(keys):
-        if due[key] < times[row]:
-            n = _emit(out, n, key, due[key], 1, 0)
+        time, returns = times[row], due[key] > offline[key]
+        if due[key] != NO_TIMER and offline[key] < time:
+            n = _emit(out, n, key, offline[key], 1, 0)
             due[key] = NO_TIMER
         if due[key] == NO_TIMER:
-            n = _emit(out, n, key, times[row], 0, 0)
-        due[key] = times[row] + timeout
+            n, returns = _emit(out, n, key, time, 0, 0), True
+        offline[key] = time + timeout
+        due[key] = (max(time, watermark) if returns else time) + timeout
     return n

@@ -165,13 +165,34 @@ async def test_a_late_row_counts_if_it_is_its_keys_latest_and_no_event_goes_back
     async with sj.in_memory(job, now=NOW) as topics:
         await topics.send("s", [at(5), at(100, "b"), at(100, "c")])
         await topics.send("s", [at(8), at(5), at(2)])
-        assert told(topics.rows("out")) == [
+        await topics.send("s", [at(111, k) for k in "bc"])
+        assert told(by_key(topics.rows("out"))["a"]) == [
             ("a", 5, "online"),
             ("a", 15, "offline"),
             ("a", 15, "online"),
             ("a", 18, "offline"),
         ]
         assert [each["reason"] for each in topics.rejects()] == ["late", "late"]
+
+
+@pytest.mark.parametrize("ending", ["caught up", "silence", "end"])
+async def test_a_buffer_that_comes_in_pieces_brings_its_key_online_once(ending):
+    job = sj.Job("j", {"out": source.presence("10s")}, lateness="0s")
+    async with sj.in_memory(job, now=NOW) as topics:
+        await topics.send("s", [at(0), at(100, "b"), at(100, "c")])
+        for piece, seconds in enumerate([(5, 14), (22, 30), (50,), (58,)]):
+            await topics.send("s", [*map(at, seconds), *(at(101 + piece, k) for k in "bc")])
+            await topics.restart(crash=piece % 2 == 1)
+        if ending == "end":
+            await topics.restart(until_end=True)
+            await topics.finished()
+        else:
+            await topics.send("s", [*map(at, range(60, 111, 10))] * (ending == "caught up"))
+            await topics.advance("5m")
+        events = [event[1:] for event in told(by_key(topics.rows("out"))["a"])]
+    # The first outage was announced before its rows came. The second is in the rows themselves.
+    times = [0, 10, 10, 40, 50, 120 if ending == "caught up" else 68]
+    assert events == list(zip(times, ["online", "offline"] * 3, strict=True))
 
 
 async def test_a_retraction_is_rejected_and_withdraws_no_alarm():

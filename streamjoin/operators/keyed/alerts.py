@@ -10,7 +10,7 @@ from streamjoin.data import columns
 from streamjoin.data.batch import OURS, Batch, Rejects
 from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Flags, Ints, grown
-from streamjoin.operators.base import Setup
+from streamjoin.operators.base import Output, Setup
 from streamjoin.operators.keyed.carried import Carried
 from streamjoin.operators.keyed.timers import EventOperator, Made
 from streamjoin.operators.rowwise import Condition
@@ -18,10 +18,11 @@ from streamjoin.plan import events
 from streamjoin.plan.signals import PREFIX
 from streamjoin.sensors import events as kernels
 from streamjoin.sensors.events import NO_TIMER
+from streamjoin.windows.durations import END, START
 
 # A row waits with these. In a saved table, the columns of a key's latest row begin with `_ROW`.
 _MEETS, _CLEARS = PREFIX + "condition", PREFIX + "clear"
-_RAISED, _ROW = OURS + "raised", "row "
+_RAISED, _OFFLINE, _ROW = OURS + "raised", OURS + "offline", "row "
 
 
 def _room(rows: int) -> Ints:
@@ -102,18 +103,47 @@ class Alert(EventOperator):
 
 class Presence(EventOperator):
     def __init__(self, node: events.Presence, setup: Setup) -> None:
-        self._timeout = node.timeout
+        self._timeout, self._before = node.timeout, START
         super().__init__(node, setup, node.key)
+
+    def _clear(self) -> None:
+        super()._clear()
+        # For each key with a timer: its last row + timeout. The timer may be later.
+        self._offline: Ints = np.empty(0, np.int64)
+
+    def _reserve(self, count: int) -> None:
+        self._offline = self._grown(self._offline, count, NO_TIMER)
+        super()._reserve(count)
+
+    def advance(self, watermark: int) -> Output:
+        self._before = self.watermark
+        yield from super().advance(watermark)
+        if watermark == END:
+            # No more rows are on their way, so no timer need wait for them.
+            yield from self._fire(END)
 
     def _on_rows(self, batch: Batch, keys: Ints) -> Made:
         out = _room(len(keys))
-        count = kernels.presence(self._timeout, keys, np.array(batch.time), self._due, out)
+        times, state = np.array(batch.time), (self._due, self._offline)
+        count = kernels.presence(self._timeout, self._before, keys, times, *state, out)
         return self._events(*out[: kernels.ROW, :count])
 
     def _on_timers(self, keys: Ints, until: int) -> Made:
-        made = self._events(keys, self._due[keys], np.ones_like(keys))
         self._due[keys] = NO_TIMER
-        return made
+        keys = keys[self._offline[keys] < self._until()]
+        return self._events(keys, self._offline[keys], np.ones_like(keys))
 
     def _events(self, keys: Ints, time: Ints, by_timer: Ints) -> Made:
         return Made(keys, time, _states("online", "offline", by_timer).to_frame())
+
+    def _columns(self, keys: Ints) -> list[pl.Series]:
+        return [*super()._columns(keys), pl.Series(_OFFLINE, self._offline[keys])]
+
+    def _load_columns(self, keys: Ints, table: pl.DataFrame) -> None:
+        super()._load_columns(keys, table)
+        # An older table has only the timers.
+        stored = table.get_column(_OFFLINE, default=pl.Series(self._due[keys]))
+        self._offline[keys] = stored.fill_null(pl.Series(self._due[keys])).to_numpy()
+
+    def size(self) -> int:
+        return super().size() + 8 * self.labels.keys.count
