@@ -15,6 +15,7 @@ from streamjoin.data.keys import murmur2
 from streamjoin.operators import sharding as shards
 from streamjoin.operators.window import folding
 from streamjoin.runtime import exchange, sharding
+from streamjoin.runtime.coordination import Coordinator
 from tests.driver import assert_same
 from tests.support import T, parse
 from tests.test_correction_properties import (
@@ -221,3 +222,33 @@ async def test_shards_and_tasks_keep_a_duration_a_duration(at_any_size):
         await topics.restart(until_end=True)
         await topics.finished()
         assert [row["since"] for row in topics.latest("out")] == ["P7D"] * 8
+
+
+async def test_a_task_that_was_idle_sends_rows_until_it_knows_how_far_the_others_are(
+    at_any_size, exchanged, monkeypatch
+):
+    totals = sj.source("a", time="ts").reduce("10s", n=sj.count())
+    job = sj.Job("job", {"out": totals}, lateness="0s", correct_for="0")
+    async with sj.in_memory(job, partitions=2, parallelism=2, now=NOW) as topics:
+        await topics.send("a", [{"ts": T}], partition=0)
+        await topics.send("a", [{"ts": T}], partition=1)
+        await topics.advance("50s")
+        await topics.send("a", [{"ts": T + 1}], partition=0)
+        await topics.advance("30s")
+        # The second task is idle, and is slow to hear that the first goes on without it.
+        hear = Coordinator.hear
+        with monkeypatch.context() as patched:
+
+            def deaf(self, summaries):
+                hear(self, {} if self._graph.router._index else summaries)
+
+            patched.setattr(Coordinator, "hear", deaf)
+            await topics.send("a", [{"ts": T + 60_000}], partition=0)
+            for second in 20, 21:
+                await topics.send("a", [{"ts": T + second * 1_000}] * 5, partition=1)
+        assert [each["position"]["offset"] for each in topics.rejects()] == [*range(1, 11)]
+        for partition in 0, 1:
+            await topics.send("a", [{"ts": T + 61_000}], partition=partition)
+        exchanged.clear()
+        await topics.send("a", [{"ts": T + 62_000}] * 5, partition=1)
+        assert sum(exchanged) == 1

@@ -12,6 +12,7 @@ from streamjoin.runtime.binding import Until
 from streamjoin.runtime.feeds import AnyFeed, InputFeed
 from streamjoin.runtime.graph import OF_SOURCE, Graph, Watermarks, lowest
 from streamjoin.runtime.progress import JobClock, Summary, summarize
+from streamjoin.runtime.promise import Promise
 from streamjoin.windows.durations import END, SECOND, START
 
 # How often a task tells the others that its idle partitions still are, while that matters.
@@ -20,7 +21,13 @@ _HEARTBEAT = 2 * SECOND
 
 class Coordinator:
     def __init__(
-        self, streams: Sequence[InputFeed], graph: Graph, tasks: int, idle: int, until: Until
+        self,
+        streams: Sequence[InputFeed],
+        graph: Graph,
+        index: int,
+        tasks: int,
+        idle: int,
+        until: Until,
     ) -> None:
         self._streams, self._graph, self._tasks, self._idle = streams, graph, tasks, idle
         self._ending = until is Until.END
@@ -31,6 +38,7 @@ class Coordinator:
         # The latest summary from each task, through the exchange, and the latest of our own.
         self.peers: dict[int, Summary] = {}
         self.summary = Summary()
+        self.promise = Promise(index)
         self._due = START
         # Where the run stops, if it only catches up.
         self._goal = {
@@ -98,6 +106,11 @@ class Coordinator:
     def agree(self, own: Summary, now: int) -> Watermarks:
         """How far the graph may advance."""
         self.summary, self._due = self._completed(own), START
+        if self._tasks > 1:
+            graph, peers = self._graph, self._summaries()
+            graph.router.promised = self.promise.renew(own, peers, now)
+            highest = max([graph.watermark, *graph.of_sources.values()])
+            self.summary = self.promise.told(self.summary, peers, highest)
         summaries, before = self._summaries(), self._graph.watermark
         watermark = max(before, self._clock.watermark(summaries, before, now))
         named = lowest([each.edges for each in summaries])

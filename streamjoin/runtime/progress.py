@@ -193,6 +193,11 @@ class Summary:
     sources: Mapping[str, "Summary"] = field(default_factory=dict)
     # Whether its watermark is still short of what any task has pending.
     waits: bool = False
+    # The clock when it last ceased to be idle; the same of each task, as it has heard; and its
+    # watermark when it last heard of a change there. See `Promise`.
+    woke: int = 0
+    woken: Sequence[int] = field(default_factory=list)
+    reached: int = START
 
     def stored(self) -> dict[str, Any]:
         goal = {f"{feed}/{n}": at for (feed, n), at in self.goal.items()}

@@ -10,7 +10,7 @@ from streamjoin.data.batch import Batch
 from streamjoin.data.keys import murmur2
 from streamjoin.kernels.arrays import Ints
 from streamjoin.operators.corrections.rows import only
-from streamjoin.windows.durations import END, START
+from streamjoin.windows.durations import END
 
 KEY_GROUPS = 128
 
@@ -52,12 +52,7 @@ class Router:
         # In the steps that format 1 stored, a task's own rows went through the exchange too.
         self.keeps_own_rows = True
         # The highest watermark that the other tasks may have, going by this one's sources.
-        self.promised, self._highest = END, START
-
-    def promise(self, watermark: int) -> None:
-        """END while all its partitions are idle, when the others go on without it."""
-        self._highest = max(self._highest, watermark if watermark < END else START)
-        self.promised = max(self._highest, watermark)
+        self.promised = END
 
     def route(self, edge: str, batch: Batch, *, by_key: bool) -> tuple[Batch | None, Sent | None]:
         """The task's own rows, and the others'."""

@@ -100,7 +100,7 @@ class Task:
         if self.exchange:
             self.feeds[self.exchange.name] = self.exchange
         idle = nanoseconds(plan.idle, "idle")
-        self.coordinator = Coordinator(self.streams, self.graph, count, idle, until)
+        self.coordinator = Coordinator(self.streams, self.graph, index, count, idle, until)
         self.totals = Counts()
         # Until it has committed a row, a column that does not come is a mistake in the job.
         self.is_new = True
@@ -178,7 +178,6 @@ class Task:
         if own.ended:
             self.conclude()
         self.sharding.split_busy_steps()
-        self.graph.router.promise(max(each.low for each in (own, *own.sources.values())))
         while step.watermarks[-1:] != [reached := self.coordinator.agree(own, now)]:
             step.watermarks.append(reached)
             yield from self.graph.advance(*reached)
@@ -264,6 +263,7 @@ class Task:
     def resume(self, checkpoint: Json) -> None:
         self.coordinator.summary = Summary(ended=checkpoint["ended"])
         self.coordinator.peers = {int(n): Summary.of(s) for n, s in checkpoint["peers"].items()}
+        self.coordinator.promise.was_away = bool(self.coordinator.peers)
         self.totals = Counts.of(checkpoint.get("totals", {}))
         for name, feed in self.feeds.items():
             feed.resume(checkpoint["partitions"].get(name, {}))

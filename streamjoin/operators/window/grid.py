@@ -66,7 +66,10 @@ class TimeWindows(OrderingWindows):
         faults = {"late": first < self._grid.first_open(self.watermark)}
         types = (c.alias(c.name[len(TYPE_OF) :]) for c in batch.rows if c.name.startswith(TYPE_OF))
         faults |= dict.fromkeys(self.accumulators.learn_saved(types), np.ones(len(batch), np.bool_))
-        batch = yield from batch.without(faults)
+        # Its sender folds no row that may be late. A reject, as for its type, shows only the key.
+        keys = columns.frame((batch.rows[name] for name in self.spec.key), len(batch))
+        if (dropped := (yield from replace(batch, rows=keys).rejected(faults))).any():
+            batch = batch.take(np.flatnonzero(~dropped))
         own = (c.alias(c.name[len(FOLDED) :]) for c in batch.rows if c.name.startswith(FOLDED))
         table = columns.frame(own, len(batch))
         states = self.accumulators.store(self._states_in(table))
