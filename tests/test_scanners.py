@@ -216,6 +216,22 @@ def test_a_json_file_is_cut_alike_wherever_its_chunks_end(seed, tmp_path, monkey
             assert sum(len(piece) for _, piece in whole) == len(each)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        b'[\n{"a":1},{"a":2}, {"a":3}\n]\n',
+        b'[\r\n {"a":1},{"a":2}\r\n ,{"a":3}]',
+        b'[\n{"a":{"b":1}\n},\n{"a":{"b":2}\n,"c":3}]',
+    ],
+)
+def test_a_line_in_braces_may_be_more_or_less_than_one_object(text, tmp_path, monkeypatch):
+    for size in range(4, len(text) + 2):
+        monkeypatch.setattr(chunks, "CHUNK_BYTES", size)
+        cut = chunks.message_file(write(tmp_path / "in.json", text), None, Reading())
+        pieces = (piece for chunk in cut for piece in chunk.raw.to_pylist())
+        assert [row for piece in pieces for row in python_reads(piece) or []] == json.loads(text)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_csv_is_read_as_python_reads_it(seed, tmp_path, monkeypatch):
     rng, cells = random.Random(seed), [*TEXTS[:9], "a,b", "a;b", '"', '""x', "x\r\ny", "a\tb"]

@@ -86,13 +86,29 @@ def _split(
         if (opens or first == end) and end == len(data) and not last:
             break
         regular = first == end or (opens and byte_at(data, closer) == _CLOSE_OBJECT)
-        stop = end if regular else _irregular(data, first, end, last, whole_arrays)
+        if not regular:
+            stop = _irregular(data, first, end, last, whole_arrays)
+        elif first == end or (end + 1 < len(data) and byte_at(data, end + 1) == _OPEN_OBJECT):
+            stop = end
+        else:
+            stop = _braced(data, first, end, last, whole_arrays)
         if stop < 0:
             break
         at, count = stop + (stop < len(data) and byte_at(data, stop) == _NEWLINE), count + 1
         while end < min(at, len(data)):
             end, line = ends[np.uint64(line + 1)], line + 1
     return count, at, line
+
+
+@called
+def _braced(data: Bytes, first: int, end: int, last: bool, whole_arrays: bool) -> int:
+    """A line in braces is one message, unless the next goes on with its array or object."""
+    out_of_line()
+    following = space_end(data, end, len(data))
+    if following == len(data):
+        return end if last or _value_end(data, first, end, last) == end else _CUT_SHORT
+    goes_on = data[following] == _COMMA or data[following] | 0x20 == _CLOSE_OBJECT
+    return _irregular(data, first, end, last, whole_arrays) if goes_on else end
 
 
 @called
