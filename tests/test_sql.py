@@ -377,6 +377,20 @@ async def test_after_an_edit_a_retraction_is_still_the_row_that_was_written():
         assert topics.latest("out") == [{"id": 1, "twice": 16}, {"k": 2, "most": 1}]
 
 
+@pytest.mark.parametrize("parallelism", [1, 2])
+async def test_an_edit_of_results_that_update_waits_for_a_clean_stop(parallelism):
+    first, edited = (job_of(f"SELECT k, {n} * SUM(v) AS total FROM t GROUP BY k") for n in (2, 3))
+    async with sj.in_memory(first, parallelism=parallelism) as topics:
+        await topics.send("t", [{"k": 1, "v": 1, "ts": T}])
+        with pytest.raises(sj.JobError, match="did not stop cleanly"):
+            await topics.restart(edited, accept_changes=True, crash=True)
+        await topics.restart(first, accept_changes=False)
+        await topics.restart(edited, accept_changes=True)
+        await topics.send("t", [{"k": 1, "v": 4, "ts": T}])
+        assert topics.rows("out") == [{"k": 1, "total": 2}, {"k": 1, "total": 15}]
+        assert topics.rows("out.retractions") == [{"k": 1, "total": 2}]
+
+
 @pytest.mark.parametrize("declared", ["", "CREATE TABLE t (v DOUBLE, ts TIMESTAMP(3));"])
 @pytest.mark.parametrize("window", ["", "GROUP BY TUMBLE(ts, INTERVAL '1' DAY)"])
 def test_zero_is_one_value_whatever_its_sign(declared, window, tmp_path):

@@ -117,6 +117,11 @@ class History:
     # By a checkpoint's id: the table updates that its steps took.
     updates: Mapping[str, bytes]
 
+    @property
+    def has_steps(self) -> bool:
+        """Whether recovery must repeat any, as it need not after a clean stop."""
+        return any(each["steps"] for each in self.checkpoints[1:])
+
 
 class Base(NamedTuple):
     id: str

@@ -14,6 +14,7 @@ from streamjoin.connectors.sink import Sink
 from streamjoin.errors import JobError, RunError
 from streamjoin.plan.corrections import held_outputs
 from streamjoin.plan.identity import updating_lineage
+from streamjoin.plan.nodes import digest
 from streamjoin.plan.updating import Remember
 from streamjoin.runtime import outbox, placement
 from streamjoin.runtime.claim import unsigned_topics
@@ -75,12 +76,16 @@ def _updated(context: Context, stored: Json | None) -> dict[str, list[str]]:
     return dict(found)
 
 
+def _remade(was: Json, now: Json) -> list[str]:
+    """The places whose rows, as `_updated` has them, are now made in another way."""
+    return [place for place in now if not set(was.get(place, ())) <= set(now[place])]
+
+
 def _check_updated(context: Context, was: Json, now: Json) -> None:
     """Today's steps make the retractions, which must find the rows that earlier ones wrote."""
     name = context.job.name
     for sink in context.binding.outputs.values():
-        place = _place(sink)
-        if place not in now or set(was.get(place, ())) <= set(now[place]):
+        if (place := _place(sink)) not in _remade(was, now):
             continue
         if isinstance(sink, Outbox) and sink.destination.transactional:
             raise JobError(
@@ -102,6 +107,16 @@ def _check_updated(context: Context, was: Json, now: Json) -> None:
             )
 
 
+def check_repeatable(context: Context, stored: Json) -> None:
+    """For a job with steps to repeat, which is how it learns what rows those wrote."""
+    if places := _remade(stored.get("updated", {}), _updated(context, stored)):
+        raise JobError(
+            f"{context.job.name} has changed how the results in {places[0]} are made, and did not "
+            "stop cleanly, so its retractions would not match the last rows that it wrote. Run it "
+            "once as it was with --catch-up, or run it under another --name, to another output"
+        )
+
+
 async def stranded(context: Context, cluster: Cluster, stored: Json) -> dict[str, str]:
     """By topic, in words: the undelivered rows of outboxes that this run would not deliver."""
     found = {}
@@ -118,12 +133,20 @@ def partition_counts(context: Context, stored: Json | None) -> dict[str, int]:
     return placement.counts(context.binding, context.plan_for(stored))
 
 
+def version(context: Context, stored: Json | None) -> str:
+    """Only workers that have the same may share the job's tasks."""
+    counts = sorted(partition_counts(context, stored).items())
+    updated = sorted(each for own in _updated(context, stored).values() for each in own)
+    return digest(context.edit(stored).version, str(counts), *updated)
+
+
 def needs_layout(context: Context, stored: Json) -> bool:
     """Whether all tasks must change at once before any goes on."""
     return (
         context.adopt(stored).changes_state
         or stored["tasks"] != context.options.parallelism
         or placement.has_changed(partition_counts(context, stored), stored)
+        or bool(_remade(stored.get("updated", {}), _updated(context, stored)))
     )
 
 

@@ -17,7 +17,13 @@ from streamjoin.runtime.feeds import ExchangeFeed
 from streamjoin.runtime.journal import Json
 from streamjoin.runtime.old_tasks import OldTasks
 from streamjoin.runtime.progress import Partition
-from streamjoin.runtime.record import check_record, describe, needs_layout, partition_counts
+from streamjoin.runtime.record import (
+    check_record,
+    check_repeatable,
+    describe,
+    needs_layout,
+    partition_counts,
+)
 from streamjoin.runtime.recovery import load, recover
 from streamjoin.runtime.state_edits import rewind
 from streamjoin.runtime.stats import Counts, log
@@ -49,6 +55,8 @@ async def lay_out(context: Context, store: Store) -> bool:
             await (await store.transaction(index)).close()
         journals = [store.journal(index) for index in range(max(count, before))]
         histories = [await load(store.job, each) for each in journals[:before]]
+        if record and any(each.has_steps for each in histories):
+            check_repeatable(context, record)
         read = [each.checkpoints[-1]["partitions"] for each in histories]
         record = record and record | {"state": edit.recorded(_latest(read))}
         context.adopt(record)

@@ -17,7 +17,6 @@ from streamjoin.connectors.base import (
     Writer,
 )
 from streamjoin.errors import JobError, RestartError, RunError
-from streamjoin.plan.nodes import digest
 from streamjoin.runtime import retractions
 from streamjoin.runtime.agents import Agents
 from streamjoin.runtime.backfill import first_partitions
@@ -28,7 +27,12 @@ from streamjoin.runtime.claim import claim
 from streamjoin.runtime.committer import Committer
 from streamjoin.runtime.context import Context
 from streamjoin.runtime.journal import read_record
-from streamjoin.runtime.record import check_record, needs_layout, partition_counts, update_record
+from streamjoin.runtime.record import (
+    check_record,
+    needs_layout,
+    update_record,
+    version,
+)
 from streamjoin.runtime.recovery import check_ended, load, recover, reload_tables
 from streamjoin.runtime.rescale import lay_out
 from streamjoin.runtime.stats import Counts, log
@@ -161,10 +165,8 @@ class Worker:
         await retractions.open_places(context, record, stack)
         await store.create(options.parallelism)
         self._store = store
-        counts = sorted(partition_counts(context, record).items())
-        version = digest(context.edit(record).version, str(counts))
         return await stack.enter_async_context(
-            store.membership(options.parallelism, context.worker, version)
+            store.membership(options.parallelism, context.worker, version(context, record))
         )
 
     async def _work(
