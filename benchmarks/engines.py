@@ -112,7 +112,14 @@ ENGINES = {
             has_commit_interval=True,
         ),
         Engine("kafka-streams", "Kafka Streams", (TOPICS,), _kafka_streams, **_IN_A_GROUP),
-        Engine("spark", "Spark (at least once)", (TOPICS,), _spark, workloads=("join", "window")),
+        Engine(
+            "spark",
+            "Spark (at least once)",
+            (TOPICS,),
+            _spark,
+            workloads=("join", "window"),
+            rows=2_000_000,
+        ),
         Engine("bytewax", "Bytewax", (FILES,), _python_job("bytewax"), rows=1_500_000),
         Engine("pathway", "Pathway", (FILES,), _python_job("pathway"), rows=1_500_000),
         Engine(
