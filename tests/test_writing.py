@@ -6,6 +6,7 @@ import resource
 import subprocess
 
 import duckdb
+import polars as pl
 import pytest
 
 import streamjoin as sj
@@ -46,6 +47,15 @@ def test_columns_that_come_late_or_change_type(name, tmp_path, monkeypatch):
     query = f"SELECT v::DOUBLE, id, m, late FROM {reader.format(copy(rows, tmp_path / name))}"
     texts = [[None if r.get(c) is None else str(r[c]) for c in ("id", "m", "late")] for r in rows]
     assert duckdb.sql(query).fetchall() == [(r["v"], *t) for r, t in zip(rows, texts, strict=True)]
+
+
+def test_batches_without_a_number_leave_whole_numbers_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 16)
+    (tmp_path / "in.jsonl").write_text('{"n":9007199254740993}\n' + '{"n":null}\n' * 9 + '{"n":1}')
+    job = sj.Job("j", {"out": sj.source("s").select(pl.col("n") + 1)})
+    job.run(inputs={"s": tmp_path / "in.jsonl"}, outputs={"out": tmp_path / "out.parquet"})
+    written = pl.read_parquet(tmp_path / "out.parquet")["n"]
+    assert written.to_list() == [9007199254740994, *[None] * 9, 2]
 
 
 def test_compressed_json_and_no_rows(tmp_path):

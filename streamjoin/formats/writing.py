@@ -8,6 +8,7 @@ from typing import IO
 import polars as pl
 
 from streamjoin.data import columns
+from streamjoin.data.numbers import NUMBER
 
 
 class Spool:
@@ -20,7 +21,7 @@ class Spool:
 
     @staticmethod
     def pack(rows: pl.DataFrame, *, typed: bool) -> tuple[pl.Schema, bytes]:
-        schema = pl.Schema({c.name: (columns.typed(c) if typed else c).dtype for c in rows})
+        schema = pl.Schema({c.name: _type_of(c) if typed else c.dtype for c in rows})
         return schema, columns.detached(rows).write_ipc(None).getvalue()
 
     def add(self, schema: pl.Schema, packed: bytes) -> None:
@@ -61,7 +62,15 @@ class Spool:
                     writer.write_table(rows.to_arrow())
 
 
+def _type_of(column: pl.Series) -> pl.DataType:
+    """NUMBER for a column of numbers that has none, and so does not tell whether they are whole."""
+    typed = columns.typed(column)
+    return NUMBER if column.dtype == NUMBER and typed.null_count() == len(typed) else typed.dtype
+
+
 def _common(dtypes: set[pl.DataType]) -> pl.DataType:
+    if NUMBER in dtypes:
+        dtypes = dtypes - {NUMBER} or {pl.Float64()}
     if len(dtypes) <= 1 and dtypes != {columns.JSON()}:
         return next(iter(dtypes), pl.Null())
     return pl.Float64() if all(dtype.is_numeric() for dtype in dtypes) else pl.String()
