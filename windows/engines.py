@@ -17,6 +17,7 @@ from streamjoin.windows import kernels as k
 from streamjoin.windows.durations import END, START
 from streamjoin.windows.grids import Grid
 from streamjoin.windows.kinds import Window
+from streamjoin.windows.merging import Rules
 
 RESULTS_AT_ONCE = 65_536
 _NOTHING = np.empty(0, np.int64)
@@ -32,7 +33,7 @@ class Merging(Protocol):
 
     width: int
 
-    def rules(self) -> k.Rules: ...
+    def rules(self) -> Rules: ...
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from streamjoin.kernels.arrays import Flags, Floats, Floats2D, Ints
 from streamjoin.kernels.compiling import kernel
-from streamjoin.windows.kernels import (
+from streamjoin.windows.merging import (
     AREA,
     EARLIEST_AT,
     HELD_FOR,

@@ -27,7 +27,7 @@ import numpy as np
 
 from streamjoin.kernels.arrays import Floats, Ints
 from streamjoin.windows.aggregates import Column, Part, label, plain_name
-from streamjoin.windows.kernels import (
+from streamjoin.windows.merging import (
     ADD,
     BODY_SLOTS,
     DISTINCT,
@@ -88,7 +88,7 @@ class Layout:
                 op_row[2], self.width = self.width, self.width + body
 
     def _operation(self, part: Part) -> tuple[int, int]:
-        """How a part merges, and the width that `kernels.merge` knows it by."""
+        """How a part merges, and the width that `merging.merge` knows it by."""
         if part.kind in ("moments", "pairs"):
             return MOMENTS, len(part.columns)
         if part.kind == "held":

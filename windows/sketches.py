@@ -10,7 +10,7 @@ import numpy as np
 
 from streamjoin.kernels.arrays import Bytes, Floats, Floats2D, Ints
 from streamjoin.kernels.compiling import kernel
-from streamjoin.windows import kernels as k
+from streamjoin.windows import merging
 
 
 class Sketches(NamedTuple):
@@ -35,7 +35,7 @@ def _hash(offsets: Ints, data: Bytes, out: Floats) -> None:
             mixed = (mixed ^ np.uint64(data[at])) * np.uint64(0x100000001B3)
         mixed = (mixed ^ mixed >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
         mixed = (mixed ^ mixed >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-        out[row] = (mixed ^ mixed >> np.uint64(31)) >> np.uint64(64 - k.HASH_BITS)
+        out[row] = (mixed ^ mixed >> np.uint64(31)) >> np.uint64(64 - merging.HASH_BITS)
 
 
 def distinct(sketches: Sketches) -> Floats:
@@ -52,15 +52,15 @@ def _estimate(bodies: Floats2D, out: Floats) -> None:
     for row in range(len(bodies)):
         empty, total = 0, 0.0
         for packed in bodies[row]:
-            for place in range(k.REGISTERS_A_SLOT):
+            for place in range(merging.REGISTERS_A_SLOT):
                 rank = np.int64(packed) >> 6 * place & 63
                 empty += rank == 0
                 total += 1 / (1 << rank) if rank else 0.0
-        share = sigma = empty / k.REGISTERS
+        share = sigma = empty / merging.REGISTERS
         for power in range(40):
             share *= share
             sigma += share * (1 << power)
-        out[row] = k.REGISTERS**2 / (2 * np.log(2)) / (total + k.REGISTERS * sigma)
+        out[row] = merging.REGISTERS**2 / (2 * np.log(2)) / (total + merging.REGISTERS * sigma)
 
 
 def quantile(sketches: Sketches, fraction: float) -> Floats:
@@ -68,14 +68,14 @@ def quantile(sketches: Sketches, fraction: float) -> Floats:
     results = np.where(sketches.counts == 1, sketches.only, np.nan)
     several = np.flatnonzero(sketches.counts > 1)
     bodies, counts = sketches.bodies[several], sketches.counts[several]
-    position, level = (counts - 1) * fraction, bodies[:, k.LEVEL].astype(np.int64)
-    reached = np.cumsum(bodies[:, k.BUCKETS + 1 :: 2], axis=1)
+    position, level = (counts - 1) * fraction, bodies[:, merging.LEVEL].astype(np.int64)
+    reached = np.cumsum(bodies[:, merging.BUCKETS + 1 :: 2], axis=1)
 
     def at_rank(rank: Floats) -> Floats:
         places = np.argmax(reached > rank[:, None], axis=1)
-        bucket = bodies[np.arange(len(bodies)), k.BUCKETS + 2 * places].astype(np.int64)
-        low = ((np.abs(bucket) - 1 << level) - k.BUCKET_OF_ONE) * k.FINEST
-        middle = np.exp(low) * 2 / (1 + np.exp(-k.FINEST * 2.0**level))
+        bucket = bodies[np.arange(len(bodies)), merging.BUCKETS + 2 * places].astype(np.int64)
+        low = ((np.abs(bucket) - 1 << level) - merging.BUCKET_OF_ONE) * merging.FINEST
+        middle = np.exp(low) * 2 / (1 + np.exp(-merging.FINEST * 2.0**level))
         value: Floats = np.where(bucket == 0, 0, np.sign(bucket) * middle)
         return value
 

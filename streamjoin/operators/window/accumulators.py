@@ -23,8 +23,8 @@ from streamjoin.plan.reductions import is_text, result_type
 from streamjoin.state.row_buffer import RowBuffer
 from streamjoin.windows import holding, sketches
 from streamjoin.windows.aggregates import Moments, Part
-from streamjoin.windows.kernels import TEXT, Rules
 from streamjoin.windows.layout import LATEST_ROW, Layout, write_ranks
+from streamjoin.windows.merging import TEXT, Rules
 from streamjoin.windows.spans import canonical
 
 # The rest of an extreme that came as a float. No whole number or decimal has so small a one.

@@ -20,8 +20,8 @@ from streamjoin.operators.window.ordered import OrderingWindows
 from streamjoin.windows import holding
 from streamjoin.windows.aggregates import Part
 from streamjoin.windows.durations import START
-from streamjoin.windows.kernels import AREA, HELD_FOR, HELD_VALUE, LATEST_AT, SPAN, TAKEN
 from streamjoin.windows.layout import Layout
+from streamjoin.windows.merging import AREA, HELD_FOR, HELD_VALUE, LATEST_AT, SPAN, TAKEN
 
 _ITEM, _ROW, _LAST = (OURS + name for name in ("item", "row", "last"))
 

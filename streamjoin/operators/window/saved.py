@@ -13,8 +13,8 @@ from streamjoin.data import columns
 from streamjoin.operators.window.accumulators import States, set_empty, set_unknown
 from streamjoin.windows.aggregates import Part
 from streamjoin.windows.engines import array_column, array_of
-from streamjoin.windows.kernels import TEXT
 from streamjoin.windows.layout import LATEST_ROW, Layout
+from streamjoin.windows.merging import TEXT
 
 
 def _pieces(layout: Layout, part: Part, states: States) -> Iterator[tuple[str, slice]]:
