@@ -1,7 +1,9 @@
 """Kernels that turn each key's rows into events. Rows come in order of time.
 
-A key has at most one timer, in `due`. It fires before the key's first later row, and so after any
-row of its own time. Each kernel writes its events to the columns of `out`, and returns how many.
+A key awaits at most one event, at the time in `awaited`. It is emitted before the key's first
+later row, and so after any row of its own time; or else by the timer in `due`. A key whose rows are
+behind the `watermark` may have more on their way, so its timer runs from the watermark instead.
+Each kernel writes its events to the columns of `out`, and returns how many.
 """
 
 from streamjoin.kernels.arrays import Flags, Ints, Ints2D
@@ -21,6 +23,7 @@ def _emit(out: Ints, n: int, key: int, time: int, by_timer: int, row: int) -> in
 @kernel
 def alarms(
     hold: int,
+    watermark: int,
     keys: Ints,
     times: Ints,
     known: Flags,
@@ -28,6 +31,7 @@ def alarms(
     clears: Flags,
     first: int,
     due: Ints,
+    awaited: Ints,
     raised: Flags,
     latest: Ints2D,
     out: Ints2D,
@@ -36,37 +40,36 @@ def alarms(
     only clear. Rows are numbered from `first`, and `latest` has one for each key with a timer."""
     n = 0
     for row, key in enumerate(keys):
-        if due[key] < times[row]:
-            n = _emit(out, n, key, due[key], 1, latest[key, 0])
-            due[key], raised[key], latest[key, 0] = NO_TIMER, True, 0
+        time = times[row]
+        if awaited[key] < time:
+            n = _emit(out, n, key, awaited[key], 1, latest[key, 0])
+            awaited[key], raised[key], latest[key, 0] = NO_TIMER, True, 0
         if raised[key]:
             if clears[row]:
-                n = _emit(out, n, key, times[row], 0, first + row)
+                n = _emit(out, n, key, time, 0, first + row)
                 raised[key] = False
         elif meets[row]:
-            due[key], latest[key, 0] = min(due[key], times[row] + hold), first + row
+            awaited[key], latest[key, 0] = min(awaited[key], time + hold), first + row
         elif known[row]:
-            due[key], latest[key, 0] = NO_TIMER, 0
+            awaited[key], latest[key, 0] = NO_TIMER, 0
+        is_behind = time < watermark and time < awaited[key]
+        due[key] = max(awaited[key], watermark + hold) if is_behind else awaited[key]
     return n
 
 
 @kernel
 def presence(
-    timeout: int, watermark: int, keys: Ints, times: Ints, due: Ints, offline: Ints, out: Ints2D
+    timeout: int, watermark: int, keys: Ints, times: Ints, due: Ints, awaited: Ints, out: Ints2D
 ) -> int:
-    """A timer takes a key offline, and a row brings it online. It is online while it has one.
-
-    `offline` is the time of that event. A key that returns behind the watermark may have more
-    rows on their way, so until it has caught up its timer runs from the watermark instead.
-    """
+    """A timer takes a key offline, and a row brings it online. It is online while it has one."""
     n = 0
     for row, key in enumerate(keys):
-        time, returns = times[row], due[key] > offline[key]
-        if due[key] != NO_TIMER and offline[key] < time:
-            n = _emit(out, n, key, offline[key], 1, 0)
-            due[key] = NO_TIMER
-        if due[key] == NO_TIMER:
+        time, returns = times[row], due[key] > awaited[key]
+        if awaited[key] < time:
+            n = _emit(out, n, key, awaited[key], 1, 0)
+            awaited[key] = NO_TIMER
+        if awaited[key] == NO_TIMER:
             n, returns = _emit(out, n, key, time, 0, 0), True
-        offline[key] = time + timeout
+        awaited[key] = time + timeout
         due[key] = (max(time, watermark) if returns else time) + timeout
     return n

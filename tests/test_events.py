@@ -195,6 +195,30 @@ async def test_a_buffer_that_comes_in_pieces_brings_its_key_online_once(ending):
     assert events == list(zip(times, ["online", "offline"] * 3, strict=True))
 
 
+@pytest.mark.parametrize("ending", ["silence", "end"])
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_buffer_that_comes_in_pieces_raises_the_alarms_of_its_file(ending, seed):
+    rng = random.Random(seed)
+    rows = [at(s) | {"v": rng.choice([0, 9, 9, 9, None])} for s in range(0, 88, 4)]
+    rows += [at(88) | {"v": 0}, at(89) | {"v": 9}]
+    wanted = told(alarms(10_000, 3)(rows, T + 100_000))
+    assert wanted[-1] == ("a", 99, "raised")
+    job = sj.Job("j", {"out": source.alert(v > 3, hold="10s")}, lateness="0s")
+    async with sj.in_memory(job, now=NOW) as topics:
+        await topics.send("s", [at(100, k) | {"v": 0} for k in "bc"])
+        for piece in range(8):
+            others = (at(101 + piece, k) | {"v": 0} for k in "bc")
+            await topics.send("s", [*rows[3 * piece : 3 * piece + 3], *others])
+            if piece % 3 == 1:
+                await topics.restart(crash=piece > 3)
+        if ending == "end":
+            await topics.restart(until_end=True)
+            await topics.finished()
+        else:
+            await topics.advance("5m")
+        assert told(topics.rows("out")) == wanted
+
+
 async def test_a_retraction_is_rejected_and_withdraws_no_alarm():
     means = source.reduce("10s", v=sj.mean("v"))
     async with sj.in_memory(sj.Job("j", {"out": means.alert(v > 3)}), now=NOW) as topics:

@@ -22,7 +22,7 @@ from streamjoin.windows.durations import END, START
 
 # A row waits with these. In a saved table, the columns of a key's latest row begin with `_ROW`.
 _MEETS, _CLEARS = PREFIX + "condition", PREFIX + "clear"
-_RAISED, _OFFLINE, _ROW = OURS + "raised", OURS + "offline", "row "
+_RAISED, _AWAITED, _ROW = OURS + "raised", OURS + "awaited", "row "
 
 
 def _room(rows: int) -> Ints:
@@ -34,7 +34,48 @@ def _states(by_row: str, by_timer: str, which: Ints) -> pl.Series:
     return pl.Series(events.STATE, [by_row, by_timer])[columns.index(which)]
 
 
-class Alert(EventOperator):
+class _Awaiting(EventOperator):
+    """A key with a timer awaits one event. While it is behind, the timer is later than that."""
+
+    # The watermark behind which the rows that are being taken came.
+    _before = START
+
+    def _clear(self) -> None:
+        super()._clear()
+        self._awaited: Ints = np.empty(0, np.int64)
+
+    def _reserve(self, count: int) -> None:
+        self._awaited = self._grown(self._awaited, count, NO_TIMER)
+        super()._reserve(count)
+
+    def advance(self, watermark: int) -> Output:
+        self._before = self.watermark
+        yield from super().advance(watermark)
+        if watermark == END:
+            # No more rows are on their way, so no timer need wait for them.
+            yield from self._fire(END)
+
+    def _expire(self, keys: Ints) -> tuple[Ints, Ints]:
+        """End their timers. Returns the keys whose event is not beyond the input, and its time."""
+        time = self._awaited[keys]
+        self._due[keys] = self._awaited[keys] = NO_TIMER
+        reached = time < self._until()
+        return keys[reached], time[reached]
+
+    def _columns(self, keys: Ints) -> list[pl.Series]:
+        return [*super()._columns(keys), pl.Series(_AWAITED, self._awaited[keys])]
+
+    def _load_columns(self, keys: Ints, table: pl.DataFrame) -> None:
+        super()._load_columns(keys, table)
+        # A table that was stored without them has its events at their timers.
+        due = pl.Series(self._due[keys])
+        self._awaited[keys] = table.get_column(_AWAITED, default=due).fill_null(due).to_numpy()
+
+    def size(self) -> int:
+        return super().size() + 8 * self.labels.keys.count
+
+
+class Alert(_Awaiting):
     def __init__(self, node: events.Alert, setup: Setup) -> None:
         self._node = node
         given = (each for each in (node.condition, node.clear) if each is not None)
@@ -66,15 +107,15 @@ class Alert(EventOperator):
         first, out = self._latest.add(columns.frame(own, len(batch))), _room(len(keys))
         flags = (np.array(columns.flags(each)) for each in (meets.is_not_null(), meets, clears))
         known, true, clearing = flags
-        state = self._due, self._raised, self._latest.kept
-        count = kernels.alarms(
-            self._node.hold, keys, np.array(batch.time), known, true, clearing, first, *state, out
-        )
+        rows = keys, np.array(batch.time), known, true, clearing, first
+        state = self._due, self._awaited, self._raised, self._latest.kept
+        count = kernels.alarms(self._node.hold, self._before, *rows, *state, out)
         return self._events(*out[:, :count])
 
     def _on_timers(self, keys: Ints, until: int) -> Made:
-        made = self._events(keys, self._due[keys], np.ones_like(keys), self._latest.kept[keys, 0])
-        self._due[keys], self._raised[keys], self._latest.kept[keys] = NO_TIMER, True, 0
+        raised, time = self._expire(keys)
+        made = self._events(raised, time, np.ones_like(raised), self._latest.kept[raised, 0])
+        self._raised[raised], self._latest.kept[keys] = True, 0
         return made
 
     def _events(self, keys: Ints, time: Ints, by_timer: Ints, numbers: Ints) -> Made:
@@ -101,49 +142,20 @@ class Alert(EventOperator):
         return super().size() + self._latest.size() + self.labels.keys.count
 
 
-class Presence(EventOperator):
+class Presence(_Awaiting):
     def __init__(self, node: events.Presence, setup: Setup) -> None:
-        self._timeout, self._before = node.timeout, START
+        self._timeout = node.timeout
         super().__init__(node, setup, node.key)
-
-    def _clear(self) -> None:
-        super()._clear()
-        # For each key with a timer: its last row + timeout. The timer may be later.
-        self._offline: Ints = np.empty(0, np.int64)
-
-    def _reserve(self, count: int) -> None:
-        self._offline = self._grown(self._offline, count, NO_TIMER)
-        super()._reserve(count)
-
-    def advance(self, watermark: int) -> Output:
-        self._before = self.watermark
-        yield from super().advance(watermark)
-        if watermark == END:
-            # No more rows are on their way, so no timer need wait for them.
-            yield from self._fire(END)
 
     def _on_rows(self, batch: Batch, keys: Ints) -> Made:
         out = _room(len(keys))
-        times, state = np.array(batch.time), (self._due, self._offline)
+        times, state = np.array(batch.time), (self._due, self._awaited)
         count = kernels.presence(self._timeout, self._before, keys, times, *state, out)
         return self._events(*out[: kernels.ROW, :count])
 
     def _on_timers(self, keys: Ints, until: int) -> Made:
-        self._due[keys] = NO_TIMER
-        keys = keys[self._offline[keys] < self._until()]
-        return self._events(keys, self._offline[keys], np.ones_like(keys))
+        keys, time = self._expire(keys)
+        return self._events(keys, time, np.ones_like(keys))
 
     def _events(self, keys: Ints, time: Ints, by_timer: Ints) -> Made:
         return Made(keys, time, _states("online", "offline", by_timer).to_frame())
-
-    def _columns(self, keys: Ints) -> list[pl.Series]:
-        return [*super()._columns(keys), pl.Series(_OFFLINE, self._offline[keys])]
-
-    def _load_columns(self, keys: Ints, table: pl.DataFrame) -> None:
-        super()._load_columns(keys, table)
-        # An older table has only the timers.
-        stored = table.get_column(_OFFLINE, default=pl.Series(self._due[keys]))
-        self._offline[keys] = stored.fill_null(pl.Series(self._due[keys])).to_numpy()
-
-    def size(self) -> int:
-        return super().size() + 8 * self.labels.keys.count
