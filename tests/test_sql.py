@@ -80,6 +80,28 @@ def test_division_follows_the_type_and_never_the_value(files):
     assert rows(query, {"t": typed.cast({"value": pl.Float64})}) == [(22.5, 22.5)]
 
 
+def test_the_least_integer_divides_as_any_other():
+    given = pl.DataFrame({"n": [-(2**63), 2**63 - 1, -7], "m": [123, -(2**63), -2], "ts": T})
+    query = "SELECT n % 123, n % m, n / 2, n / m, 9 / m FROM t"
+    wanted = by_duckdb(query.replace("/", "//"), {"t": given}).rows()
+    assert run(f"CREATE TABLE t (n BIGINT, m BIGINT); {query}", {"t": given}).rows() == wanted
+    unsigned = pl.DataFrame({"n": [7], "m": [2], "ts": [T]}).cast(pl.UInt64)
+    assert rows("SELECT n / m, n % m FROM t", {"t": unsigned}) == [(3, 1)]
+
+
+@pytest.mark.parametrize("value", ["v", "SQRT(square)", "part / whole"])
+@pytest.mark.parametrize("as_text", [False, True])
+def test_nan_is_a_missing_value(value, as_text, tmp_path):
+    given = {"v": [float("nan"), 3], "square": [-1, 9], "part": [0.0, 6], "whole": [0.0, 2]}
+    given = pl.DataFrame(given, strict=False).with_columns(ts=T)
+    if as_text:
+        given.write_ndjson(tmp_path / "t.jsonl")
+    query = f"""SELECT {value} > 2, {value} IS NULL, COALESCE({value}, 0.0) = 0,
+        RANK() OVER (ORDER BY {value} DESC) FROM t"""
+    found = rows(query, {"t": tmp_path / "t.jsonl" if as_text else given})
+    assert found == [(None, True, True, 2), (True, False, False, 1)]
+
+
 def test_columns_come_in_order_and_a_repeated_name_gets_a_number(files):
     query = "SELECT value, r.room, t.room, value + 1, floor FROM t JOIN rooms r ON t.room = r.room"
     assert run(query, files).columns == ["value", "room", "room0", "EXPR$3", "floor"]
@@ -421,7 +443,8 @@ def test_qualify_and_having_know_the_names_that_select_gives(query, files):
 
 @pytest.mark.parametrize("numbering", ["ROW_NUMBER", "RANK", "DENSE_RANK"])
 @pytest.mark.parametrize("order", ["ASC NULLS FIRST", "DESC NULLS LAST", "DESC NULLS FIRST"])
-def test_ranks_order_values_of_every_type(numbering, order):
+def test_ranks_order_values_of_every_type(numbering, order, monkeypatch):
+    monkeypatch.setattr("streamjoin.operators.updating.rank._ROWS_A_PIECE", 20)
     rng = random.Random(numbering + order)
     choices = {
         "f": [-1e300, -2.5, -0.0, 0.0, 5e-324, 2.5, float("inf")],

@@ -35,7 +35,7 @@ def _sortable(batch: Batch, name: str, setup: Setup) -> Iterator[pl.Series]:
         instants = times.read(column, setup.timezone, spelling.unit, spelling.layout).values
         yield columns.without(pl.Series(instants), instants == END)
     elif not columns.is_untyped(column):
-        yield column
+        yield column.fill_nan(None) if column.dtype.is_float() else column
     else:
         exact, is_text = columns.exact(column)
         if is_text.any():
@@ -47,13 +47,12 @@ def _sortable(batch: Batch, name: str, setup: Setup) -> Iterator[pl.Series]:
 
 
 def _ordinals(column: pl.Series, how: SortKey) -> Iterator[Ints]:
-    """Whole numbers that are lower for the values that come first. NaN is above all numbers."""
+    """Whole numbers that are lower for the values that come first."""
     dtype = column.dtype
     if column.has_nulls():
         yield column.is_null().to_numpy() * (-1 if how.nulls_first else 1)
     if dtype.is_float():
-        floats = column.cast(pl.Float64).to_numpy()
-        bits = np.where(np.isnan(floats), np.nan, floats + 0.0).view(np.int64)
+        bits = (column.cast(pl.Float64).fill_null(0).to_numpy() + 0.0).view(np.int64)
         values = bits ^ (bits >> 63 & np.iinfo(np.int64).max)
     else:
         is_whole = dtype.is_temporal() or (dtype.is_integer() and dtype not in _TOO_WIDE)

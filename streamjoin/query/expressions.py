@@ -11,7 +11,7 @@ from sqlglot import exp
 from streamjoin.plan.reshaping import Call, Either
 from streamjoin.query import literals, names
 from streamjoin.query.dialect import Tree, bare, call_name, only, refuse, spelt
-from streamjoin.query.functions import calls, casts, operators, texts, times
+from streamjoin.query.functions import calls, casts, numbers, operators, texts, times
 from streamjoin.query.relations import Column, Relation
 from streamjoin.query.values import Type, Value
 from streamjoin.windows.aggregates import Aggregate
@@ -148,7 +148,7 @@ class Binder:
         elif isinstance(tree, exp.Not):
             made = ~self.condition(tree.this, "NOT")
         elif isinstance(tree, exp.Is) and isinstance(tree.expression, exp.Null):
-            made = self.value(tree.this).expression.is_null()
+            made = numbers.nan_as_null(self.value(tree.this)).expression.is_null()
         elif isinstance(tree, exp.Is) and isinstance(tree.expression, exp.Boolean):
             made = self.condition(tree.this, "IS").eq_missing(tree.expression.this)
         elif isinstance(tree, exp.Between):
@@ -165,7 +165,7 @@ class Binder:
         return ~made if tree.args.get("negate") else made, Type.BOOLEAN
 
     def _compared(self, *trees: Tree) -> list[pl.Expr]:
-        return operators.comparable([self.value(each) for each in trees])
+        return operators.compared([self.value(each) for each in trees])
 
     def _like(self, tree: Tree) -> pl.Expr:
         escape = literals.text(tree.expression) if isinstance(tree, exp.Escape) else None

@@ -133,7 +133,7 @@ def _chosen(name: str, values: Sequence[Value], tree: Tree) -> tuple[pl.Expr, Ty
     if name == "NULLIF":
         same = operator.eq(*operators.comparable(values))
         return pl.when(same).then(None).otherwise(values[0].expression), values[0].type
-    given, common = operators.alike(values)
+    given, common = operators.alike([*map(numbers.nan_as_null, values)])
     if name == "COALESCE":
         return pl.coalesce(given), common
     given = operators.comparable(values) if common.is_time and common != Type.DATE else given

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import polars as pl
 
-from streamjoin.plan.overloads import Site, overload
+from streamjoin.plan.overloads import Operand, Site, overload
 from streamjoin.query import literals
 from streamjoin.query.dialect import Tree
 from streamjoin.query.functions.base import Function
@@ -19,23 +20,44 @@ def is_positive(number: pl.Expr) -> bool:
     return number.meta.is_literal() and (pl.select(number).item() or 0) > 0
 
 
+def _at_most_zero(number: pl.Expr) -> pl.Expr:
+    """Its magnitude, negated, since that of the least integer would overflow."""
+    return pl.lit(-pl.select(number).item()) if is_positive(number) else -number.abs()
+
+
 def whole_quotient(left: pl.Expr, right: pl.Expr) -> pl.Expr:
     """Integer division that rounds towards zero, as SQL's does. Polars rounds down."""
-    if is_positive(right):
-        return left.abs() // right * left.sign()
-    return left.abs() // right.abs() * left.sign() * right.sign()
+    made = _at_most_zero(left) // _at_most_zero(right) * left.sign()
+    return made if is_positive(right) else made * right.sign()
 
 
-def remainder(left: pl.Expr, right: pl.Expr) -> pl.Expr:
+def remainder(left: Value, right: Value) -> pl.Expr:
     """The remainder, with the dividend's sign as in SQL. Polars gives it the divisor's."""
-    return left.abs() % (right if is_positive(right) else right.abs()) * left.sign()
+    if left.type == right.type == Type.INTEGER:
+        a, b = _pinned(left), _pinned(right)
+        return _at_most_zero(a) % _at_most_zero(b) * -a.sign()
+    a, b = left.expression, right.expression
+    return a.abs() % (b if is_positive(b) else b.abs()) * a.sign()
+
+
+def nan_as_null(value: Value) -> Value:
+    """NaN is a missing value, which Polars would take for the greatest."""
+    if not value.type & _DOUBLE or not value.expression.meta.root_names():
+        return value
+    return replace(value, expression=_nan_as_null(value.expression))
+
+
+@overload
+def _nan_as_null(site: Site) -> pl.Expr:
+    number, dtype = site.whole
+    return number.fill_nan(None) if dtype and dtype.is_float() else number
 
 
 @overload
 def _divide(site: Site) -> pl.Expr:
     left, right = site.operands
     if all(each.dtype and each.dtype.is_integer() for each in site.operands):
-        return whole_quotient(left.expression, right.expression)
+        return whole_quotient(*(_signed(each) for each in site.operands))
     return _floated(left.expression, left.dtype) / _floated(right.expression, right.dtype)
 
 
@@ -46,6 +68,11 @@ def _multiply(site: Site) -> pl.Expr:
     if not all(isinstance(each.dtype, pl.Decimal) for each in site.operands):
         return site.whole.expression
     return left.expression.cast(pl.Float64) * right.expression.cast(pl.Float64)
+
+
+def _signed(whole: Operand) -> pl.Expr:
+    is_signed = whole.dtype and whole.dtype.is_signed_integer()
+    return whole.expression if is_signed else whole.expression.cast(pl.Int64)
 
 
 def _floated(number: pl.Expr, dtype: pl.DataType | None) -> pl.Expr:

@@ -50,6 +50,12 @@ def comparable(values: Sequence[Value]) -> list[pl.Expr]:
     return [each.expression for each in values]
 
 
+def compared(values: Sequence[Value]) -> list[pl.Expr]:
+    """The operands of a condition. NaN meets none."""
+    is_timed = any(each.type in Type.TIME or each.type == Type.STRING for each in values)
+    return comparable(values if is_timed else [*map(numbers.nan_as_null, values)])
+
+
 def as_keys(values: Sequence[Value]) -> list[pl.Expr]:
     """Keys meet by their text, in which a DECIMAL's 1.50 is not 1.5."""
     given, types = comparable(values), {each.type for each in values}
@@ -121,7 +127,9 @@ def arithmetic(tree: Tree, left: Value, right: Value) -> tuple[pl.Expr, Type]:
     if symbol == "*":
         both = first == second == Type.DECIMAL
         return numbers.product(left, right), Type.DOUBLE if both else common
-    return plain.get(symbol, numbers.remainder)(left.expression, right.expression), common
+    if symbol == "%":
+        return numbers.remainder(left, right), common
+    return plain[symbol](left.expression, right.expression), common
 
 
 def member_type(declared: exp.DataType, key: str | int, tree: Tree) -> exp.DataType | None:
