@@ -37,9 +37,10 @@ class GroupBy(Operator):
         if not self._setup.inputs[0][name].time or column.dtype == pl.Date:
             return column
         instants = _instants(batch, name, self._setup).values
-        return columns.text(column).zip_with(
-            pl.Series(instants == END), columns.text(pl.Series(instants))
-        )
+        made, unread = pl.Series(instants), instants == END
+        if unread.any():
+            return columns.text(column).zip_with(pl.Series(unread), columns.text(made))
+        return made
 
 
 class JoinKey(GroupBy):

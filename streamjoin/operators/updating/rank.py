@@ -13,7 +13,8 @@ import polars as pl
 from streamjoin.data import columns
 from streamjoin.data.batch import KEY, OURS, Batch
 from streamjoin.data.keys import Keys
-from streamjoin.kernels.arrays import Ints
+from streamjoin.formats.json import json_rows
+from streamjoin.kernels.arrays import Ints, argsort
 from streamjoin.operators.base import Output, Setup
 from streamjoin.operators.multiset import Multiset, identities
 from streamjoin.operators.ranking import ranked
@@ -28,7 +29,7 @@ from streamjoin.operators.updating.base import (
 from streamjoin.plan import updating
 
 _PLACE = OURS + "place"
-_ROWS_A_PIECE = 1 << 14
+_ROWS_A_PIECE = 1 << 15
 
 
 class Rank(UpdatingOperator):
@@ -85,10 +86,17 @@ class Rank(UpdatingOperator):
                 pool = stacked([pool, self._rest.take(self._short_of_rows(pool, before))])
         if pool is None or not len(pool):
             return before, iter(())
-        rows, places = self._ranked(Rows.batch(pool))
-        if self.retractable:
-            self._rest.add(pool.filter(np.bincount(rows, minlength=len(pool)) == 0))
-        return before, _placed(pool, rows, places)
+        return before, (self._placed(*piece) for piece in _whole_keys(pool))
+
+    def _placed(self, pool: pl.DataFrame, members: Ints, groups: Ints) -> pl.DataFrame:
+        """The best of these rows, with their places."""
+        by = json_rows.roots(pool.columns, [each.column for each in self._node.by])
+        compared = pool[[name for name in pool.columns if name in by or name.startswith(OURS)]]
+        batch = Rows.batch(columns.take(compared, columns.index(members)))
+        rows, places = ranked(self._node, self.setup, batch, groups)
+        if self.retractable and len(rest := np.delete(members, rows)):
+            self._rest.add(columns.take(pool, columns.index(rest)))
+        return columns.take(pool, columns.index(members[rows])).hstack([pl.Series(_PLACE, places)])
 
     def _short_of_rows(self, pool: pl.DataFrame, before: pl.DataFrame) -> pl.Series:
         """The keys for which one more row like their last would still be within the limit."""
@@ -116,17 +124,19 @@ class Rank(UpdatingOperator):
         return self._bytes
 
 
-def _placed(pool: pl.DataFrame, rows: Ints, places: Ints) -> Iterator[pl.DataFrame]:
-    """These rows with their places, a piece at a time, so that they are never all held twice."""
-    starts = np.arange(0, len(rows), _ROWS_A_PIECE)
-    lows, highs = np.minimum.reduceat(rows, starts), np.maximum.reduceat(rows, starts) + 1
+def _whole_keys(pool: pl.DataFrame) -> Iterator[tuple[pl.DataFrame, Ints, Ints]]:
+    """Some keys at a time, so that rows are never all held twice: a stretch of the pool, the keys'
+    rows in it, and the key of each, numbered from 0."""
+    known = Keys()
+    keys = np.concatenate([known.number(each) for each in pool[KEY].get_chunks()])
+    ends, rows = np.cumsum(np.bincount(keys)), argsort(keys)
+    cuts = ends[:-1][np.diff(ends // _ROWS_A_PIECE) > 0]
+    parts = [(each, each.min(), each.max() + 1) for each in np.split(rows, cuts)]
     # Rows are picked from one chunk. A key's often came together, and then a piece spans few.
-    if (highs - lows).sum() > 3 * len(pool):
+    if sum(high - low for _, low, high in parts) > 3 * len(pool):
         pool = columns.rechunked(pool)
-    for at, low, high in zip(starts, lows, highs, strict=True):
-        piece = slice(at, at + _ROWS_A_PIECE)
-        picked = columns.take(columns.rechunked(pool[low:high]), columns.index(rows[piece] - low))
-        yield picked.hstack([pl.Series(_PLACE, places[piece])])
+    for own, low, high in parts:
+        yield columns.rechunked(pool[low:high]), own - low, keys[own] - keys[own[0]]
 
 
 def _shown(table: pl.DataFrame) -> pl.Series:

@@ -13,7 +13,9 @@ import polars as pl
 
 from streamjoin.data import columns
 from streamjoin.data.batch import KEY, OURS, TIME, Batch, Rejects
-from streamjoin.kernels.arrays import Flags, Floats, Ints
+from streamjoin.kernels import bytewise
+from streamjoin.kernels.arrays import Flags, Floats, Floats2D, Ints, grown
+from streamjoin.kernels.compiling import kernel
 from streamjoin.operators.base import Output, Setup, State
 from streamjoin.operators.expressions import Expression
 from streamjoin.operators.updating.base import Rows, UpdatingOperator, append, pieces, taken
@@ -26,13 +28,12 @@ from streamjoin.plan import updating
 from streamjoin.plan.keyed import part_of
 from streamjoin.windows import aggregates
 from streamjoin.windows.aggregates import Column
-from streamjoin.windows.durations import START
-from streamjoin.windows.engines import GridWindows
-from streamjoin.windows.grids import Fixed
 from streamjoin.windows.layout import identity
+from streamjoin.windows.merging import Rules, merge
 
 _ROWS = OURS + "rows"
 _SUBTRACTING = ("count", "tally", "sum", "mean", "texts")
+_AHEAD = 8
 
 
 class _Groups(NamedTuple):
@@ -45,20 +46,36 @@ class _Groups(NamedTuple):
 
 
 class _Folder:
-    """A state for each key, in the order in which the keys first came."""
+    """A state for each key, by its number."""
 
     def __init__(self, accumulators: Accumulators) -> None:
-        self._panes = GridWindows(Fixed(1, 1), accumulators, START)
+        self._accumulators, self._count = accumulators, 0
+        self._states, self._begun = np.zeros((0, accumulators.width)), np.zeros(0, np.bool_)
 
     def add(self, keys: Ints, slots: Floats) -> None:
-        pane = np.zeros(len(keys), np.int64)
-        self._panes.add(keys, pane, pane, slots)
+        self._count = count = max(self._count, int(keys.max(initial=-1)) + 1)
+        self._states, self._begun = grown(self._states, count), grown(self._begun, count)
+        _fold(self._accumulators.rules(), self._states, self._begun, keys, slots)
 
     def slots(self) -> Floats:
-        return self._panes.arrays()[0]
+        return self._states[: self._count]
 
     def size(self) -> int:
-        return self._panes.size()
+        return self.slots().nbytes
+
+
+@kernel
+def _fold(rules: Rules, states: Floats2D, begun: Flags, keys: Ints, lifted: Floats2D) -> None:
+    for row, key in enumerate(keys):
+        coming = keys[min(row + _AHEAD, len(keys) - 1)] * states.shape[1]
+        bytewise.prefetch(states, coming)
+        bytewise.prefetch(states, coming + lifted.shape[1] - 1)
+        if begun[key]:
+            merge(rules, states, key, lifted, row)
+        else:
+            for slot in range(lifted.shape[1]):
+                states[key, slot] = lifted[row, slot]
+            begun[key] = True
 
 
 class Totals(UpdatingOperator):
@@ -153,8 +170,10 @@ class Totals(UpdatingOperator):
             states = self._accumulators.lift(self._values(batch), batch.time, batch.order)
             numbers, again = known.number(batch.key_texts()), _Folder(self._accumulators)
             again.add(numbers, self._accumulators.store(states))
-            slots[pl.Series(numbers).unique(maintain_order=True).to_numpy()] = again.slots()
-        return before, _picked(_Groups(keys, labels, slots, distinct), self._count(slots) > 0)
+            remade = np.unique(numbers)
+            slots[remade] = again.slots()[remade]
+        after, stands = _Groups(keys, labels, slots, distinct), self._count(slots) > 0
+        return before, after if stands.all() else _picked(after, stands)
 
     def _count(self, slots: Floats) -> Floats:
         return slots[:, self._layout.slots(self._spec.aggregates[_ROWS].parts[0]).start]

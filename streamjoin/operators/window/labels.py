@@ -10,6 +10,7 @@ from streamjoin.data.batch import KEY, OURS, Batch
 from streamjoin.data.keys import Keys
 from streamjoin.formats.json import json_rows
 from streamjoin.kernels.arrays import Ints
+from streamjoin.kernels.compiling import kernel
 from streamjoin.state.row_buffer import RowBuffer
 
 
@@ -38,12 +39,14 @@ class Labels:
         numbers = self.keys.number(texts)
         if (self.keys.count > known or not known) and self._names:
             pairs = zip(found_as, self._names, strict=True)
-            labels = pl.DataFrame([json_rows.column(rows, at).alias(name) for at, name in pairs])
-            self._header = labels.clear().get_columns()
-            # Numbers are given in turn, so a new key's first row is where the highest so far rises.
-            highest = np.maximum.accumulate(np.maximum(numbers, known - 1))
-            if len(first := np.flatnonzero(np.diff(highest, prepend=known - 1))):
-                self._rows.add(columns.detached(columns.take(labels, columns.index(first))))
+            first = np.empty(self.keys.count - known, np.int64)
+            _first_rows(numbers, known, first)
+            which = columns.index(first)
+            own = (json_rows.column(rows, at)[which].alias(name) for at, name in pairs)
+            labels = columns.detached(columns.frame(own, len(first)))
+            self._header = [each.clear() for each in labels]
+            if len(first):
+                self._rows.add(labels)
         return numbers
 
     def known(self, texts: pl.Series) -> Ints:
@@ -68,3 +71,12 @@ class Labels:
     def numbers_of(self, table: pl.DataFrame) -> Ints:
         """The key numbers of a table that `spelt` made."""
         return self._number(table[KEY], table, self.saved_as)
+
+
+@kernel
+def _first_rows(numbers: Ints, known: int, first: Ints) -> None:
+    """The row in which each new key first comes. Numbers are given in turn."""
+    found = 0
+    for row, number in enumerate(numbers):
+        if number == known + found:
+            first[found], found = row, found + 1
