@@ -102,6 +102,13 @@ def test_nan_is_a_missing_value(value, as_text, tmp_path):
     assert found == [(None, True, True, 2), (True, False, False, 1)]
 
 
+def test_conditions_that_differ_only_in_their_operands_are_told_apart():
+    given = pl.DataFrame({"a": [3.0], "b": [None], "c": [2.0], "ts": T}, strict=False)
+    query = "SELECT a + c > 2, a - c > 2, COALESCE(a, 0), COALESCE(b, 0) FROM t WHERE c > 1"
+    assert rows(query, {"t": given}) == [(True, False, 3, 0)]
+    assert "filter of source: c > 1" in sj.explain(job_of(query))
+
+
 def test_columns_come_in_order_and_a_repeated_name_gets_a_number(files):
     query = "SELECT value, r.room, t.room, value + 1, floor FROM t JOIN rooms r ON t.room = r.room"
     assert run(query, files).columns == ["value", "room", "room0", "EXPR$3", "floor"]

@@ -87,6 +87,12 @@ class Term:
     def is_overload(self) -> bool:
         return self.operation == "Alias" and self.detail.startswith(RULE)
 
+    @property
+    def shown(self) -> "Term":
+        """An overload whose option is None keeps its expression's type, and is shown as that."""
+        is_unseen = self.is_overload and self.detail.endswith(" null")
+        return self.arguments[0].shown if is_unseen else self
+
     def walk(self) -> Iterator["Term"]:
         yield self
         for each in self.arguments:
@@ -94,7 +100,9 @@ class Term:
 
     def __str__(self) -> str:
         """Close to how it was written. Stored jobs are known by this, so it shows few options."""
-        operation, each = self.operation, [_operand(term) for term in self.arguments]
+        if self.shown is not self:
+            return str(self.shown)
+        operation, each = self.operation, [_operand(term.shown) for term in self.arguments]
         if operation == "Column":
             return str(self.detail) if self.detail.isidentifier() else f"col({self.detail!r})"
         if operation == "Literal":

@@ -236,7 +236,7 @@ def field_of(term: Term, schema: Schema) -> Field:
     if name := copied(term):
         return schema[name]
     typing = Typing(schema)
-    is_open = selects(term) or any(each.is_overload for each in term.walk())
+    is_open = selects(term) or any(each.shown.is_overload for each in term.walk())
     return Field(None if is_open or typing.varies(term) else typing.dtype(term))
 
 

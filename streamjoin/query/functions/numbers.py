@@ -44,7 +44,7 @@ def nan_as_null(value: Value) -> Value:
     """NaN is a missing value, which Polars would take for the greatest."""
     if not value.type & _DOUBLE or not value.expression.meta.root_names():
         return value
-    return replace(value, expression=_nan_as_null(value.expression))
+    return replace(value, expression=_nan_as_null(value.expression, None))
 
 
 @overload
