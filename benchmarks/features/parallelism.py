@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks import backlog, topics
@@ -15,7 +16,7 @@ from benchmarks.traffic import TIDY, Traffic
 from benchmarks.workloads import WORKLOADS
 from tools.broker import Broker
 
-ROWS = 5_000_000
+ROWS, REPEATS = 5_000_000, 3
 # Among four tasks, five partitions leave a quarter of the rows with the task that owns their key.
 ALIGNED = replace(TIDY, name="four", title="4 partitions", partitions=4)
 UNALIGNED = replace(TIDY, name="five", title="5 partitions", partitions=5)
@@ -40,6 +41,36 @@ def _run(
     return usage
 
 
+def _compared(broker: Broker, workload: str, rows: int) -> Rows:
+    aligned, unaligned = (partial(_run, broker, t, workload, rows) for t in (ALIGNED, UNALIGNED))
+    runs = {
+        "start-up": partial(aligned, "--from", "latest"),
+        "one task": aligned,
+        ALIGNED.title: partial(aligned, "--parallelism", "4"),
+        UNALIGNED.title: partial(unaligned, "--parallelism", "4"),
+        "one core": partial(aligned, cores="0"),
+        "shards": partial(aligned, "--shards", "2"),
+    }
+    # In turns, so that a slow spell of the machine falls on all alike.
+    turns = [{name: each() for name, each in runs.items()} for _ in range(REPEATS)]
+    cpu = {name: min(turn[name].cpu_seconds for turn in turns) for name in runs}
+    wall = {name: min(turn[name].wall_seconds for turn in turns) for name in runs}
+    times = (wall[name] - wall["start-up"] for name in ("one task", "one core", "shards"))
+    return [
+        *(
+            (
+                f"{workload}: CPU at parallelism 4 against 1, on {title}",
+                f"{(cpu[title] - cpu['start-up']) / (cpu['one task'] - cpu['start-up']):.2f}×",
+            )
+            for title in (ALIGNED.title, UNALIGNED.title)
+        ),
+        (
+            f"{workload}: seconds on 2 cores; on 1; on 2 with --shards 2",
+            "; ".join(f"{each:.1f}" for each in times),
+        ),
+    ]
+
+
 def run(scale: float = 1.0) -> Rows:
     rows, made = int(ROWS * scale), []
     with Broker(settings=SETTINGS) as broker:
@@ -52,16 +83,5 @@ def run(scale: float = 1.0) -> Rows:
             },
         )
         for workload in COMMANDS:
-            start = _run(broker, ALIGNED, workload, rows, "--from", "latest")
-            one = _run(broker, ALIGNED, workload, rows)
-            cpu, wall = one.cpu_seconds - start.cpu_seconds, one.wall_seconds - start.wall_seconds
-            for traffic in (ALIGNED, UNALIGNED):
-                four = _run(broker, traffic, workload, rows, "--parallelism", "4")
-                what = f"{workload}: CPU at parallelism 4 against 1, on {traffic.title}"
-                made.append((what, f"{(four.cpu_seconds - start.cpu_seconds) / cpu:.2f}×"))
-            alone = _run(broker, ALIGNED, workload, rows, cores="0")
-            sharded = _run(broker, ALIGNED, workload, rows, "--shards", "2")
-            times = (each.wall_seconds - start.wall_seconds for each in (alone, sharded))
-            what = f"{workload}: seconds on 2 cores; on 1; on 2 with --shards 2"
-            made.append((what, "; ".join(f"{each:.1f}" for each in (wall, *times))))
+            made += _compared(broker, workload, rows)
     return made
