@@ -143,11 +143,10 @@ def _memory(engines: list[Engine], workload: Workload, rows: int, repeats: int) 
 
 def _latency(engines: list[Engine], rate: float, seconds: int, repeats: int) -> str:
     latencies = {}
-    for engine in engines:
-        if engine.name in ("streamjoin", "flink", "kafka-streams"):
-            measured = medians([latency.run(engine, rate, seconds) for _ in range(repeats)])
-            print(f"Latency, {engine.title}: p99 {measured.p99_ms:,.0f} ms", file=sys.stderr)
-            latencies[engine.title] = measured
+    for engine in latency.contenders(engines):
+        measured = medians([latency.run(engine, rate, seconds) for _ in range(repeats)])
+        print(f"Latency, {engine.title}: p99 {measured.p99_ms:,.0f} ms", file=sys.stderr)
+        latencies[engine.title] = measured
     return report.latencies(rate, seconds, latencies)
 
 

@@ -3,7 +3,8 @@
 import asyncio
 import tempfile
 import time
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from aiokafka import AIOKafkaProducer
 from benchmarks import topics
 from benchmarks.checking import Case
 from benchmarks.cluster import PARTITIONS, Cluster, new_broker
-from benchmarks.engines import TOPICS, Engine, Task
+from benchmarks.engines import ENGINES, TOPICS, Engine, Task
 from benchmarks.inputs import INPUTS, ROWS_PER_SECOND, START_MS
 from benchmarks.timing import Processes
 from benchmarks.traffic import TIDY
@@ -43,6 +44,20 @@ class _Send(NamedTuple):
     topic: str
     partition: int
     batch: Any
+
+
+def contenders(engines: Iterable[Engine]) -> Iterator[Engine]:
+    """Flink runs twice: a checkpoint copies all heap state, but only RocksDB's new files."""
+    flink = ENGINES["flink"]
+    for engine in engines:
+        if engine.name in ("streamjoin", "flink", "kafka-streams"):
+            yield engine
+        if engine is flink:
+            yield replace(
+                flink,
+                title=f"{flink.title}, RocksDB",
+                command=lambda task: [*flink.command(task), "--rocksdb"],
+            )
 
 
 def run(engine: Engine, rate: float, seconds: float) -> Latency:
