@@ -23,7 +23,7 @@ import polars as pl
 
 import streamjoin as sj
 from tests import support
-from tests.support import ROOT, T, create_topic, messages, producer, wait_until
+from tests.support import ROOT, T, consume, create_topic, messages, producer, wait_until
 from tools.broker import Broker
 
 MOMENTS = ["mid-snapshot", "before commit", "mid-commit", "after commit"]
@@ -39,12 +39,14 @@ IMPATIENT = {
     "socket_timeout_ms": 3_000,
     "topic_metadata_refresh_interval_ms": 1_000,
 }
+OFFLINE_ROOM = "room-1"
 
 
 class Sensors(threading.Thread):
     """Two topics, placed in different ways, a little out of order, with a few bad messages.
 
     Their rows are the simulator's, whose sensors go offline and return with their buffers.
+    One more stays offline, and sends its buffer each time that `reconnect` is set.
     """
 
     def __init__(self, broker, seed):
@@ -55,6 +57,14 @@ class Sensors(threading.Thread):
             "b": producer(broker, partitioner="murmur2", **IMPATIENT),
         }
         self.rows, self.bad = {"a": [], "b": []}, []
+        self.reconnect, self.buffer = threading.Event(), []
+
+    def send(self, topic, row):
+        self.clients[topic].produce(topic, json.dumps(row), row["k"])
+
+    def send_buffer(self):
+        while self.buffer:
+            self.send("b", self.buffer.pop(0))
 
     def run(self):
         settings = {"every": 600, "dropouts": 0.1, "disorder": 2_000, "seed": self.seed}
@@ -72,13 +82,20 @@ class Sensors(threading.Thread):
             tick += 1
             for topic, client in self.clients.items():
                 for room, ts in islice(readings[topic], 10):
-                    rows = self.rows[topic]
-                    rows.append({"k": room, "ts": ts, "n": len(rows)})
-                    client.produce(topic, json.dumps(rows[-1]), rows[-1]["k"])
+                    row = {"k": room, "ts": ts, "n": len(self.rows[topic])}
+                    self.rows[topic].append(row)
+                    if (topic, room) == ("b", OFFLINE_ROOM):
+                        self.buffer.append(row)
+                    else:
+                        self.send(topic, row)
                 if tick % 10 == 0:
                     self.bad.append(f"bad {topic} {tick}")
                     client.produce(topic, self.bad[-1])
                 client.poll(0)
+            if self.reconnect.is_set():
+                self.reconnect.clear()
+                self.send_buffer()
+        self.send_buffer()
         for client in self.clients.values():
             assert client.flush(120) == 0
 
@@ -136,6 +153,13 @@ class Trial:
             lambda: all(a > b for a, b in zip(self.offsets() or before, before, strict=True)), 180
         )
 
+    def wait_for_a_window_from(self, time):
+        def is_written():
+            self.reap()
+            return any(row["window_start"] >= time for row in consume(self.broker, "windows"))
+
+        wait_until(is_written, 180)
+
     def stop(self, workers):
         for worker in workers:
             worker.terminate()
@@ -182,6 +206,8 @@ def running(broker, folder, seed):
     sensors.start()
     try:
         trial.wait_for_progress()
+        # A worker that lags finds no row late. These results are wrong until the buffer comes.
+        trial.wait_for_a_window_from(T + 4_000)
         yield sensors, trial
         sensors.stopping.set()
         sensors.join()
@@ -214,6 +240,7 @@ def run(faults, seed):
                 print(
                     f"fault {number + 1}: {fault}, at parallelism {trial.parallelism}", flush=True
                 )
+                sensors.reconnect.set()
                 trial.inflict(fault)
                 # Mostly it recovers first, but sometimes the next fault hits the recovery.
                 if trial.random.random() < 0.7:
