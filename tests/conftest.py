@@ -5,7 +5,7 @@ import pytest
 
 from streamjoin.kernels import signatures
 from streamjoin.kernels.compiling import KERNELS
-from tools.broker import QUICK_START, Broker
+from tools.broker import LightBroker
 from tools.processes import UnavailableError
 from tools.servers import S3, Mosquitto, Postgres
 
@@ -13,7 +13,7 @@ PASSWORD = "open-sesame"
 
 
 def started(broker):
-    """For fixtures: `yield from started(Broker(...))`."""
+    """For fixtures: `yield from started(LightBroker(...))`."""
     try:
         broker.__enter__()
     except UnavailableError as error:
@@ -36,7 +36,7 @@ def _kernels_are_called_as_declared():
 
 @pytest.fixture(scope="session")
 def broker():
-    yield from started(Broker(settings={"log.cleaner.backoff.ms": 100}, java_options=QUICK_START))
+    yield from started(LightBroker(settings={"log.cleaner.backoff.ms": 100}))
 
 
 @pytest.fixture(scope="session")

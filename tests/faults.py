@@ -24,7 +24,7 @@ import polars as pl
 import streamjoin as sj
 from tests import support
 from tests.support import ROOT, T, consume, create_topic, messages, producer, wait_until
-from tools.broker import Broker
+from tools.broker import LightBroker
 
 MOMENTS = ["mid-snapshot", "before commit", "mid-commit", "after commit"]
 MOMENTS += ["mid-upload", "mid-merge", "mid-clearing", "mid-recovery"]
@@ -232,7 +232,7 @@ def run(faults, seed):
         "broker.session.timeout.ms": 2_000,
         "broker.heartbeat.interval.ms": 500,
     }
-    with Broker(settings=settings) as broker, tempfile.TemporaryDirectory() as folder:
+    with LightBroker(settings=settings) as broker, tempfile.TemporaryDirectory() as folder:
         create_topic(broker, "a", 3)
         create_topic(broker, "b", 5)
         with running(broker, Path(folder), seed) as (sensors, trial):

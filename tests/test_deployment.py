@@ -16,7 +16,7 @@ from tests.conftest import PASSWORD, started
 from tests.connecting import sql
 from tests.serving import ended, get
 from tests.support import COMMAND, ENV, ROOT, consume, wait_until
-from tools.broker import POM, Broker
+from tools.broker import POM, LightBroker
 from tools.processes import free_port
 
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
@@ -35,7 +35,7 @@ def kafka(tmp_path):
         name.removeprefix("KAFKA_").lower().replace("_", "."): on_loopback(value, ports)
         for name, value in SERVICES["kafka"]["environment"].items()
     }
-    for broker in started(Broker(ports["9092"], settings | {"log.dirs": tmp_path / "kafka"})):
+    for broker in started(LightBroker(ports["9092"], settings | {"log.dirs": tmp_path / "kafka"})):
         yield broker, ports
 
 

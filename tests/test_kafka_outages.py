@@ -15,7 +15,7 @@ from streamjoin.connectors.kafka.cluster import KafkaCluster
 from tests import faults
 from tests.conftest import started
 from tests.support import admin, consume, create_topic, produce, wait_until
-from tools.broker import QUICK_START, Broker, ThreeBrokers
+from tools.broker import LightBroker, ThreeBrokers
 from tools.processes import free_port
 
 QUICK_TO_NOTICE = {
@@ -33,7 +33,7 @@ def own():
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
         "allow.everyone.if.no.acl.found": "true",
     }
-    yield from started(Broker(settings=settings, java_options=QUICK_START))
+    yield from started(LightBroker(settings=settings))
 
 
 async def until(condition):

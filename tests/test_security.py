@@ -25,7 +25,7 @@ from streamjoin.connectors.kafka.security import client_settings
 from tests.conftest import started
 from tests.serving import paired
 from tests.support import ENV, T, admin, cli, consume, produce, wait_until
-from tools.broker import Broker
+from tools.broker import LightBroker
 from tools.processes import free_port
 
 PASSWORD, WRONG = "s3cret; with=signs", "n0t-the-s3cret"
@@ -99,7 +99,7 @@ def secured(keys):
             for bits in (256, 512)
         },
     }
-    for broker in started(Broker(ports["PLAINTEXT"], settings)):
+    for broker in started(LightBroker(ports["PLAINTEXT"], settings)):
         client = admin(broker)
         wait_until(lambda client=client: client.list_topics(timeout=30).brokers)
         for mechanism in ("SCRAM_SHA_256", "SCRAM_SHA_512"):

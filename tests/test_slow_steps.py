@@ -17,14 +17,14 @@ from streamjoin.runtime import agents, step_size
 from streamjoin.runtime.step_size import StepSize
 from tests.conftest import started
 from tests.support import T, consume, create_topic, produce, wait_until, write_jsonl
-from tools.broker import Broker
+from tools.broker import LightBroker
 
 
 @pytest.fixture(scope="module")
 def strict():
     """A broker that ends a transaction as soon as it has timed out."""
     every = "transaction.abort.timed.out.transaction.cleanup.interval.ms"
-    yield from started(Broker(settings={every: 100}))
+    yield from started(LightBroker(settings={every: 100}))
 
 
 def slowly(seconds):

@@ -16,8 +16,6 @@ from tools.processes import Server, UnavailableError, free_port
 
 POM = Path(__file__).with_name("pom.xml")
 CACHE = Path(__file__).absolute().parent.parent / ".cache"
-# For brokers that are often started and little used.
-QUICK_START = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC")
 
 
 def jars(pom: Path) -> Path:
@@ -44,20 +42,17 @@ def jars(pom: Path) -> Path:
 class Broker(Server):
     """While it is stopped, its `port` may be changed, and its `data` edited or erased."""
 
-    def __init__(
-        self,
-        port: int | None = None,
-        settings: Mapping[str, object] = {},
-        java_options: Sequence[str] = (),
-    ) -> None:
+    java_options: Sequence[str] = ()
+
+    def __init__(self, port: int | None = None, settings: Mapping[str, object] = {}) -> None:
         super().__init__(port)
         self.controller = f"127.0.0.1:{free_port()}"
-        self.settings, self._java_options = dict(settings), java_options
+        self.settings = dict(settings)
 
     def _prepare(self) -> None:
         if not shutil.which("java"):
             raise UnavailableError("Kafka needs Java 17 or later, and `java` is not on PATH")
-        self._java = ["java", "-Xmx1g", *self._java_options, "-Dlog4j2.level=WARN"]
+        self._java = ["java", "-Xmx1g", *self.java_options, "-Dlog4j2.level=WARN"]
         self._java += ["-cp", f"{jars(POM)}/*"]
         self.data = self.folder / "data"
 
@@ -91,11 +86,17 @@ class Broker(Server):
         config.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
 
 
+class LightBroker(Broker):
+    """For little traffic, where Java's optimising compiler costs more than it saves."""
+
+    java_options = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC")
+
+
 class ThreeBrokers:
     """A context manager. Each topic is on all three, and any one of them may be down."""
 
     def __init__(self, settings: Mapping[str, object] = {}) -> None:
-        self.brokers = {node: Broker(java_options=QUICK_START) for node in (1, 2, 3)}
+        self.brokers = {node: LightBroker() for node in (1, 2, 3)}
         self.address = ",".join(each.address for each in self.brokers.values())
         voters = ",".join(f"{node}@{each.controller}" for node, each in self.brokers.items())
         for node, broker in self.brokers.items():
