@@ -250,14 +250,31 @@ def run(faults, seed):
         return compare(broker, sensors)
 
 
+def _inputs(broker, sensors):
+    """The rows of each topic and the bad messages, as the broker has them.
+
+    When a leader changes, even an idempotent librdkafka may write a batch twice (its issue 4953).
+    """
+    rows, bad = {}, []
+    for topic, sent in sensors.rows.items():
+        held = [each.value().decode() for each in messages(broker, topic)]
+        bad += [each for each in held if each.startswith("bad")]
+        rows[topic] = [json.loads(each) for each in held if not each.startswith("bad")]
+        assert len({row["n"] for row in rows[topic]}) == len(sent), f"Kafka lost rows of {topic}"
+        if repeated := len(rows[topic]) - len(sent):
+            print(f"the sensors wrote {repeated} rows of {topic} twice")
+    assert set(bad) == set(sensors.bad)
+    return rows, bad
+
+
 def compare(broker, sensors):
-    oracle = duckdb.connect()
-    for name, rows in sensors.rows.items():
+    oracle, (inputs, bad) = duckdb.connect(), _inputs(broker, sensors)
+    for name, rows in inputs.items():
         oracle.register(name, pl.DataFrame(rows))
     expected = {
         "pairs": (oracle.sql(PAIRS).fetchall(), ["k", "ts", "a_n", "b_n"]),
         "windows": (oracle.sql(WINDOWS).fetchall(), ["zone", "window_start", "pairs", "a", "b"]),
-        "windows.rejects": ([(raw,) for raw in sensors.bad], ["raw"]),
+        "windows.rejects": ([(raw,) for raw in bad], ["raw"]),
     }
     report = {}
     for topic, (rows, names) in expected.items():
