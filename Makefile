@@ -18,10 +18,11 @@ ci: lint bounds
 
 # Bytecode and kernels are compiled first, or several of the tests' processes would each do it.
 # Three processes suit two cores, since the tests on Kafka mostly wait.
+# Reordered, the files with fewest tests would start last, and those take longest.
 test: .venv/installed
 	$(BIN)/python -m compileall -q streamjoin
 	$(BIN)/python -m streamjoin.kernels
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 bounds: .venv/installed
 	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n 2 --dist loadfile $(KERNEL_TESTS)

@@ -36,7 +36,7 @@ def _kernels_are_called_as_declared():
 
 @pytest.fixture(scope="session")
 def broker():
-    yield from started(LightBroker(settings={"log.cleaner.backoff.ms": 100}))
+    yield from started(LightBroker(settings={"log.cleaner.backoff.ms": 1_000}))
 
 
 @pytest.fixture(scope="session")

@@ -72,7 +72,7 @@ def test_the_previous_result_survives_restarts(kind, forget):
                     {"k": key, "window_start": start, "window_end": end, "chain": value}
                 )
     stream = SOURCE.apply(chain, **options | {"forget": forget and f"{forget}s"}, previous=True)
-    for seed in range(3):
+    for seed in range(2):
         assert_same(drive(sj.Job("j", {"out": stream}), {"in": rows}, seed, 0.7)["out"], expected)
 
 

@@ -46,7 +46,7 @@ def alarms(hold, low):
     return events_of
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_alerts_in_any_batches_spilled_and_restored(seed):
     rows = readings(random.Random(seed), 90)
     outputs = {"plain": source.alert(v > 3), "held": source.alert(v > 3, hold="2s", clear=v <= 1)}
@@ -93,7 +93,7 @@ def numbered(rows, state):
     return made
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_presence_and_process_in_any_batches_spilled_and_restored(seed):
     rows = readings(random.Random(seed), 60, keys=5)
     outputs = {

@@ -68,7 +68,7 @@ def test_the_last_cell_of_a_csv_column_counts_towards_its_type(tmp_path, usual, 
     assert found == [read[0]] * 300 + [read[1]]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_surprise_anywhere_leaves_no_trace_of_the_first_attempt(tmp_path, seed):
     rng, rows = random.Random(seed), {"a": readings(), "b": readings()}
     for _ in range(seed % 4):

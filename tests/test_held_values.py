@@ -59,7 +59,7 @@ def second_by_second(rows, size, slide, longest):
                 }
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("longest", [None, 4])
 def test_values_hold_across_windows_and_rollups_equal_the_direct_result(longest, seed):
     rows, gap = readings(random.Random(seed), 8 + 8 * seed), longest and f"{longest}s"

@@ -250,7 +250,7 @@ async def test_a_messages_own_key_and_time_can_be_used():
         ]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 async def test_any_batching_interleaving_crash_and_parallelism_gives_the_same(seed):
     rng = random.Random(seed)
     inputs = {

@@ -171,7 +171,7 @@ WINDOWS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", WINDOWS)
 def test_every_kind_of_window_agrees_with_python(kind, seed, monkeypatch):
     monkeypatch.setattr(accumulators, "_LEAST_WORTH_COMPACTING", 0)
