@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,17 +48,25 @@ class _Send(NamedTuple):
 
 
 def contenders(engines: Iterable[Engine]) -> Iterator[Engine]:
-    """Flink runs twice: a checkpoint copies all heap state, but only RocksDB's new files."""
-    flink = ENGINES["flink"]
+    """Flink runs in four ways, since its checkpoints may cost it more than waiting for them.
+
+    A checkpoint copies all heap state, but only RocksDB's new files.
+    """
     for engine in engines:
-        if engine.name in ("streamjoin", "flink", "kafka-streams"):
+        if engine.name in ("streamjoin", "kafka-streams"):
             yield engine
-        if engine is flink:
-            yield replace(
-                flink,
-                title=f"{flink.title}, RocksDB",
-                command=lambda task: [*flink.command(task), "--rocksdb"],
-            )
+        elif engine.name == "flink":
+            for backend, seconds in product(("heap", "RocksDB"), (0.1, 1)):
+                yield _flink(backend, seconds)
+
+
+def _flink(backend: str, seconds: float) -> Engine:
+    flink, options = ENGINES["flink"], ["--rocksdb"] if backend == "RocksDB" else []
+    return replace(
+        flink,
+        title=f"{flink.title}, {backend}, {seconds} s",
+        command=lambda task: [*flink.command(replace(task, commit_seconds=seconds)), *options],
+    )
 
 
 def run(engine: Engine, rate: float, seconds: float) -> Latency:
