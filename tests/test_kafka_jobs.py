@@ -296,7 +296,7 @@ def test_a_recording_is_replayed_in_time_order(broker, unique, tmp_path):
         "--key",
         "k",
         "--speed",
-        100,
+        10,
         "-o",
         f"kafka://{broker.address}/{unique}",
     )
@@ -304,7 +304,8 @@ def test_a_recording_is_replayed_in_time_order(broker, unique, tmp_path):
     assert [(each.key(), json.loads(each.value())["n"]) for each in played] == [
         (b"k", n) for n in (1, 3, 2, 0)
     ]
-    assert played[-1].timestamp()[1] - played[0].timestamp()[1] >= 400
+    # They are due five seconds apart, but a busy machine may send the first late.
+    assert played[-1].timestamp()[1] - played[0].timestamp()[1] >= 1_000
 
 
 def test_wrong_calls_get_one_line(broker, unique, topics):
