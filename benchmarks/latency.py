@@ -16,7 +16,7 @@ from aiokafka import AIOKafkaProducer
 from benchmarks import topics
 from benchmarks.checking import Case
 from benchmarks.cluster import PARTITIONS, Cluster, new_broker
-from benchmarks.engines import ENGINES, TOPICS, Engine, Task
+from benchmarks.engines import TOPICS, Engine, Task
 from benchmarks.inputs import INPUTS, ROWS_PER_SECOND, START_MS
 from benchmarks.timing import Processes
 from benchmarks.traffic import TIDY
@@ -57,11 +57,11 @@ def contenders(engines: Iterable[Engine]) -> Iterator[Engine]:
             yield engine
         elif engine.name == "flink":
             for backend, seconds in product(("heap", "RocksDB"), (0.1, 1)):
-                yield _flink(backend, seconds)
+                yield _flink_with(engine, backend, seconds)
 
 
-def _flink(backend: str, seconds: float) -> Engine:
-    flink, options = ENGINES["flink"], ["--rocksdb"] if backend == "RocksDB" else []
+def _flink_with(flink: Engine, backend: str, seconds: float) -> Engine:
+    options = ["--rocksdb"] if backend == "RocksDB" else []
     return replace(
         flink,
         title=f"{flink.title}, {backend}, {seconds} s",

@@ -153,10 +153,10 @@ class Trial:
             lambda: all(a > b for a, b in zip(self.offsets() or before, before, strict=True)), 180
         )
 
-    def wait_for_a_window_from(self, time):
+    def wait_for_a_window_from(self, start):
         def is_written():
             self.reap()
-            return any(row["window_start"] >= time for row in consume(self.broker, "windows"))
+            return any(row["window_start"] >= start for row in consume(self.broker, "windows"))
 
         wait_until(is_written, 180)
 
